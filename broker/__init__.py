@@ -1,0 +1,1 @@
+"""A capability broker for AI agents."""
