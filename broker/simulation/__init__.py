@@ -1,0 +1,1 @@
+"""MuJoCo tasks, their controllers and the batch runner. Imports nothing else of the broker."""
