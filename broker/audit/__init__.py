@@ -1,0 +1,1 @@
+"""Receipts, their Merkle tree, the DuckDB archive and its verification."""

@@ -1,0 +1,76 @@
+"""The `broker` command. Each subcommand's module loads only when it is used, so clients start quickly."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import click
+
+from broker.cli.common import ROOT_KEY, note
+from broker.domain.errors import BrokerError, OutcomeUnknown
+
+SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
+    "Run the host": {
+        "serve": ("host:serve", "Run the host, making the workspace on first use."),
+        "demo": ("demo:demo", "Show a governed simulation from grant to audit, in a scratch workspace."),
+        "certificate": ("host:certificate", "Show or renew the host's TLS certificate."),
+        "backup": ("host:backup", "Copy the workspace, also while the host runs."),
+        "restore": ("host:restore", "Make a workspace from a backup, with every grant revoked."),
+    },
+    "Own it": {
+        "owner": ("requests:owner", "Send an owner's request from a JSON file."),
+    },
+    "Act as an agent": {
+        "discover": ("requests:discover", "List the tools that a grant permits."),
+        "call": ("requests:call", "Call a tool, keeping presence."),
+        "execute": ("requests:execute", "Send a tool call from a JSON file."),
+        "inspect": ("requests:inspect", "Read an operation, or wait for it."),
+        "cancel": ("requests:cancel", "Stop an operation."),
+        "presence": ("requests:presence", "Send a heartbeat, or end presence."),
+        "fetch": ("requests:fetch", "Fetch, verify and save a whole artifact."),
+    },
+    "Review and audit": {
+        "policy": ("policy:policy", "Check, test, explain, replay and reload the rules."),
+        "audit": ("audit:audit", "Query, export and verify the record."),
+        "simulation": ("simulation:simulation", "Replay, plot and export simulations."),
+    },
+}
+COMMANDS = {name: target for section in SECTIONS.values() for name, (target, _) in section.items()}
+
+
+class Broker(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, attribute = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"broker.cli.{module}"), attribute)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, summary) for name, (_, summary) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokerError as error:
+            note(f"error: {error.message}" + (f"\nhint: {error.hint}" if error.hint else ""))
+            ctx.exit(4 if isinstance(error, OutcomeUnknown) else 1)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            note(f"error: {error}")
+            ctx.exit(1)
+
+
+@click.group(cls=Broker, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="broker")
+@click.option("--root", type=click.Path(file_okay=False, path_type=Path), help="The workspace.")
+@click.pass_context
+def main(context: click.Context, root: Path | None) -> None:
+    """A capability broker for AI agents: finite grants, Cedar decisions, a verifiable record."""
+    context.meta[ROOT_KEY] = root

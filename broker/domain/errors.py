@@ -1,0 +1,73 @@
+"""Errors, typed by who has to act. A message is one line; advice goes in the hint."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+HTTP_STATUS = {
+    "invalid_request": 400,
+    "unauthenticated": 401,
+    "unknown_tool": 404,
+    "unknown_grant": 404,
+    "unknown_operation": 404,
+    "unknown_client": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "request_conflict": 409,
+    "too_large": 413,
+    "rate_limited": 429,
+    "unavailable": 503,
+}
+
+
+class BrokerError(Exception):
+    """Anything that is reported to a user without a traceback."""
+
+    def __init__(self, code: str, message: str, hint: str | None = None) -> None:
+        super().__init__(code, message, hint)
+        self.code = code
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.hint})" if self.hint else self.message
+
+
+class Refusal(BrokerError):
+    """A request that made no operation, and did not use up its UUID."""
+
+    @property
+    def http_status(self) -> int:
+        return HTTP_STATUS.get(self.code, 400)
+
+
+class Failure(BrokerError):
+    """An admitted operation that is known not to have done what was asked."""
+
+
+class OutcomeUnknown(BrokerError):
+    """Something was sent, and no answer tells whether it took effect."""
+
+
+class SetupError(BrokerError):
+    """The workspace, its configuration or its rules need the attention of whoever keeps them."""
+
+
+def invalid(message: str, hint: str | None = None) -> Refusal:
+    return Refusal("invalid_request", message, hint)
+
+
+def quoted(text: object, limit: int = 120) -> str:
+    """Someone's input for use in a message: in backticks, on one line, and short."""
+    whole = str(text)
+    shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
+    return f"`{shown}…`" if len(whole) > limit else f"`{shown}`"
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """A hint that names the closest of `known`, or lists what there is."""
+    names = sorted(known)
+    if close := get_close_matches(name[:200], names, n=1, cutoff=0.5):
+        return f"did you mean {quoted(close[0])}?"
+    if not names:
+        return "there are none"
+    return "known: " + ", ".join(map(quoted, names[:20])) + (", …" if len(names) > 20 else "")

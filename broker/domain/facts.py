@@ -1,0 +1,93 @@
+"""The question put to Cedar, and its answer. A receipt holds the facts, so anyone can ask again."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from broker.domain.grants import NOTHING, Limits, Usage, User
+
+Decision = Literal["allow", "deny", "pending"]
+
+
+class GrantFacts(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaults=True):
+    """A grant and its client. Hashable, and the same from call to call."""
+
+    grant_id: str
+    client_id: str
+    client_name: str
+    read_only: bool = False
+    capabilities: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
+    resources: tuple[str, ...] = ()
+    """Record ids and `grant:ID` scopes, the grant's own among them."""
+    expires_at: str
+    revoked: bool = False
+    transmission: bool = False
+    require_user: bool = False
+    limits: Limits
+
+
+class Link(Struct, frozen=True):
+    """One grant of a chain, with what it had spent before this decision."""
+
+    grant: GrantFacts
+    used: Usage = NOTHING
+
+
+class Resource(Struct, frozen=True, omit_defaults=True):
+    type: Literal["Workspace", "Task", "Record", "Session"]
+    id: str
+    task: str | None = None
+    """A record's task."""
+    kind: str | None = None
+    """A record's kind: experiment, revision, preparation, evidence or artifact."""
+    scopes: tuple[str, ...] = ()
+    """A grant reaches a record if its `resources` hold any of these."""
+    user: User | None = None
+    """Whom a conversation session is with (id and tenant); none for the owner's."""
+
+
+WORKSPACE = Resource("Workspace", "workspace")
+
+
+class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Decided once for each grant of `chain`, each of `resources` and each of `paths`. All must allow."""
+
+    action: Literal["call", "release"]
+    tool: str
+    now: str
+    chain: tuple[Link, ...]
+    """The caller's grant, then its ancestors."""
+    resources: tuple[Resource, ...] = (WORKSPACE,)
+    present: bool = False
+    cost: Usage = NOTHING
+    input: dict[str, Any] | None = None
+    """The validated arguments as JSON, defaults filled in, less the redacted ones. None at release."""
+    paths: tuple[str, ...] = ()
+    workspace: str | None = None
+    """The workspace's resolved folder, given whenever there are `paths`."""
+    approvals: tuple[str, ...] = ()
+    seen: tuple[str, ...] = ()
+    user: User | None = None
+
+
+class Rule(Struct, frozen=True, omit_defaults=True):
+    """A `forbid` that applied, with the figures of this call in its message and hint."""
+
+    id: str
+    message: str
+    hint: str | None = None
+    approver: str | None = None
+
+
+class Verdict(Struct, frozen=True):
+    decision: Decision
+    rules: tuple[Rule, ...] = ()
+    errors: tuple[str, ...] = ()
+    """Evaluation errors. Any error denies."""
+    shadow: tuple[str, ...] = ()
+    """The `@shadow` rules that applied."""
+
+    @property
+    def rule_ids(self) -> tuple[str, ...]:
+        return tuple(rule.id for rule in self.rules)

@@ -1,0 +1,101 @@
+"""A receipt's body. Its JSON, one line as first written, is a leaf of the Merkle tree."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from broker.domain.facts import Decision, Facts
+from broker.domain.grants import Client, Grant, Person, Usage
+from broker.domain.operations import Problem, Status
+
+RECEIPT_VERSION = 1
+
+Kind = Literal["call", "outcome", "approval", "owner", "system"]
+
+
+class EvidenceNote(Struct, frozen=True, kw_only=True):
+    """Binds an operation's rows in `simulation_runs` to the record."""
+
+    record_id: str
+    experiment_id: str
+    revision_id: str
+    digest: str
+    """SHA-256 over the runs' JSON lines, each followed by a newline, in order of `run_index`."""
+    runs: int
+    job: dict[str, Any]
+    """All that is needed to run it again: experiment, runs, seed, sweep and model digest."""
+    summary: dict[str, Any]
+    """The evidence as the runner gave it, with library versions and platform."""
+
+
+class Detail(Struct, kw_only=True, omit_defaults=True):
+    """What only some receipts have to say."""
+
+    event: str | None = None
+    """For `system`: what happened, such as `started`, `resumed`, `restored` or `delivery_withheld`.
+    For `approval`: `approved`, `denied`, `lapsed`, `answered` or `handled`."""
+    by: str | None = None
+    """Who acted: `owner`, `person:NAME`, or `client` for an agent's own cancel."""
+    reason: str | None = None
+    extended: bool = False
+    """The approval holds for this tool for the rest of the grant."""
+    arguments: dict[str, Any] | None = None
+    """The arguments of an owner's or a person's action."""
+    redacted: dict[str, str] | None = None
+    """Keyed digests of the arguments that Cedar did not see."""
+    records: tuple[str, ...] = ()
+    """The records that a result names."""
+    result_sha256: str | None = None
+    client: Client | None = None
+    """A client as it is after being enrolled or revoked."""
+    person: Person | None = None
+    grant: Grant | None = None
+    """A grant that this receipt creates."""
+    revoked_grants: tuple[str, ...] = ()
+    evidence: EvidenceNote | None = None
+
+
+class Receipt(Struct, kw_only=True, omit_defaults=True):
+    """An admitted call has a `call` receipt and an `outcome` receipt; a denied one, only the first.
+
+    A call that waits for approval has a `call` receipt that is `pending`, an `approval` receipt for each
+    person's decision, and a second `call` receipt when it is decided again.
+    """
+
+    version: int
+    seq: int
+    recorded_at: str
+    kind: Kind
+    client_id: str | None = None
+    grant_id: str | None = None
+    operation_id: str | None = None
+    tool: str | None = None
+    """A tool's id, or the name of an owner's or a person's action."""
+    decision: Decision | None = None
+    """Only on `call` receipts."""
+    rules: tuple[str, ...] = ()
+    """The rules that forbade the call, withheld the result, or that a person decided on."""
+    status: Status | None = None
+    transmitted_bytes: int = 0
+    policy_digest: str | None = None
+    facts: Facts | None = None
+    """All that Cedar saw: for the call, or on other receipts for the release of its result."""
+    release: Decision | None = None
+    """Cedar's answer where `facts` are of a release."""
+    shadow: tuple[str, ...] = ()
+    charges: dict[str, Usage] | None = None
+    """What this receipt adds to each grant's usage. A grant's usage is the sum over all receipts."""
+    error: Problem | None = None
+    detail: Detail | None = None
+
+
+class Attachment(Struct, frozen=True):
+    """What goes to the archive beside receipt `seq`.
+
+    `policy_set`: `content` is the set's document, whose SHA-256 is a `policy_digest`.
+    `simulation_runs`: `content` is the path, from the workspace, of that receipt's runs as JSON lines.
+    """
+
+    seq: int
+    kind: Literal["policy_set", "simulation_runs"]
+    content: str

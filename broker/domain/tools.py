@@ -1,0 +1,41 @@
+"""What policy and discovery know of a tool."""
+
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+Band = Literal["read_only", "standard", "elevated", "critical"]
+BANDS: tuple[Band, ...] = get_args(Band)
+
+BUILTIN_DOMAINS = frozenset(
+    {"tasks", "experiments", "simulation", "evidence", "artifacts", "grants", "people", "broker"}
+    | {"agent_conversation"}
+)
+
+
+class ToolSpec(Struct, frozen=True, kw_only=True):
+    id: str
+    description: str
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None = None
+    band: Band = "standard"
+    writes: bool = False
+    discloses: bool = False
+    labels: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    """Arguments that hold a path or a list of paths."""
+    redact: tuple[str, ...] = ()
+    """Arguments that Cedar does not see, and that receipts hold as keyed digests."""
+
+    @property
+    def domain(self) -> str:
+        return self.id.partition(".")[0]
+
+
+class Catalog(Struct, frozen=True, kw_only=True):
+    """All that rules can name."""
+
+    tools: tuple[ToolSpec, ...]
+    tasks: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    """Groups of people, for `@approval`."""

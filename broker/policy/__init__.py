@@ -1,0 +1,1 @@
+"""Cedar: loading rules, deciding calls, and the reviewer's tools."""

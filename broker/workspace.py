@@ -1,0 +1,110 @@
+"""The workspace's layout, and how files are written into it."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from broker.domain.errors import SetupError, quoted
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def locate(cls, root: str | Path | None = None) -> "Workspace":
+        """The given folder, else `BROKER_ROOT`, else the platform's data folder."""
+        chosen = root or os.environ.get("BROKER_ROOT") or user_data_path("broker")
+        return cls(Path(chosen).expanduser().resolve())
+
+    def require(self) -> "Workspace":
+        if not self.state.exists():
+            raise SetupError(
+                "no_workspace",
+                f"there is no workspace at {quoted(self.root, 400)}",
+                "`broker serve` makes one; name another with --root or BROKER_ROOT",
+            )
+        return self
+
+    @property
+    def config(self) -> Path:
+        return self.root / "broker.toml"
+
+    @property
+    def policies(self) -> Path:
+        return self.root / "policies"
+
+    @property
+    def host_file(self) -> Path:
+        return self.root / "host.json"
+
+    @property
+    def lock(self) -> Path:
+        return self.root / "host.lock"
+
+    @property
+    def certificate(self) -> Path:
+        return self.root / "external-tls" / "server.pem"
+
+    @property
+    def tls_key(self) -> Path:
+        return self.root / "external-tls" / "server.key"
+
+    @property
+    def owner_credential(self) -> Path:
+        return self.root / "owner.json"
+
+    @property
+    def credentials(self) -> Path:
+        return self.root / "credentials"
+
+    @property
+    def state(self) -> Path:
+        return self.root / "state.sqlite"
+
+    @property
+    def archive(self) -> Path:
+        return self.root / "audit.duckdb"
+
+    @property
+    def verifier_key(self) -> Path:
+        return self.root / "audit.vkey"
+
+    @property
+    def signing_key(self) -> Path:
+        return self.root / "audit.key"
+
+    @property
+    def evidence(self) -> Path:
+        return self.root / "evidence"
+
+    @property
+    def upstreams(self) -> Path:
+        return self.root / "upstreams"
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_private(path: Path, content: bytes, *, replace: bool = True) -> None:
+    """Write a whole file or none of it, durably, with mode 0600.
+
+    Without `replace`, raises FileExistsError if anything is there, even a dangling link.
+    """
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".writing-", delete=False) as draft:
+        try:
+            draft.write(content)
+            draft.flush()
+            os.fsync(draft.fileno())
+            (os.replace if replace else os.link)(draft.name, path)
+        finally:
+            Path(draft.name).unlink(missing_ok=True)
+    sync_folder(path.parent)
