@@ -1,0 +1,140 @@
+"""broker.toml."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AnyHttpUrl, Field, StrictInt, model_validator
+
+from broker.config.upstreams import Upstream
+from broker.domain.bounds import Bounds
+from broker.domain.errors import Refusal, SetupError
+from broker.domain.tools import Band
+from broker.domain.written import Written, validate
+from broker.workspace import Workspace
+
+Port = Annotated[StrictInt, Field(ge=0, le=65535)]
+Label = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
+
+
+class Secret(Written):
+    """Where a secret is kept. It never stands in broker.toml itself."""
+
+    env: str | None = None
+    """An environment variable of the host."""
+    file: Path | None = None
+    """A file, absolute or from the workspace."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either `env` or `file`")
+        return self
+
+
+class HostSettings(Written):
+    port: Port = 0
+    """0 keeps the last port if it is free, and else picks one."""
+    listen: str = "127.0.0.1"
+    """An address beyond loopback also needs `certificate`, `key` and `url`."""
+    certificate: Path | None = None
+    """The owner's own certificate chain, served to clients that ask for the name in `url`."""
+    key: Path | None = None
+    url: AnyHttpUrl | None = None
+    """How clients on other machines reach the API."""
+
+
+class ToolSettings(Written):
+    band: Band | None = None
+    """May raise a built-in tool's band, never lower it."""
+    labels: tuple[Label, ...] = ()
+
+
+class OwnTask(Written):
+    mjcf: Path
+    """The robot's model, absolute or from the workspace."""
+    tip_site: str
+    joints: list[str]
+    start: list[float] | None = None
+    """The joints' start positions."""
+    sha256: str | None = None
+    """The model's digest. If given, a changed model stops the host."""
+    description: str = ""
+
+
+class SimulationSettings(Written):
+    workers: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
+    """Worker processes. Default: one for each core."""
+    scheduler: str | None = None
+    """A Dask scheduler's address. Needs the `cluster` extra."""
+
+
+class FrontEnd(Written):
+    """A front end that may sign user contexts. The table's name is the JWT's `iss`."""
+
+    algorithm: Literal["EdDSA", "ES256", "RS256", "HS256"] = "EdDSA"
+    key: Secret
+    """The PEM public key or, for HS256, the shared secret."""
+
+
+class Webhook(Written):
+    url: AnyHttpUrl
+    secret: Secret
+    """A Standard Webhooks secret: `whsec_` and base64."""
+
+
+class WorkbenchSettings(Written):
+    port: Port = 0
+    """The loopback HTTP port. 0 picks a free one."""
+    public_url: AnyHttpUrl | None = None
+    """Also serves the Workbench over HTTPS at this URL. Needs `certificate` and `key`."""
+    public_listen: str = "127.0.0.1"
+    """The address to listen on for `public_url`."""
+    public_port: Port | None = None
+    """Default: the port of `public_url`."""
+    certificate: Path | None = None
+    key: Path | None = None
+    session_s: Annotated[StrictInt, Field(ge=1, le=30 * 86400)] = 12 * 3600
+    """How long a sign-in lasts."""
+
+
+class TelemetrySettings(Written):
+    endpoint: AnyHttpUrl | None = None
+    """An OTLP/HTTP receiver, such as `http://127.0.0.1:4318`. Needs the `telemetry` extra."""
+    interval_s: Annotated[float, Field(gt=0, le=3600)] = 10
+    """Time between exports."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """`debug` logs a line for each receipt."""
+
+
+class Config(Written):
+    host: HostSettings = HostSettings()
+    bounds: Bounds = Bounds()
+    tools: dict[str, ToolSettings] = {}
+    tasks: dict[Label, OwnTask] = {}
+    simulation: SimulationSettings = SimulationSettings()
+    upstreams: dict[str, Upstream] = {}
+    plugins: list[str] = []
+    """The `broker.tools` entry points to load."""
+    front_ends: dict[str, FrontEnd] = {}
+    webhooks: list[Webhook] = []
+    workbench: WorkbenchSettings = WorkbenchSettings()
+    telemetry: TelemetrySettings = TelemetrySettings()
+
+
+def parse_config(text: str, source: Path) -> Config:
+    try:
+        return validate(Config, tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError("invalid_config", f"{source}: {error}") from None
+    except Refusal as error:
+        raise SetupError("invalid_config", f"{source}: {error.message}", error.hint) from None
+
+
+def load_config(workspace: Workspace) -> Config:
+    try:
+        return parse_config(workspace.config.read_text("utf-8-sig"), workspace.config)
+    except FileNotFoundError:
+        return Config()
+    except UnicodeDecodeError:
+        raise SetupError("invalid_config", f"{workspace.config} is not UTF-8", "save it as UTF-8") from None

@@ -1,0 +1,33 @@
+"""Every bound on size, nesting, queues, rates and time. Each is a key of `[bounds]` in broker.toml."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+HEARTBEAT_S = 30
+PRESENCE_LAPSE_S = 90
+MAX_GRANT_S = 366 * 24 * 3600
+
+
+def _bound(default: int, meaning: str) -> Any:
+    return field(default=default, metadata={"description": meaning, "gt": 0, "le": 10**9, "strict": True})
+
+
+@dataclass(frozen=True)
+class Bounds:
+    request_bytes: int = _bound(1 << 20, "Size of a request's body")
+    nesting_depth: int = _bound(32, "Depth of objects and arrays in a request")
+    result_bytes: int = _bound(8 << 20, "Size of one result; a larger one is withheld")
+    page_items: int = _bound(50, "Tools or experiments on one page")
+    open_requests_per_client: int = _bound(512, "Requests of one client that the host holds at once")
+    running_per_client: int = _bound(128, "Operations of one client that run at once")
+    waiting_per_client: int = _bound(1000, "Operations of one client that wait for a person")
+    connections_per_client: int = _bound(64, "Named presence connections; the stalest makes way")
+    refusal_burst: int = _bound(1000, "Denials that one client may cause at once; each 4 KiB counts as one")
+    refusals_per_minute: int = _bound(60, "Rate at which that allowance returns")
+    delegation_depth: int = _bound(4, "Sub-grants below an owner's grant")
+    archive_backlog: int = _bound(5_000_000, "Receipts waiting for the archive, past which calls are refused")
+    wait_s: int = _bound(60, "Longest that one request waits; a longer `wait_seconds` is cut to this")
+    approval_wait_s: int = _bound(24 * 3600, "How long a call, question or task waits for a person")
+    denial_memory_s: int = _bound(3600, "How long a person's denial answers the same call")
+    user_context_s: int = _bound(900, "Longest lifetime of a signed user context")
+    result_retention_s: int = _bound(7 * 24 * 3600, "How long a finished operation's result can be read")

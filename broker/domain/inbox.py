@@ -1,0 +1,59 @@
+"""What waits for a person, and who may settle it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from broker.domain.facts import Rule
+from broker.domain.grants import Limits, Person, User
+
+EXTENDABLE_RULE = "band-elevated"
+
+
+class Item(Struct, frozen=True, kw_only=True):
+    kind: Literal["approval", "question", "task"]
+    client_id: str
+    client_name: str
+    operation_id: str
+    grant_id: str
+    tool: str
+    arguments: dict[str, Any]
+    user: User | None = None
+    """Whom the agent acts for."""
+    person: str | None = None
+    """That user's name, if they are one of the workspace's people."""
+    rules: tuple[Rule, ...] = ()
+    """For an approval: the rules that nobody has approved yet."""
+    assigned_people: tuple[str, ...] = ()
+    assigned_groups: tuple[str, ...] = ()
+    created_at: str
+    wanted_until: str
+    expires_at: str
+    """The earlier of `wanted_until` and the end of the grant."""
+    remaining: Limits | None = None
+    """The grant's budget, filled in when the item is shown."""
+
+    def rules_for(self, person: Person | None) -> tuple[Rule, ...]:
+        """The waiting rules that `person` may decide. None is the owner, who may decide all."""
+        if person is None:
+            return self.rules
+        if person.name == self.person:
+            return tuple(rule for rule in self.rules if rule.approver == "user")
+        if self.user is not None and is_user(person, self.user):
+            return ()
+        groups = set(person.groups) - {"owner", "user"}
+        return tuple(rule for rule in self.rules if rule.approver in groups)
+
+    def is_for(self, person: Person | None) -> bool:
+        """Whether `person` may see and settle this. The owner sees everything."""
+        if person is None:
+            return True
+        if self.kind == "approval":
+            return bool(self.rules_for(person))
+        return person.name in self.assigned_people or not set(person.groups).isdisjoint(self.assigned_groups)
+
+
+def is_user(person: Person, user: User) -> bool:
+    """Whether a signed user context names this person: by name or email, within one tenant."""
+    names = {person.name.casefold(), (person.email or person.name).casefold()}
+    return user.id.casefold() in names and person.tenant in ("", user.tenant)

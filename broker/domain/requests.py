@@ -1,0 +1,137 @@
+"""The bodies that clients send, and the replies that are not operations."""
+
+from typing import Annotated, Any, Literal
+from uuid import UUID
+
+from msgspec import Meta, Struct
+
+from broker.domain.grants import Limits
+from broker.domain.inbox import Item
+from broker.domain.operations import Status
+from broker.domain.tools import Band
+
+Short = Annotated[str, Meta(min_length=1, max_length=256)]
+WaitSeconds = Annotated[float, Meta(ge=0, le=86400, description="Cut to the host's bound, 60 by default")]
+
+
+class Request(Struct, kw_only=True, forbid_unknown_fields=True):
+    schema_version: Literal[1] = 1
+
+
+class OwnerRequest(Request, kw_only=True):
+    request_id: UUID
+    action: Short
+    arguments: dict[str, Any] = {}
+
+
+class DiscoverRequest(Request, kw_only=True):
+    grant_id: UUID
+    cursor: Short | None = None
+    domain: Short | None = None
+
+
+class PresenceRequest(Request, kw_only=True):
+    active: bool
+    connection: Short | None = None
+
+
+class ExecuteRequest(Request, kw_only=True):
+    request_id: UUID
+    grant_id: UUID
+    tool: Short
+    arguments: dict[str, Any] = {}
+    expected_revision: Short | None = None
+    user_context: Annotated[str, Meta(max_length=16384, description="A front end's signed JWT")] | None = None
+
+
+class CancelRequest(Request, kw_only=True):
+    grant_id: UUID
+    operation_id: UUID
+
+
+class InspectRequest(CancelRequest, kw_only=True):
+    wait_seconds: WaitSeconds | None = None
+
+
+class ReadinessRequest(Request, kw_only=True):
+    grant_id: UUID | None = None
+
+
+class LedgerRequest(Request, kw_only=True):
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+    waiting: Annotated[bool, Meta(description="Only the operations that wait for a person")] = False
+
+
+class WatchRequest(Request, kw_only=True):
+    after: Annotated[int, Meta(ge=-1, description="The `position` of an earlier reply")] | None = None
+    wait_seconds: WaitSeconds = 0
+
+
+class ToolDescription(Struct, frozen=True, kw_only=True):
+    id: str
+    description: str
+    input_schema: dict[str, Any]
+    output_schema: dict[str, Any] | None
+    band: Band
+    domain: str
+    writes: bool
+    discloses: bool
+
+
+class ToolPage(Struct, frozen=True):
+    tools: list[ToolDescription]
+    next_cursor: str | None
+
+
+class Presence(Struct, frozen=True):
+    active: bool
+    heartbeat_seconds: int
+    lapse_seconds: int
+
+
+class GrantStatus(Struct, frozen=True, kw_only=True):
+    grant_id: str
+    state: str
+    expires_at: str
+    remaining: Limits
+    capabilities: tuple[str, ...]
+    tasks: tuple[str, ...]
+    transmission: bool
+    delegates: tuple[str, ...]
+    on_behalf_of: str | None
+
+
+class Readiness(Struct, frozen=True, kw_only=True):
+    client_id: str
+    name: str
+    present: bool
+    grants: list[GrantStatus]
+    """The grant that was asked for, or else every live one."""
+    tools_digest: str
+    """Changes when the host's tools or rules do."""
+
+
+class LedgerEntry(Struct, frozen=True, kw_only=True):
+    operation_id: str
+    grant_id: str | None
+    tool: str
+    status: Status
+    created_at: str
+    error_code: str | None
+    rules: tuple[str, ...]
+
+
+class Ledger(Struct, frozen=True):
+    operations: list[LedgerEntry]
+
+
+class InboxPage(Struct, frozen=True):
+    items: list[Item]
+    position: int
+
+
+class Info(Struct, frozen=True, kw_only=True):
+    version: str
+    schema_version: int = 1
+    ready: bool
+    features: list[str]

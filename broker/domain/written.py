@@ -1,0 +1,54 @@
+"""Validates what people write, where the message matters more than the time."""
+
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from broker.domain.errors import invalid, nearest, quoted
+
+
+class Written(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def validate(model: type[Model], value: Any) -> Model:
+    """Raises a Refusal that names each faulty field, and the nearest right name for a misspelt one."""
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+    messages, hint = [], None
+    for fault in faults[:5]:
+        place = quoted(".".join(map(str, fault["loc"])))
+        if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+            messages.append(f"unknown field {place}")
+            schema = model.model_json_schema()
+            known = _fields_at(schema, schema.get("$defs", {}), fault["loc"][:-1])
+            hint = hint or nearest(str(fault["loc"][-1]), known)
+        elif fault["type"] == "missing":
+            messages.append(f"{place} is required")
+        else:
+            reason = fault["msg"].removeprefix("Value error, ")
+            messages.append(f"{place}: {reason}" if fault["loc"] else reason)
+    raise invalid("; ".join(messages), hint)
+
+
+def _fields_at(schema: Any, definitions: dict[str, Any], path: tuple[int | str, ...]) -> list[str]:
+    if not isinstance(schema, dict):
+        return []
+    if "$ref" in schema:
+        return _fields_at(definitions[schema["$ref"].rpartition("/")[2]], definitions, path)
+    if "anyOf" in schema:
+        return [name for member in schema["anyOf"] for name in _fields_at(member, definitions, path)]
+    if not path:
+        return list(schema.get("properties", ()))
+    child = (
+        schema.get("properties", {}).get(path[0])
+        or schema.get("items")
+        or next(iter(schema.get("patternProperties", {}).values()), None)
+        or schema.get("additionalProperties")
+    )
+    return _fields_at(child, definitions, path[1:])

@@ -1,0 +1,182 @@
+"""One SQLite connection on the event loop, with group commit.
+
+Every unit of work that runs in one turn of the loop shares a transaction, each under a savepoint of its
+own, and the next turn commits them with one fsync. A unit never yields, so units cannot interleave.
+"""
+
+import asyncio
+import logging
+import secrets
+import sqlite3
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+from types import TracebackType
+
+from broker.domain.errors import Refusal, SetupError
+from broker.shipped import SCHEMAS
+from broker.workspace import sync_folder
+
+FORMAT_VERSION = 1
+APPLICATION_ID = 0x42524B52
+
+log = logging.getLogger(__name__)
+
+
+def create(path: Path) -> None:
+    """Built under another name, so that a crash leaves no half-made database."""
+    draft = path.with_suffix(".new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600)
+    with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
+        tables = "".join(script.read_text("utf-8") for script in sorted((SCHEMAS / "state").glob("*.sql")))
+        connection.executescript(
+            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            f"BEGIN; {tables} COMMIT;"
+        )
+        connection.execute("INSERT INTO settings VALUES ('digest_key', ?)", (secrets.token_hex(32),))
+        connection.execute("PRAGMA journal_mode = WAL")
+    draft.rename(path)
+    sync_folder(path.parent)
+
+
+def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
+    uri = f"{path.resolve().as_uri()}?mode={'ro' if read_only else 'rw'}"
+    try:
+        # The writer runs on the event loop, and must not wait long for a stranger's lock.
+        connection = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=5 if read_only else 0.1)
+        (application,) = connection.execute("PRAGMA application_id").fetchone()
+        (version,) = connection.execute("PRAGMA user_version").fetchone()
+    except sqlite3.Error as error:
+        raise SetupError("damaged_state", f"cannot open {path}: {error}", "see `broker restore`") from None
+    if application != APPLICATION_ID:
+        connection.close()
+        raise SetupError("damaged_state", f"{path} is not a broker's state", "see `broker restore`")
+    if version > FORMAT_VERSION:
+        connection.close()
+        raise SetupError(
+            "newer_format",
+            f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}",
+            "upgrade broker",
+        )
+    if not read_only:
+        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY"):
+            connection.execute(f"PRAGMA {pragma}")
+        connection.execute(f"PRAGMA journal_size_limit = {16 << 20}")
+    return connection
+
+
+def unavailable(cause: object) -> Refusal:
+    return Refusal(
+        "unavailable",
+        f"the broker cannot write its record: {cause}",
+        "nothing was done; send the same request again later",
+    )
+
+
+class Database:
+    """`with database:` is a unit of work. After it, with no other await between, `await durable()`."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.execute = connection.execute
+        self.before_commit: list[Callable[[], None]] = []
+        self.on_rollback: list[Callable[[], None]] = []
+        """Whoever caches rows forgets them here."""
+        self.fault: str | None = None
+        """Why the latest write failed, until one succeeds."""
+        self._waiters: list[asyncio.Future[None]] = []
+        self._after_commit: list[Callable[[], object]] = []
+        self._units: list[tuple[int, int]] = []
+        self._changes_at_begin: int | None = None
+
+    def __enter__(self) -> None:
+        try:
+            if self._changes_at_begin is None:
+                self.execute("BEGIN")
+                self._changes_at_begin = self._connection.total_changes
+                asyncio.get_running_loop().call_soon(self.commit)
+            self.execute("SAVEPOINT unit")
+        except sqlite3.Error as error:
+            raise self._abort(error) from error
+        self._units.append((self._connection.total_changes, len(self._after_commit)))
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        changes, callbacks = self._units.pop()
+        if self._changes_at_begin is None:
+            if error is None:
+                raise unavailable(self.fault)
+            return
+        if isinstance(error, sqlite3.Error):
+            raise self._abort(error) from error
+        try:
+            if error is not None:
+                del self._after_commit[callbacks:]
+                if self._connection.total_changes != changes:
+                    self.execute("ROLLBACK TO unit")
+                    self._forget()
+            self.execute("RELEASE unit")
+        except sqlite3.Error as failure:
+            raise self._abort(failure) from failure
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        """Runs once the current unit is on disk, and never if it is rolled back."""
+        self._after_commit.append(callback)
+
+    async def durable(self) -> None:
+        """Returns when all that has been written, and so all that has been read, is on disk."""
+        if self._changes_at_begin is not None:
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+            await waiter
+
+    def commit(self) -> None:
+        if self._changes_at_begin is None:
+            return
+        wrote = self._connection.total_changes != self._changes_at_begin
+        try:
+            for prepare in self.before_commit if wrote else ():
+                prepare()
+            self.execute("COMMIT")
+        except sqlite3.Error as error:
+            self._abort(error)
+            return
+        if wrote and self.fault:
+            log.info("the state is writable again")
+            self.fault = None
+        waiters, callbacks = self._end()
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                log.exception("a step after a commit failed")
+        for waiter in waiters:
+            waiter.set_result(None)
+
+    def close(self) -> None:
+        self.commit()
+        self._connection.close()
+
+    def _abort(self, error: sqlite3.Error) -> Refusal:
+        """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
+        if self.fault is None:
+            log.error("the state cannot be written: %s", error)
+        self.fault = str(error)
+        with suppress(sqlite3.Error):
+            self._connection.rollback()
+        waiters, _ = self._end()
+        self._forget()
+        for waiter in waiters:
+            waiter.set_exception(unavailable(error))
+        return unavailable(error)
+
+    def _end(self) -> tuple[list[asyncio.Future[None]], list[Callable[[], object]]]:
+        ended = [waiter for waiter in self._waiters if not waiter.done()], self._after_commit
+        self._changes_at_begin, self._waiters, self._after_commit = None, [], []
+        return ended
+
+    def _forget(self) -> None:
+        for forget in self.on_rollback:
+            forget()

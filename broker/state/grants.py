@@ -1,0 +1,172 @@
+"""Grants, what they have spent, and the labels that their holders have seen."""
+
+from collections.abc import Iterable
+
+from msgspec import json
+from msgspec.structs import replace
+
+from broker.domain.facts import GrantFacts, Link
+from broker.domain.grants import NOTHING, Grant, Limits, Usage, grant_scope, remaining
+from broker.state.database import Database
+from broker.state.parties import Clients
+
+_CACHED_GRANTS = 4096
+
+
+class Grants:
+    def __init__(self, database: Database, clients: Clients) -> None:
+        self._execute = database.execute
+        self._clients = clients
+        self._grants: dict[str, Grant] = {}
+        self._facts: dict[str, GrantFacts] = {}
+        self._usage: dict[str, Usage] = {}
+        database.on_rollback.append(self._forget)
+
+    def _forget(self) -> None:
+        self._grants.clear()
+        self._facts.clear()
+        self._usage.clear()
+
+    def add(self, grant: Grant) -> None:
+        self._execute(
+            "INSERT INTO grants VALUES (?, ?, ?, ?, ?, 0, ?)",
+            (
+                grant.grant_id,
+                grant.client_id,
+                grant.parent_id,
+                grant.on_behalf_of,
+                grant.expires_at,
+                json.encode(grant),
+            ),
+        )
+
+    def get(self, grant_id: str) -> Grant | None:
+        if grant_id not in self._grants:
+            found = self._select("grant_id = ?", grant_id)
+            if not found:
+                return None
+            if len(self._grants) >= _CACHED_GRANTS:
+                self._forget()
+            self._grants[grant_id] = found[0]
+        return self._grants[grant_id]
+
+    def chain(self, grant_id: str | None) -> list[Grant]:
+        """The grant, then its ancestors."""
+        chain = []
+        while grant_id is not None:
+            if (grant := self.get(grant_id)) is None:
+                raise KeyError(grant_id)
+            chain.append(grant)
+            grant_id = grant.parent_id
+        return chain
+
+    def links(self, chain: list[Grant]) -> tuple[Link, ...]:
+        return tuple([Link(self._facts_of(grant), self.used(grant.grant_id)) for grant in chain])
+
+    def _facts_of(self, grant: Grant) -> GrantFacts:
+        facts = self._facts.get(grant.grant_id)
+        if facts is None or facts.revoked != grant.revoked:
+            client = self._clients[grant.client_id]
+            facts = self._facts[grant.grant_id] = GrantFacts(
+                grant_id=grant.grant_id,
+                client_id=client.client_id,
+                client_name=client.name,
+                read_only=client.read_only,
+                capabilities=grant.capabilities,
+                tasks=grant.tasks,
+                resources=(grant_scope(grant.grant_id), *grant.resources),
+                expires_at=grant.expires_at,
+                revoked=grant.revoked,
+                transmission=grant.transmission,
+                require_user=grant.require_user,
+                limits=grant.limits,
+            )
+        return facts
+
+    def used(self, grant_id: str) -> Usage:
+        if grant_id not in self._usage:
+            row = self._execute("SELECT data FROM usage WHERE grant_id = ?", (grant_id,)).fetchone()
+            self._usage[grant_id] = json.decode(row[0], type=Usage) if row else NOTHING
+        return self._usage[grant_id]
+
+    def remaining(self, grant_id: str) -> Limits:
+        return remaining([(grant.limits, self.used(grant.grant_id)) for grant in self.chain(grant_id)])
+
+    def charge(self, charges: dict[str, Usage]) -> None:
+        for grant_id, charge in charges.items():
+            used = self.used(grant_id) + charge
+            self._execute("REPLACE INTO usage VALUES (?, ?)", (grant_id, json.encode(used)))
+            self._usage[grant_id] = used
+
+    def revoke_tree(self, grant_id: str) -> list[str]:
+        """Returns the grants that this ended."""
+        ended = []
+        pending = self._select("grant_id = ?", grant_id)
+        while pending:
+            grant = pending.pop()
+            if not grant.revoked:
+                self._execute(
+                    "UPDATE grants SET revoked = 1, data = ? WHERE grant_id = ?",
+                    (json.encode(replace(grant, revoked=True)), grant.grant_id),
+                )
+                self._grants.pop(grant.grant_id, None)
+                ended.append(grant.grant_id)
+                pending += self._select("parent_id = ?", grant.grant_id)
+        return ended
+
+    def live(self, client_id: str, now: str) -> list[Grant]:
+        return self._select("client_id = ? AND expires_at > ? AND NOT revoked", client_id, now)
+
+    def unrevoked(self, client_id: str | None = None, person: str | None = None) -> list[Grant]:
+        """Expired ones too, since those can be renewed."""
+        return self._select(
+            "NOT revoked AND (?1 IS NULL OR client_id = ?1) AND (?2 IS NULL OR on_behalf_of = ?2)",
+            client_id,
+            person,
+        )
+
+    def recent(self, now: str, limit: int) -> list[Grant]:
+        """Live grants first, and the newest first."""
+        return self._select("1 ORDER BY NOT revoked AND expires_at > ? DESC, rowid DESC LIMIT ?", now, limit)
+
+    def count(self) -> int:
+        return int(self._execute("SELECT coalesce(max(rowid), 0) FROM grants").fetchone()[0])
+
+    def next_expiry(self, now: str) -> str | None:
+        query = "SELECT min(expires_at) FROM grants WHERE NOT revoked AND expires_at > ?"
+        expiry: str | None = self._execute(query, (now,)).fetchone()[0]
+        return expiry
+
+    def _select(self, condition: str, *parameters: object) -> list[Grant]:
+        rows = self._execute(f"SELECT data FROM grants WHERE {condition}", parameters)
+        return [json.decode(data, type=Grant) for (data,) in rows]
+
+
+class Seen:
+    """Labels stick to the tree of grants and to every client of the chain, which may be told what it read."""
+
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def of(self, chain: list[Grant]) -> tuple[str, ...]:
+        return self.of_subjects(_subjects(chain))
+
+    def of_subjects(self, subjects: list[str]) -> tuple[str, ...]:
+        query = "SELECT label FROM seen WHERE subject = ?"
+        return tuple(sorted({label for subject in subjects for (label,) in self._execute(query, (subject,))}))
+
+    def add(self, chain: list[Grant], labels: Iterable[str]) -> None:
+        for label in labels:
+            for subject in _subjects(chain):
+                self._execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (subject, label))
+
+    def clear(self, client_id: str) -> None:
+        self._execute(
+            "DELETE FROM seen WHERE subject = ?1"
+            " OR subject IN (SELECT grant_id FROM grants WHERE client_id = ?1)",
+            (client_id,),
+        )
+
+
+def _subjects(chain: list[Grant]) -> list[str]:
+    return [chain[-1].grant_id, *(grant.client_id for grant in chain)]

@@ -1,0 +1,98 @@
+"""What waits for people, and what they have already said."""
+
+from msgspec import json
+
+from broker.domain.grants import User
+from broker.domain.inbox import Item
+from broker.state.database import Database
+from broker.state.operations import Key
+
+
+class Items:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def save(self, item: Item) -> None:
+        self._execute(
+            "INSERT INTO inbox VALUES (?, ?, ?, ?) ON CONFLICT (client_id, operation_id)"
+            " DO UPDATE SET expires_at = excluded.expires_at, data = excluded.data",
+            (item.client_id, item.operation_id, item.expires_at, json.encode(item)),
+        )
+
+    def remove(self, key: Key) -> None:
+        self._execute("DELETE FROM inbox WHERE client_id = ? AND operation_id = ?", key)
+
+    def get(self, key: Key) -> Item | None:
+        return next(iter(self._select("client_id = ? AND operation_id = ?", *key)), None)
+
+    def all(self) -> list[Item]:
+        return self._select("1 ORDER BY rowid")
+
+    def of(self, client_id: str, limit: int) -> list[Item]:
+        return self._select("client_id = ? ORDER BY rowid DESC LIMIT ?", client_id, limit)
+
+    def due(self, now: str, limit: int) -> list[Item]:
+        return self._select("expires_at <= ? LIMIT ?", now, limit)
+
+    def count(self, client_id: str | None = None) -> int:
+        query = "SELECT count(*) FROM inbox"
+        rows = (
+            self._execute(query + " WHERE client_id = ?", (client_id,)) if client_id else self._execute(query)
+        )
+        return int(rows.fetchone()[0])
+
+    def next_expiry(self) -> str | None:
+        expiry: str | None = self._execute("SELECT min(expires_at) FROM inbox").fetchone()[0]
+        return expiry
+
+    def _select(self, condition: str, *parameters: object) -> list[Item]:
+        rows = self._execute(f"SELECT data FROM inbox WHERE {condition}", parameters)
+        return [json.decode(data, type=Item) for (data,) in rows]
+
+
+class Holds:
+    """Calls that are answered with an earlier operation, so that a person is asked only once."""
+
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def place(self, grant_id: str, call_digest: str, operation_id: str, ends_at: str | None = None) -> None:
+        self._execute(
+            "REPLACE INTO holds VALUES (?, ?, ?, ?)", (grant_id, call_digest, operation_id, ends_at)
+        )
+
+    def lift(self, grant_id: str, call_digest: str) -> None:
+        self._execute("DELETE FROM holds WHERE grant_id = ? AND call_digest = ?", (grant_id, call_digest))
+
+    def operation_id(self, grant_id: str, call_digest: str, now: str) -> str | None:
+        row = self._execute(
+            "SELECT operation_id FROM holds"
+            " WHERE grant_id = ? AND call_digest = ? AND (ends_at IS NULL OR ends_at > ?)",
+            (grant_id, call_digest, now),
+        ).fetchone()
+        return row[0] if row else None
+
+    def move(self, old_grant_id: str, new_grant_id: str) -> None:
+        self._execute("UPDATE holds SET grant_id = ? WHERE grant_id = ?", (new_grant_id, old_grant_id))
+
+    def drop_ended(self, now: str) -> None:
+        self._execute("DELETE FROM holds WHERE ends_at <= ?", (now,))
+
+
+class StandingApprovals:
+    """Each holds for one grant, one definition of a tool and one user."""
+
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def add(self, grant_id: str, tool: str, definition: str, user: User | None) -> None:
+        values = (grant_id, tool, definition, _identity(user))
+        self._execute("INSERT OR IGNORE INTO standing_approvals VALUES (?, ?, ?, ?)", values)
+
+    def has(self, grant_id: str, tool: str, definition: str, user: User | None) -> bool:
+        query = "SELECT 1 FROM standing_approvals WHERE (grant_id, tool, definition, user) = (?, ?, ?, ?)"
+        return self._execute(query, (grant_id, tool, definition, _identity(user))).fetchone() is not None
+
+
+def _identity(user: User | None) -> str:
+    return json.encode(user and [user.tenant, user.id]).decode()

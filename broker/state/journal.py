@@ -1,0 +1,51 @@
+"""The writing side of the outbox, and the tree's one row."""
+
+from broker.domain.receipts import Attachment
+from broker.state.database import Database
+
+
+class Journal:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def tree(self) -> tuple[int, bytes, int]:
+        """Size, frontier and clock, as last committed."""
+        size, frontier, clock_ms = self._execute("SELECT size, frontier, clock_ms FROM tree").fetchone()
+        return size, frontier, clock_ms
+
+    def save_tree(self, size: int, frontier: bytes, clock_ms: int) -> None:
+        self._execute("UPDATE tree SET size = ?, frontier = ?, clock_ms = ?", (size, frontier, clock_ms))
+
+    def save_clock(self, clock_ms: int) -> None:
+        self._execute("UPDATE tree SET clock_ms = ?", (clock_ms,))
+
+    def append(self, seq: int, body: bytes) -> None:
+        self._execute("INSERT INTO outbox VALUES (?, CAST(? AS TEXT))", (seq, body))
+
+    def attach(self, attachment: Attachment) -> None:
+        values = (attachment.seq, attachment.kind, attachment.content)
+        self._execute("INSERT INTO attachments VALUES (?, ?, ?)", values)
+
+    def bodies_from(self, seq: int) -> list[bytes]:
+        rows = self._execute("SELECT CAST(body AS BLOB) FROM outbox WHERE seq >= ? ORDER BY seq", (seq,))
+        return [body for (body,) in rows]
+
+    def first_seq(self) -> int | None:
+        seq: int | None = self._execute("SELECT min(seq) FROM outbox").fetchone()[0]
+        return seq
+
+    def clear_before(self, seq: int) -> None:
+        self._execute("DELETE FROM outbox WHERE seq < ?", (seq,))
+        self._execute("DELETE FROM attachments WHERE seq < ?", (seq,))
+
+
+class Settings:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def get(self, name: str) -> str | None:
+        row = self._execute("SELECT value FROM settings WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    def set(self, name: str, value: str) -> None:
+        self._execute("REPLACE INTO settings VALUES (?, ?)", (name, value))

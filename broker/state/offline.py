@@ -1,0 +1,33 @@
+"""Reading the state from outside the host, whether it runs or not."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from broker.domain.errors import Refusal, quoted
+from broker.domain.facts import Link
+from broker.state.database import connect
+from broker.state.store import Store
+from broker.workspace import Workspace
+
+
+def read_state(workspace: Workspace) -> closing[Store]:
+    return closing(Store(workspace.require().state, read_only=True))
+
+
+def grant_chain(workspace: Workspace, grant_id: str) -> tuple[Link, ...]:
+    with read_state(workspace) as store:
+        if (grant := store.grants.get(grant_id.lower())) is None:
+            raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "see `broker grants`")
+        return store.grants.links(store.grants.chain(grant.grant_id))
+
+
+def copy_state(workspace: Workspace, target: Path) -> None:
+    """A consistent copy in one file, taken while the host goes on writing."""
+    target.touch(mode=0o600)
+    with (
+        closing(connect(workspace.state, read_only=True)) as source,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        source.backup(copy)
+        copy.execute("PRAGMA journal_mode = DELETE")

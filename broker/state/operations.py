@@ -1,0 +1,124 @@
+"""Operations, by client and request UUID."""
+
+from typing import Any
+
+from msgspec import Struct, json
+
+from broker.domain.facts import Resource
+from broker.domain.grants import NOTHING, Usage, User
+from broker.domain.operations import TRANSITIONS, Problem, ReceiptRef, Status
+from broker.state.database import Database
+
+Key = tuple[str, str]
+
+
+class Submission(Struct, kw_only=True, omit_defaults=True):
+    """What is needed to decide or run a call later. Dropped when it finishes."""
+
+    arguments: dict[str, Any]
+    expected_revision: str | None = None
+    definition: str
+    call_digest: str
+    present: bool
+    approvals: tuple[str, ...] = ()
+    reserved: Usage = NOTHING
+    reserved_from: tuple[str, ...] = ()
+    outside: bool = False
+    """Its effect may have left the broker, so it must not be run again."""
+
+
+class OperationRow(Struct, kw_only=True, omit_defaults=True):
+    client_id: str
+    """A client's id or, for an action, `owner` or `person:NAME`."""
+    operation_id: str
+    tool: str
+    fingerprint: str
+    created_at: str
+    grant_id: str | None = None
+    earlier_grants: tuple[str, ...] = ()
+    """The grants that it was under before they were renewed."""
+    user: User | None = None
+    discloses: bool = False
+    status: Status | None = None
+    finished_at: str | None = None
+    error: Problem | None = None
+    receipt: ReceiptRef = ReceiptRef(-1, "")
+    has_result: bool = False
+    resources: tuple[Resource, ...] = ()
+    """What the call and its result name, for deciding each release."""
+    withholding_recorded: bool = False
+    submission: Submission | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.client_id, self.operation_id
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in TRANSITIONS
+
+    def become(self, status: Status, now: str) -> None:
+        if status not in TRANSITIONS.get(self.status, ()):
+            raise RuntimeError(f"an operation cannot go from {self.status} to {status}")
+        self.status = status
+        if self.finished:
+            self.finished_at, self.submission = now, None
+
+
+_decode = json.Decoder(OperationRow).decode
+
+
+class Operations:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def save(self, row: OperationRow, result: bytes | None = None) -> None:
+        self._execute(
+            "INSERT INTO operations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (client_id, operation_id) DO UPDATE"
+            " SET grant_id = excluded.grant_id, finished_at = excluded.finished_at, data = excluded.data,"
+            " result = coalesce(excluded.result, result)",
+            (row.client_id, row.operation_id, row.grant_id, row.finished_at, json.encode(row), result),
+        )
+
+    def get(self, key: Key) -> OperationRow | None:
+        query = "SELECT data FROM operations WHERE client_id = ? AND operation_id = ?"
+        found = self._execute(query, key).fetchone()
+        return _decode(found[0]) if found else None
+
+    def __getitem__(self, key: Key) -> OperationRow:
+        if (row := self.get(key)) is None:
+            raise KeyError(key)
+        return row
+
+    def result(self, key: Key) -> bytes | None:
+        query = "SELECT result FROM operations WHERE client_id = ? AND operation_id = ?"
+        result: bytes | None = self._execute(query, key).fetchone()[0]
+        return result
+
+    def find(self, key: Key) -> tuple[OperationRow, str] | None:
+        """The operation that answers a request UUID, and that request's fingerprint."""
+        if row := self.get(key):
+            return row, row.fingerprint
+        query = "SELECT operation_id, fingerprint FROM aliases WHERE client_id = ? AND request_id = ?"
+        alias = self._execute(query, key).fetchone()
+        return (self[key[0], alias[0]], alias[1]) if alias else None
+
+    def add_alias(self, request_id: str, fingerprint: str, row: OperationRow) -> None:
+        values = (row.client_id, request_id, fingerprint, row.operation_id)
+        self._execute("INSERT INTO aliases VALUES (?, ?, ?, ?)", values)
+
+    def unfinished(self, grant_id: str | None = None) -> list[OperationRow]:
+        query = "SELECT data FROM operations INDEXED BY operations_unfinished WHERE finished_at IS NULL"
+        rows = self._execute(query + " AND grant_id = ?", (grant_id,)) if grant_id else self._execute(query)
+        return [_decode(data) for (data,) in rows.fetchall()]
+
+    def latest(self, client_id: str, limit: int) -> list[OperationRow]:
+        query = "SELECT data FROM operations WHERE client_id = ? ORDER BY rowid DESC LIMIT ?"
+        return [_decode(data) for (data,) in self._execute(query, (client_id, limit))]
+
+    def drop_results(self, finished_before: str, limit: int) -> int:
+        return self._execute(
+            "UPDATE operations SET result = NULL WHERE rowid IN"
+            " (SELECT rowid FROM operations WHERE result IS NOT NULL AND finished_at < ? LIMIT ?)",
+            (finished_before, limit),
+        ).rowcount

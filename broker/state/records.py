@@ -1,0 +1,120 @@
+"""Experiments and what follows from them, and each client's handles for them. Records never change."""
+
+import secrets
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+from uuid import uuid4
+
+from msgspec import Struct, json
+
+from broker.domain.facts import Resource
+from broker.state.database import Database
+
+RecordKind = Literal["experiment", "revision", "preparation", "evidence", "artifact"]
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    record_id: str
+    kind: RecordKind
+    experiment_id: str
+    parent_id: str | None
+    task: str
+    scopes: tuple[str, ...]
+    created_at: str
+    body: dict[str, Any]
+
+    @property
+    def resource(self) -> Resource:
+        return Resource("Record", self.record_id, self.task, self.kind, self.scopes)
+
+
+_decode = json.Decoder(Record).decode
+
+
+class Records:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def add(
+        self,
+        kind: RecordKind,
+        body: dict[str, Any],
+        *,
+        parent: Record | None,
+        task: str,
+        scopes: Iterable[str],
+        now: str,
+    ) -> Record:
+        """Whatever reaches the parent reaches the new record too."""
+        record_id = str(uuid4())
+        record = Record(
+            record_id=record_id,
+            kind=kind,
+            experiment_id=parent.experiment_id if parent else record_id,
+            parent_id=parent.record_id if parent else None,
+            task=task,
+            scopes=tuple(dict.fromkeys([*(parent.scopes if parent else ()), record_id, *scopes])),
+            created_at=now,
+            body=body,
+        )
+        position = self._execute(
+            "INSERT INTO records VALUES (NULL, ?, ?, ?, ?)",
+            (record_id, kind, record.experiment_id, json.encode(record)),
+        ).lastrowid
+        for scope in record.scopes if kind == "experiment" else ():
+            self._execute("INSERT INTO record_scopes VALUES (?, ?, ?)", (scope, kind, position))
+        return record
+
+    def get(self, record_id: str | None) -> Record | None:
+        row = self._execute("SELECT data FROM records WHERE record_id = ?", (record_id,)).fetchone()
+        return _decode(row[0]) if row else None
+
+    def __getitem__(self, record_id: str | None) -> Record:
+        if (record := self.get(record_id)) is None:
+            raise KeyError(record_id)
+        return record
+
+    def of_experiment(
+        self, experiment_id: str, kind: RecordKind, after: str | None = None
+    ) -> Iterator[Record]:
+        """Oldest first, starting past the record `after`."""
+        rows = self._execute(
+            f"SELECT data FROM records WHERE experiment_id = :id AND kind = :kind AND {_PAST} ORDER BY position",
+            {"id": experiment_id, "kind": kind, "after": after},
+        )
+        return (_decode(data) for (data,) in rows)
+
+    def experiments_in(self, scopes: Iterable[str], after: str | None = None) -> Iterator[Record]:
+        """The experiments that are worth asking Cedar about, oldest first."""
+        rows = self._execute(
+            "SELECT data FROM records WHERE position IN (SELECT position FROM record_scopes WHERE scope IN"
+            f" (SELECT value FROM json_each(:scopes)) AND kind = 'experiment' AND {_PAST}) ORDER BY position",
+            {"scopes": json.encode(list(scopes)).decode(), "after": after},
+        )
+        return (_decode(data) for (data,) in rows)
+
+    def current_revision(self, experiment_id: str) -> Record:
+        query = (
+            "SELECT data FROM records WHERE experiment_id = ? AND kind = 'revision' ORDER BY position DESC"
+        )
+        return _decode(self._execute(query + " LIMIT 1", (experiment_id,)).fetchone()[0])
+
+    def newest(self, kind: RecordKind, limit: int, offset: int = 0) -> list[Record]:
+        query = "SELECT data FROM records WHERE kind = ? ORDER BY position DESC LIMIT ? OFFSET ?"
+        return [_decode(data) for (data,) in self._execute(query, (kind, limit, offset))]
+
+    def handle(self, client_id: str, record_id: str, kind: RecordKind) -> str:
+        query = "SELECT handle FROM handles WHERE client_id = ? AND record_id = ?"
+        if row := self._execute(query, (client_id, record_id)).fetchone():
+            return str(row[0])
+        handle = f"{kind[:3]}_{secrets.token_hex(12)}"
+        self._execute("INSERT INTO handles VALUES (?, ?, ?)", (client_id, handle, record_id))
+        return handle
+
+    def by_handle(self, client_id: str, handle: str) -> Record | None:
+        query = "SELECT data FROM handles JOIN records USING (record_id) WHERE client_id = ? AND handle = ?"
+        row = self._execute(query, (client_id, handle)).fetchone()
+        return _decode(row[0]) if row else None
+
+
+_PAST = "position > coalesce((SELECT position FROM records WHERE record_id = :after), 0)"
