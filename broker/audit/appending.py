@@ -1,0 +1,134 @@
+"""Turning the outbox into rows: of the archive, of a snapshot, or of a reader's temporary tables.
+
+The host does this beside its event loop, so bodies pass through Python as a few large strings, and
+DuckDB splits, parses and hashes them.
+"""
+
+import logging
+from hashlib import file_digest, sha256
+from pathlib import Path
+
+from duckdb import DuckDBPyConnection as Connection
+
+from broker.audit import columns
+from broker.audit.checkpoints import SigningKey
+from broker.audit.database import RESTORE_HINT, one_row
+from broker.audit.merkle import HASH_BYTES, Frontier
+from broker.domain.errors import SetupError, quoted
+from broker.domain.receipts import Attachment
+from broker.state.outbox import BATCH_BYTES, Outbox
+
+log = logging.getLogger(__name__)
+
+_LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS body"
+_RECEIPTS = f"""
+SELECT body, {columns.LEAF_HASH} AS leaf_hash, {columns.select_list(columns.RECEIPT_COLUMNS)}
+FROM (SELECT body, {columns.PARSE_RECEIPT} AS parsed FROM ({_LINES}))
+"""
+_RUNS = f"""
+SELECT $2 AS seq, $3 AS client_id, $4 AS operation_id, body, {columns.select_list(columns.RUN_COLUMNS)}
+FROM (SELECT body, {columns.PARSE_RUN} AS parsed FROM ({_LINES}))
+"""
+_STATE_HINT = (
+    "state.sqlite and audit.duckdb must come from the same moment: put the matching file back, or go on "
+    "from a whole backup with `broker restore`"
+)
+
+
+def check_continuity(archived: int, outbox: Outbox) -> None:
+    if outbox.size < archived:
+        raise SetupError(
+            "state_older_than_archive",
+            f"state.sqlite is older than the archive: it knows {outbox.size:,} receipts, and the archive "
+            f"holds {archived:,}, so budgets and used UUIDs would be rewound",
+            _STATE_HINT,
+        )
+    if outbox.first > archived:
+        raise SetupError(
+            "archive_gap",
+            f"the archive lacks receipts {archived:,} to {outbox.first - 1:,}, which have left the outbox",
+            RESTORE_HINT,
+        )
+
+
+def check_same_history(tree: Frontier, outbox: Outbox) -> None:
+    """`tree` is the archive's, with the outbox added."""
+    if (tree.size, tree.pack()) != (outbox.size, outbox.frontier):
+        raise SetupError(
+            "history_diverged",
+            f"the archive and state.sqlite tell different histories of the first {outbox.size:,} receipts",
+            _STATE_HINT,
+        )
+
+
+def add_leaves(tree: Frontier, packed: bytes) -> None:
+    tree.extend([packed[start : start + HASH_BYTES] for start in range(0, len(packed), HASH_BYTES)])
+
+
+def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> None:
+    """Extends `tree` by the outbox and checks where that leads, writing nothing."""
+    check_continuity(tree.size, outbox)
+    query = f"SELECT string_agg({columns.LEAF_HASH}, '') FROM ({_LINES})"
+    for lines in outbox.batches(tree.size):
+        add_leaves(tree, bytes.fromhex(one_row(connection, query, lines)[0]))
+    check_same_history(tree, outbox)
+
+
+def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path, prefix: str = "") -> None:
+    """Inserts the receipts from `start`, and their attachments, into the tables named with `prefix`."""
+    for lines in outbox.batches(start):
+        connection.execute(f"INSERT INTO {prefix}receipts BY NAME {_RECEIPTS}", (lines,))
+    for attachment in outbox.attachments(start):
+        if attachment.kind == "policy_set":
+            _insert_policy_set(connection, attachment, prefix)
+        else:
+            _insert_runs(connection, attachment.seq, root / attachment.content, prefix)
+
+
+def extend_by_rows(connection: Connection, tree: Frontier, stop: int) -> None:
+    """Extends `tree` by the leaf hashes of the receipts before `stop`."""
+    query = "SELECT string_agg(leaf_hash, '' ORDER BY seq) FROM receipts WHERE seq >= ? AND seq < ?"
+    for start in range(tree.size, stop, 32_768):
+        (hashes,) = one_row(connection, query, start, min(start + 32_768, stop))
+        add_leaves(tree, bytes.fromhex(hashes or ""))
+
+
+def append(connection: Connection, tree: Frontier, outbox: Outbox, root: Path, key: SigningKey) -> None:
+    """Brings an archive whose head is `tree` up to the outbox, all or nothing."""
+    check_continuity(tree.size, outbox)
+    if tree.size == outbox.size:
+        check_same_history(tree, outbox)
+        return
+    connection.begin()
+    insert_outbox(connection, outbox, tree.size, root)
+    extend_by_rows(connection, tree, outbox.size)
+    # What is signed is thus what the host committed, and also what the rows hash to.
+    check_same_history(tree, outbox)
+    connection.execute("INSERT INTO checkpoints VALUES (?, ?, ?)", (tree.size, key.sign(tree), tree.pack()))
+    connection.commit()
+
+
+def _insert_policy_set(connection: Connection, attachment: Attachment, prefix: str) -> None:
+    connection.execute(
+        f"INSERT INTO {prefix}policy_sets SELECT $1, $2, $3 WHERE $1 NOT IN (SELECT digest FROM policy_sets)",
+        (sha256(attachment.content.encode()).hexdigest(), attachment.seq, attachment.content),
+    )
+
+
+def _insert_runs(connection: Connection, seq: int, path: Path, prefix: str) -> None:
+    query = f"SELECT client_id, operation_id, evidence.digest FROM {prefix}receipts WHERE seq = ?"
+    for client_id, operation_id, digest in connection.execute(query, (seq,)).fetchall():
+        # A lost file must not hold back every later receipt. Verification goes on reporting the loss.
+        if not path.is_file():
+            log.error("the runs of receipt %d are not in the record: %s is missing", seq, quoted(path, 400))
+            return
+        with path.open("rb") as file:
+            if file_digest(file, "sha256").hexdigest() != digest:
+                log.error(
+                    "the runs of receipt %d are not in the record: %s was changed", seq, quoted(path, 400)
+                )
+                return
+            file.seek(0)
+            while lines := file.read(BATCH_BYTES) + file.readline():
+                parameters = (lines.removesuffix(b"\n"), seq, client_id, operation_id)
+                connection.execute(f"INSERT INTO {prefix}simulation_runs BY NAME {_RUNS}", parameters)

@@ -1,0 +1,115 @@
+"""The archiver, which moves receipts from the outbox to audit.duckdb.
+
+A DuckDB writer locks every other process out, so the file is open only during a move. A move starts from
+the archive's own last checkpoint, and the outbox is cleared only after it has returned. Killed at any
+point, the next move therefore neither loses a receipt nor adds one twice.
+"""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import duckdb
+from duckdb import DuckDBPyConnection as Connection
+
+from broker.audit import appending, database
+from broker.audit.checkpoints import SigningKey, read_signing_key, read_verifier_key
+from broker.audit.database import ArchiveBusy
+from broker.domain.errors import SetupError, quoted
+from broker.state.outbox import read_outbox
+from broker.workspace import Workspace, sync_folder, write_private
+
+__all__ = ["ArchiveBusy", "Archiver", "create", "workspace_key"]
+
+MEMORY_MB = 64
+
+
+def create(workspace: Workspace) -> None:
+    """Makes the keys and an empty archive, or whichever of them a crash left unmade."""
+    if workspace.archive.exists():
+        with database.open_archive(workspace.archive, threads=1) as connection:
+            if size := database.archived_size(connection):
+                raise SetupError(
+                    "state_missing",
+                    f"{quoted(workspace.archive, 400)} holds {size:,} receipts, but state.sqlite is missing",
+                    "put state.sqlite back; else keep the folder as evidence, and go on from a backup with "
+                    "`broker restore` or in a new workspace with --root",
+                )
+            database.signed_head(connection, workspace.archive, workspace_key(workspace).verifier)
+        return
+    if not workspace.signing_key.exists():
+        write_private(workspace.signing_key, SigningKey.generate().serialize().encode(), replace=False)
+    verifier = read_signing_key(workspace.signing_key).verifier
+    write_private(workspace.verifier_key, f"{verifier}\n".encode())
+    scratch = workspace.root / ".new-archive"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(mode=0o700)
+    draft = scratch / workspace.archive.name
+    try:
+        with database.new_archive(draft) as connection:
+            connection.execute(
+                "INSERT INTO archive_info VALUES (?, ?)", (database.FORMAT_VERSION, str(verifier))
+            )
+    except duckdb.Error as error:
+        raise database.explain(workspace.archive, error) from error
+    draft.rename(workspace.archive)
+    scratch.rmdir()
+    sync_folder(workspace.root)
+
+
+def workspace_key(workspace: Workspace) -> SigningKey:
+    key = read_signing_key(workspace.signing_key)
+    if read_verifier_key(workspace.verifier_key) != key.verifier:
+        raise SetupError(
+            "bad_audit_key",
+            f"audit.key and audit.vkey in {quoted(workspace.root, 400)} are not a pair",
+            "put back from a backup whichever was replaced",
+        )
+    return key
+
+
+class Archiver:
+    """Blocking, for one thread. Raises ArchiveBusy at once while someone else holds the file."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+
+    def check(self) -> None:
+        """Raises SetupError unless the archive and the outbox together are the history that the state knows."""
+        key = workspace_key(self._workspace)
+        path = self._workspace.archive
+        with self._open(write=False) as connection, read_outbox(self._workspace.state) as outbox:
+            _check_length(connection, path)
+            tree, _ = database.signed_head(connection, path, key.verifier)
+            (count,) = database.one_row(connection, "SELECT count(*) FROM receipts")
+            if count != tree.size:
+                raise database.damaged(path, f"it holds {count:,} receipts, and {tree.size:,} were signed")
+            appending.follow_outbox(connection, tree, outbox)
+
+    def move(self) -> int:
+        """Appends what the archive lacks, and returns its size. The outbox may be cleared below that."""
+        key = workspace_key(self._workspace)
+        with self._open(write=True) as connection:
+            tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
+            with read_outbox(self._workspace.state) as outbox:
+                appending.append(connection, tree, outbox, self._workspace.root, key)
+            # Closing would do this too, but would hide a failure. Afterwards the file is whole without its WAL.
+            connection.execute("CHECKPOINT audit")
+        return tree.size
+
+    @contextmanager
+    def _open(self, *, write: bool) -> Iterator[Connection]:
+        path = self._workspace.archive
+        try:
+            with database.open_archive(path, write=write, threads=1) as connection:
+                yield connection
+        except duckdb.Error as error:
+            raise database.explain(path, error) from error
+
+
+def _check_length(connection: Connection, path: Path) -> None:
+    """DuckDB notices a file that was cut short only when it reads a block that is gone."""
+    query = "SELECT used_blocks * block_size FROM pragma_database_size() WHERE database_name = 'audit'"
+    if path.stat().st_size < database.one_row(connection, query)[0]:
+        raise database.damaged(path, "it has been cut short")

@@ -1,0 +1,181 @@
+"""Opening an archive file, and what can be wrong with one."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import duckdb
+from duckdb import DuckDBPyConnection as Connection
+
+from broker.audit.checkpoints import BadCheckpoint, VerifierKey
+from broker.audit.merkle import Frontier
+from broker.domain.errors import BrokerError, SetupError, quoted
+from broker.shipped import SCHEMAS
+
+FORMAT_VERSION = 1
+TABLES = ("archive_info", "receipts", "checkpoints", "policy_sets", "simulation_runs")
+
+RESTORE_HINT = (
+    "put this workspace's latest audit.duckdb back, with its .wal if there is one; else keep the folder "
+    "as evidence, and go on from a backup with `broker restore` or in a new workspace with --root"
+)
+
+# Old clients can open this storage version. Closing rewrites the last row group, so a small one keeps
+# the cost of an append the same whatever the history.
+_WRITE_OPTIONS = "STORAGE_VERSION 'v1.4.0', ROW_GROUP_SIZE 8192"
+_RETRY_S = 0.02
+
+
+class ArchiveBusy(BrokerError):
+    """Someone else holds the file. Nothing is lost: receipts wait in the outbox."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            "archive_busy",
+            f"another program holds {quoted(path, 400)}",
+            "close it there, or open it read-only; for long audits use `broker audit export`",
+        )
+
+
+def damaged(path: Path, why: object) -> SetupError:
+    return SetupError("archive_damaged", f"the archive {quoted(path, 400)} is damaged: {why}", RESTORE_HINT)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
+def literal(path: Path) -> str:
+    """A path as SQL text, for the statements that take no parameter."""
+    return "'" + str(path).replace("'", "''") + "'"
+
+
+def one_row(connection: Connection, query: str, *parameters: object) -> tuple[Any, ...]:
+    """The answer to a query that always has exactly one row."""
+    (row,) = connection.execute(query, parameters).fetchall()
+    return row
+
+
+def new_engine(threads: int | None = None) -> Connection:
+    """A DuckDB of its own that loads no extension and leaves no spill files."""
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "temp_directory": "",
+    }
+    connection = duckdb.connect(":memory:", config=config | ({"threads": threads} if threads else {}))
+    connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+    return connection
+
+
+def define(connection: Connection) -> None:
+    for name in ("audit.sql", "audit-views.sql"):
+        connection.execute((SCHEMAS / name).read_text(encoding="utf-8"))
+
+
+@contextmanager
+def new_archive(path: Path) -> Iterator[Connection]:
+    """Makes a file with empty tables. Give it its final name only afterwards."""
+    with closing(new_engine()) as connection:
+        connection.execute(f"ATTACH {literal(path)} AS audit ({_WRITE_OPTIONS}); USE audit")
+        path.chmod(0o600)
+        define(connection)
+        yield connection
+        connection.execute("CHECKPOINT audit")
+
+
+@contextmanager
+def open_archive(
+    path: Path, *, write: bool = False, wait_s: float = 0, threads: int | None = None
+) -> Iterator[Connection]:
+    """An existing archive of a format that we know, as the default database `audit`."""
+    if not path.is_file():
+        raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
+    with closing(new_engine(threads)) as connection:
+        _attach(connection, path, _WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
+        _check_format(connection, path)
+        yield connection
+
+
+def _attach(connection: Connection, path: Path, options: str, deadline: float) -> None:
+    while True:
+        try:
+            connection.execute(f"ATTACH {literal(path)} AS audit (TYPE duckdb, {options}); USE audit")
+            return
+        except duckdb.Error as error:
+            # The first is another process; the second, another connection of this one.
+            if not any(sign in str(error) for sign in ("Could not set lock", "file handle conflict")):
+                raise explain(path, error) from error
+            if time.monotonic() >= deadline:
+                raise ArchiveBusy(path) from error
+            time.sleep(_RETRY_S)
+
+
+def explain(path: Path, error: duckdb.Error) -> SetupError:
+    """Tells a file that is damaged from one that the system will not let us use for now."""
+    why = first_line(error)
+    passing = (
+        "No space left",
+        "Permission denied",
+        "Read-only file",
+        "File too large",
+        "quota",
+        "Too many open",
+    )
+    if isinstance(error, duckdb.OutOfMemoryException) or any(sign in why for sign in passing):
+        hint = "make room, or fix the file's permissions; receipts wait in state.sqlite meanwhile"
+        return SetupError("archive_unavailable", f"cannot use the archive {quoted(path, 400)}: {why}", hint)
+    return damaged(path, why)
+
+
+def _check_format(connection: Connection, path: Path) -> None:
+    try:
+        versions = connection.execute("SELECT format_version FROM archive_info LIMIT 2").fetchall()
+    except (duckdb.CatalogException, duckdb.BinderException) as error:
+        message = f"{quoted(path, 400)} is a DuckDB file, but not a broker's archive"
+        raise SetupError("archive_foreign", message, RESTORE_HINT) from error
+    except duckdb.Error as error:
+        raise explain(path, error) from error
+    match versions:
+        case [(int(version),)] if version > FORMAT_VERSION:
+            message = (
+                f"{quoted(path, 400)} has format {version}, and this broker knows format {FORMAT_VERSION}"
+            )
+            raise SetupError("newer_format", message, "upgrade broker")
+        case _ if versions != [(FORMAT_VERSION,)]:
+            raise damaged(path, "archive_info does not give one format version")
+
+
+def stored_key(connection: Connection, path: Path) -> VerifierKey:
+    try:
+        return VerifierKey.parse(str(one_row(connection, "SELECT verifier_key FROM archive_info")[0]))
+    except ValueError as error:
+        raise damaged(path, f"its verifier key cannot be used: {error}") from error
+
+
+def signed_head(connection: Connection, path: Path, key: VerifierKey) -> tuple[Frontier, str | None]:
+    """The tree at the last checkpoint, and its note, having checked that the receipts end there."""
+    if (own := stored_key(connection, path)) != key:
+        message = f"{quoted(path, 400)} belongs to the key {quoted(own)}, not to {quoted(key)}"
+        raise SetupError("archive_foreign", message, RESTORE_HINT)
+    last = connection.execute("SELECT size, note, frontier FROM checkpoints ORDER BY size DESC LIMIT 1")
+    tree, note = Frontier(), None
+    for size, note, frontier in last.fetchall():
+        try:
+            signed = key.open(note or "")
+            tree = Frontier(signed.size, frontier or b"")
+        except BadCheckpoint as error:
+            raise damaged(path, f"its last checkpoint {error}") from error
+        except ValueError as error:
+            raise damaged(path, error) from error
+        if (size, tree.root()) != (signed.size, signed.root):
+            raise damaged(path, "its last checkpoint is not what was signed")
+    if (end := archived_size(connection)) != tree.size:
+        raise damaged(path, f"its receipts end at {end:,}, and its last checkpoint at {tree.size:,}")
+    return tree, note
+
+
+def archived_size(connection: Connection) -> int:
+    return int(one_row(connection, "SELECT coalesce(max(seq) + 1, 0) FROM audit.main.receipts")[0])
