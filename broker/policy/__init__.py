@@ -1,1 +1,1 @@
-"""Cedar: loading rules, deciding calls, and the reviewer's tools."""
+"""Cedar: loading rules, typing arguments, deciding, and the reviewer's tools."""

@@ -1,0 +1,196 @@
+"""A set of rules, loaded against a set of tools, that decides calls."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from broker.domain.errors import SetupError, quoted
+from broker.domain.facts import WORKSPACE, Facts, Rule, Verdict
+from broker.domain.tools import Catalog
+from broker.policy.expressions import Situation
+from broker.policy.inputs import Misfit, to_cedar
+from broker.policy.messages import describe
+from broker.policy.request import Json
+from broker.policy.rules import Files, InvalidPolicy, SourceRule, parse_files, read_files
+from broker.policy.schema import RELEASE, Action, actions_of
+from broker.policy.slices import Slice, Specializer
+from broker.policy.validation import validate
+
+MAX_SLICES = 8_192
+HIDING_RULES = frozenset({"capability", "expired", "revoked", "read-only", "transmission-consent"})
+"""The rules that need no argument, and so can keep a tool out of discovery."""
+
+NO_PERMIT = Rule(
+    "no-permit",
+    "no `permit` rule covers this request",
+    "the reviewer has replaced the shipped permit; ask them to cover it",
+)
+_ALLOW = Verdict("allow")
+_NO_PATH = (None,)
+
+
+class _Document(msgspec.Struct):
+    version: Literal[1]
+    files: dict[str, str]
+    actions: dict[str, Action]
+
+
+def load_policy(folder: Path | None, catalog: Catalog) -> "Policy":
+    """The shipped rules and those of `folder`, validated strictly. Raises SetupError."""
+    return Policy.from_files(read_files(folder), catalog)
+
+
+class Policy:
+    """Immutable: a reload or a change of tools makes a new one."""
+
+    def __init__(self, files: Files, actions: dict[str, Action]) -> None:
+        self.files = dict(files)
+        self.actions = actions
+        rules, errors = parse_files(files)
+        if errors:
+            raise InvalidPolicy(errors)
+        self.rules: tuple[SourceRule, ...] = tuple(rules)
+        self._position = {rule.id: index for index, rule in enumerate(rules)}
+        self._slices = lru_cache(MAX_SLICES)(self._make_slices)
+        self._hiding_slice = lru_cache(MAX_SLICES)(self._make_hiding_slice)
+        self._specializer = lru_cache(None)(Specializer)
+
+    @classmethod
+    def from_files(cls, files: Files, catalog: Catalog) -> "Policy":
+        actions = actions_of(catalog)
+        rules, errors = parse_files(files)
+        if errors := errors + validate(rules, actions):
+            raise InvalidPolicy(errors)
+        return cls(files, actions)
+
+    @classmethod
+    def from_document(cls, text: str) -> "Policy":
+        """The set that a receipt's `policy_digest` names. It was validated when it was loaded."""
+        try:
+            document = msgspec.json.decode(text, type=_Document)
+        except msgspec.DecodeError as error:
+            raise SetupError("invalid_policy", f"not a policy set that this release reads: {error}") from None
+        return cls(document.files, document.actions)
+
+    def with_catalog(self, catalog: Catalog) -> "Policy":
+        """The same rules for other tools. Raises SetupError if a rule no longer validates."""
+        return self.from_files(self.files, catalog)
+
+    @cached_property
+    def document(self) -> str:
+        """One line of JSON with all that is needed to decide again."""
+        return msgspec.json.encode(_Document(1, self.files, self.actions)).decode()
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(self.document.encode()).hexdigest()
+
+    def rule(self, rule_id: str) -> SourceRule | None:
+        return self.rules[self._position[rule_id]] if rule_id in self._position else None
+
+    def decide(self, facts: Facts) -> Verdict:
+        """Asks Cedar for each grant, resource and path. Never raises: whatever goes wrong denies."""
+        try:
+            verdict = self._decide(facts)
+        except Exception as error:
+            return Verdict("deny", errors=(str(error) or type(error).__name__,))
+        if verdict.decision == "pending":
+            # A call that would be denied even if approved must not trouble a person.
+            approved = self.decide(replace(facts, approvals=facts.approvals + verdict.rule_ids))
+            if approved.decision == "deny":
+                further = tuple(rule for rule in approved.rules if rule.id not in verdict.rule_ids)
+                return Verdict("deny", verdict.rules + further, approved.errors, verdict.shadow)
+        return verdict
+
+    def visible(self, facts: Facts) -> bool:
+        """Whether discovery lists the tool. It says nothing of whether a call would be allowed."""
+        if facts.tool not in self.actions:
+            return False
+        rules = self._hiding_slice(facts.tool)
+        return not any(
+            rules.ask(facts, link, WORKSPACE, None, None).diagnostics.reason for link in facts.chain
+        )
+
+    def arguments(self, facts: Facts) -> Json | None:
+        """`context.input` in Cedar's JSON form. Raises Misfit."""
+        if facts.action == RELEASE:
+            return None
+        if facts.tool not in self.actions:
+            raise Misfit(f"the rules know no tool {quoted(facts.tool)}")
+        converted: Json = to_cedar(facts.input or {}, self.actions[facts.tool].input)
+        return converted
+
+    def _decide(self, facts: Facts) -> Verdict:
+        if not facts.chain:
+            raise Misfit("there is no grant")
+        arguments = self.arguments(facts)
+        applied: dict[str, Rule] = {}
+        errors: list[str] = []
+        shadowed: set[str] = set()
+        for link in facts.chain:
+            for resource in facts.resources or (WORKSPACE,):
+                live, shadow = self._slices(facts.action, facts.tool, resource.type, bool(facts.paths))
+                for path in facts.paths or _NO_PATH:
+                    answer = live.ask(facts, link, resource, path, arguments)
+                    errors += answer.diagnostics.errors
+                    if answer.decision != "Allow":
+                        for name in answer.diagnostics.reason:
+                            if name not in applied:
+                                applied[name] = describe(
+                                    self.rules[self._position[name]], facts, link, resource, path
+                                )
+                        if not answer.diagnostics.reason and not answer.diagnostics.errors:
+                            applied[NO_PERMIT.id] = NO_PERMIT
+                    if shadow:
+                        shadowed.update(shadow.ask(facts, link, resource, path, arguments).diagnostics.reason)
+        if not (applied or errors or shadowed):
+            return _ALLOW
+        rules = tuple(applied[name] for name in self._in_order(applied))
+        liftable = facts.action == "call" and all(
+            rule.approver and rule.id not in facts.approvals for rule in rules
+        )
+        decision: Literal["allow", "deny", "pending"] = (
+            "deny" if errors else "allow" if not rules else "pending" if liftable else "deny"
+        )
+        return Verdict(decision, rules, tuple(sorted(set(errors))), self._in_order(shadowed))
+
+    def _in_order(self, names: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted(names, key=lambda name: self._position.get(name, -1)))
+
+    def _make_slices(
+        self, action: str, tool: str, resource_type: str, has_path: bool
+    ) -> tuple[Slice, Slice | None]:
+        situation = self.situation(action, tool, resource_type, has_path)
+        shadow = self._slice(situation, lambda rule: rule.shadow)
+        return self._slice(situation, lambda rule: not rule.shadow), shadow if shadow.size else None
+
+    def _make_hiding_slice(self, tool: str) -> Slice:
+        return self._slice(
+            self.situation("call", tool, WORKSPACE.type, False),
+            lambda rule: (
+                rule.id in HIDING_RULES and rule.effect == "forbid" and not (rule.shadow or rule.approver)
+            ),
+        )
+
+    def situation(
+        self, action: str, tool: str, resource_type: str | None = None, has_path: bool | None = None
+    ) -> Situation:
+        if action == RELEASE:
+            return Situation(RELEASE, (), tool, resource_type, has_path)
+        return Situation(tool, self.actions[tool].groups, tool, resource_type, has_path)
+
+    def _slice(self, situation: Situation, wanted: Callable[[SourceRule], bool]) -> Slice:
+        names = {situation.action, *situation.groups}
+        residues = [
+            residue
+            for rule in self.rules
+            if (rule.scope is None or not names.isdisjoint(rule.scope))
+            and wanted(rule)
+            and (residue := self._specializer(rule).residue(situation))
+        ]
+        return Slice(situation, residues, self.actions)

@@ -1,0 +1,205 @@
+"""The fast way to ask Cedar: only the rules that can apply, given only the facts that they read.
+
+Most of a decision's time goes into Cedar reading the request, and the rest grows with the number of
+rules. So for each kind of request (action, tool, type of resource, with or without a path) we keep a
+slice, made in two steps:
+
+1. Tests that the kind of request settles, such as `action in Action::"writes"`, are replaced by their
+   value. A rule that is then false, and cannot fail, is left out.
+2. What remains is rewritten to read each fact from where it is cheapest:
+
+   - `context.grant` from the principal, an entity that is parsed once for each grant;
+   - `context.now` from a string, which the rule hands to `datetime`;
+   - `context.used.tool_calls` and its like from flat numbers, which are not sent when zero.
+
+No verdict is kept: Cedar evaluates every request. tests/policy/test_slices.py holds the results equal
+to those of the rules as written, with the whole context and the schema.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import msgspec
+
+# The public wrapper adds a copy of each request and a slower JSON reader to the same call.
+from cedarpy._internal import Entities, PolicySet, is_authorized_batch
+
+from broker.domain.facts import Facts, GrantFacts, Link, Resource
+from broker.policy.expressions import (
+    FALSE,
+    TRUE,
+    Expr,
+    Situation,
+    entity_of,
+    path_of,
+    reads,
+    rebuilt,
+    simplify,
+    walk,
+)
+from broker.policy.request import CONTEXT, Json, client_entity, grant_record, resource_entity, uid
+from broker.policy.rules import SourceRule
+from broker.policy.schema import Actions
+
+MAX_GRANTS = 16_384
+MAX_RESOURCES = 2_048
+MAX_RULE_SETS = 512
+
+_CONTEXT: Expr = {"Var": "context"}
+_ANY = {"op": "All"}
+_encode = msgspec.json.Encoder().encode
+
+
+class Diagnostics(msgspec.Struct):
+    reason: list[str]
+    errors: list[str]
+
+
+class Answer(msgspec.Struct):
+    decision: str
+    diagnostics: Diagnostics
+
+
+_decode = msgspec.json.Decoder(Answer).decode
+
+
+class Residue(msgspec.Struct, frozen=True):
+    """What is left of a rule in one kind of request."""
+
+    json: bytes
+    reads: frozenset[tuple[str, ...]]
+    actions: frozenset[str]
+    """The actions that it still names."""
+
+
+class Specializer:
+    """Cuts one rule down for each kind of request, doing the work once for all kinds that it treats alike."""
+
+    def __init__(self, rule: SourceRule) -> None:
+        self.rule = rule
+        # A test that any situation settles is settled by this one.
+        probe = Situation("", (), "", "Workspace", False)
+        self._tests = [node for node in walk(rule.condition) if probe.oracle(node) is not None]
+        self._residues: dict[tuple[bool | None, ...], Residue | None] = {}
+
+    def residue(self, situation: Situation) -> Residue | None:
+        key = tuple(map(situation.oracle, self._tests))
+        if key not in self._residues:
+            condition = simplify(self.rule.condition, situation.oracle)
+            self._residues[key] = None if condition == FALSE else self._lowered(condition)
+        return self._residues[key]
+
+    def _lowered(self, condition: Expr) -> Residue:
+        clauses = [] if condition == TRUE else [{"kind": "when", "body": _lower(condition)}]
+        head = {"effect": self.rule.effect, "principal": _ANY, "action": _ANY, "resource": _ANY}
+        named = filter(None, map(entity_of, walk(condition)))
+        return Residue(
+            _encode(self.rule.id) + b":" + _encode(head | {"conditions": clauses}),
+            frozenset(reads(condition)),
+            frozenset(name for kind, name in named if kind == "Action"),
+        )
+
+
+def _lower(expr: Expr) -> Expr:
+    match path_of({".": expr["has"]}) if "has" in expr else None:
+        case ("context", "grant" | "used" | "cost") | ("context", "used" | "cost", _):
+            return TRUE
+    match path_of(expr):
+        case ("context", "grant"):
+            return {".": {"left": {"Var": "principal"}, "attr": "grant"}}
+        case ("context", "now"):
+            return {"datetime": [expr]}
+        case ("context", "used" | "cost" as usage, figure):
+            slot = {"left": _CONTEXT, "attr": f"{usage}.{figure}"}
+            return {"if-then-else": {"if": {"has": slot}, "then": {".": slot}, "else": {"Value": 0}}}
+    return rebuilt(expr, _lower)
+
+
+class Slice:
+    """The rules for one kind of request, parsed, and the list of the facts that they read."""
+
+    def __init__(self, situation: Situation, residues: Sequence[Residue], actions: Actions) -> None:
+        self.size = len(residues)
+        self._policies = _policy_set(b",".join(residue.json for residue in residues))
+        self._action = uid("Action", situation.action)
+        wanted = {path for residue in residues for path in residue.reads}
+        named = {name for residue in residues for name in residue.actions}
+        if ("action",) in wanted:
+            named.add(situation.action)
+        self._hierarchy = _hierarchy(sorted(named & actions.keys()), actions)
+
+        context = sorted(path[1:] for path in wanted if path[0] == "context")
+        self._used = [(f"used.{path[1]}", path[1]) for path in context if path[0] == "used" and path[1:]]
+        self._cost = [(f"cost.{path[1]}", path[1]) for path in context if path[0] == "cost" and path[1:]]
+        self._now = ("now",) in context
+        whole = {path[0] for path in context if not (path[0] in ("used", "cost") and path[1:])}
+        self._others = [(name, get) for name, get in CONTEXT.items() if name in whole - {"grant", "now"}]
+        self._reads_input = "input" in whole
+        self._arguments = (
+            None if ("input",) in context else {path[1] for path in context if path[0] == "input"}
+        )
+
+    def ask(
+        self, facts: Facts, link: Link, resource: Resource, path: str | None, arguments: Json | None
+    ) -> Answer:
+        context: Json = {"now": facts.now} if self._now else {}
+        for slot, figure in self._used:
+            if value := getattr(link.used, figure):
+                context[slot] = value
+        for slot, figure in self._cost:
+            if value := getattr(facts.cost, figure):
+                context[slot] = value
+        for name, get in self._others:
+            if (value := get(facts, link, path)) is not None:
+                context[name] = value
+        if self._reads_input and arguments is not None:
+            if self._arguments is not None:
+                arguments = {name: arguments[name] for name in self._arguments if name in arguments}
+            context["input"] = arguments
+        request = {
+            "principal": {"type": "Client", "id": link.grant.client_id},
+            "action": self._action,
+            "resource": {"type": resource.type, "id": resource.id},
+            "context": _encode(context).decode(),
+        }
+        if resource.type == "Workspace" and not self._hierarchy:
+            entities = _grant_entities(link.grant)
+        else:
+            entities = _entities(link.grant, resource, self._hierarchy)
+        return _decode(is_authorized_batch([request], self._policies, entities, None, False)[0])
+
+
+@lru_cache(maxsize=MAX_RULE_SETS)
+def _policy_set(members: bytes) -> PolicySet:
+    """Most tools have the same rules, and share one handle."""
+    return PolicySet.from_json_str(
+        f'{{"staticPolicies":{{{members.decode()}}},"templates":{{}},"templateLinks":[]}}'
+    )
+
+
+def _hierarchy(names: Iterable[str], actions: Actions) -> bytes:
+    """The groups of these actions, for a rule that tests one in a way that no situation settles."""
+    return b"".join(
+        b","
+        + _encode(
+            {
+                "uid": uid("Action", name),
+                "attrs": {},
+                "parents": [uid("Action", group) for group in actions[name].groups],
+            }
+        )
+        for name in names
+    )
+
+
+@lru_cache(maxsize=MAX_GRANTS)
+def _grant_entities(grant: GrantFacts) -> Entities:
+    client = client_entity(grant)
+    client["attrs"]["grant"] = grant_record(grant)
+    return Entities.from_json_str(_encode([client]).decode())
+
+
+@lru_cache(maxsize=MAX_RESOURCES)
+def _entities(grant: GrantFacts, resource: Resource, hierarchy: bytes) -> Entities:
+    added = b"[" + _encode(resource_entity(resource)) + hierarchy + b"]"
+    return _grant_entities(grant).with_added_json_str(added.decode())

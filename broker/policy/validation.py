@@ -1,0 +1,256 @@
+"""What stops rules from loading: Cedar's strict validation, and the mistakes that it lets through."""
+
+import re
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+import cedarpy
+
+from broker.domain.errors import nearest, quoted
+from broker.domain.grants import Limits, Usage, User
+from broker.policy import messages
+from broker.policy.expressions import (
+    FALSE,
+    Expr,
+    Oracle,
+    entity_of,
+    path_of,
+    reads,
+    simplify,
+    split,
+    strings_of,
+    walk,
+)
+from broker.policy.inputs import Type
+from broker.policy.request import CONTEXT
+from broker.policy.rules import Finding, SourceRule
+from broker.policy.schema import (
+    PLACEHOLDER,
+    RELEASE,
+    RESOURCE_TYPES,
+    Actions,
+    groups_of,
+    partial_schema,
+    with_placeholder,
+)
+
+ANNOTATIONS = ("id", "message", "hint", "approval", "shadow")
+_ID = re.compile(r"[^\s,]{1,100}")
+
+_Shape = dict[str, Any]
+_GRANT = ("id", "capabilities", "tasks", "resources", "expires_at", "revoked", "transmission", "require_user")
+ATTRIBUTES: _Shape = {
+    "principal": dict.fromkeys(("name", "read_only")),
+    "action": None,
+    "resource": dict.fromkeys(("task", "kind", "scopes")) | {"user": dict.fromkeys(("id", "tenant"))},
+    "context": dict.fromkeys((*CONTEXT, "input"))
+    | {
+        "grant": dict.fromkeys(_GRANT) | {"limits": dict.fromkeys(Limits.__struct_fields__)},
+        "used": dict.fromkeys(Usage.__struct_fields__),
+        "cost": dict.fromkeys(Usage.__struct_fields__),
+        "user": dict.fromkeys(User.__struct_fields__),
+    },
+}
+"""The schema's attributes. Cedar accepts any name after `has`, and the rule then silently never applies."""
+
+_TYPE_HINTS = (
+    ("optional attribute", "test it first, as in `context has user && …` or `context.input has name && …`"),
+    ("saw decimal", 'a `number` is a decimal: compare it as in `.greaterThan(decimal("100.0"))`'),
+    ("Long and decimal", 'a `number` is a decimal: compare it with `decimal("100.0")`'),
+    (
+        "expected decimal but saw Long",
+        'compare an integer with `<` or `>`, and a decimal with `decimal("1.0")`',
+    ),
+    ("saw Set", "test a set with `.contains`; for a list of paths, declare `paths` and test `context.path`"),
+    ('Action::"release"', 'a release has no `input`: scope the rule, as in `action == Action::"TOOL"`'),
+    ("in context for", "not every tool in the rule's scope has it: narrow `action`, or test it with `has`"),
+    ("on entity type", "not every resource has it: write `resource is Record`, or test it with `has`"),
+    ("decimal", 'a decimal has a point and one to four places, as in `decimal("100.0")`'),
+)
+
+
+class Vocabulary:
+    """The actions that rules can name, and the tools that each stands for."""
+
+    def __init__(self, actions: Actions) -> None:
+        self.actions = with_placeholder(actions)
+        self.members: dict[str, list[str]] = {RELEASE: []}
+        for name, action in self.actions.items():
+            for member_of in (name, *action.groups):
+                self.members.setdefault(member_of, []).append(name)
+
+    def covered(self, rule: SourceRule) -> list[str]:
+        """The tools that the rule's head covers."""
+        if rule.scope is None:
+            return list(self.actions)
+        return sorted({tool for name in rule.scope for tool in self.members.get(name, ())})
+
+
+def validate(rules: Sequence[SourceRule], actions: Actions) -> list[Finding]:
+    """Every error, in the order of the files."""
+    vocabulary = Vocabulary(actions)
+    errors: dict[SourceRule, list[Finding]] = {}
+    first_with: dict[str, SourceRule] = {}
+    for rule in rules:
+        errors[rule] = [*_names(rule, vocabulary), *_attributes(rule, vocabulary)]
+    for rule, error in _typecheck([rule for rule in rules if not errors[rule]], vocabulary):
+        errors[rule] = errors[rule] or [error]
+    for rule in rules:
+        errors[rule] += [
+            *_annotations(rule, first_with.setdefault(rule.id, rule)),
+            *_placeholders(rule, vocabulary),
+        ]
+        errors[rule] += _approval(rule)
+    return [error for found in errors.values() for error in dict.fromkeys(found)]
+
+
+def _annotations(rule: SourceRule, first: SourceRule) -> Iterator[Finding]:
+    if not rule.id:
+        yield rule.finding(
+            "error", "the rule has no `@id`", 'put @id("a-name") before it; denials give that name'
+        )
+    elif not (_ID.fullmatch(rule.id) and rule.id.isprintable()):
+        yield rule.finding(
+            "error", "an `@id` has at most 100 characters, and no space or comma", "join words with `-`"
+        )
+    elif first is not rule:
+        name = first.file.partition("/")[2]
+        hint = f"rename it, or replace the shipped file with `broker policy override {name}`"
+        repeated = f"this `@id` is already used at {first.file}:{first.line}"
+        yield rule.finding("error", repeated, hint if first.shipped else "rename one of them")
+    for name in rule.annotations:
+        if name not in ANNOTATIONS and (close := get_close_matches(name.lower(), ANNOTATIONS, 1, 0.75)):
+            yield rule.finding("error", f"unknown annotation `@{name}`", f"did you mean `@{close[0]}`?", name)
+    if rule.annotations.get("shadow") not in (None, "", "true"):
+        yield rule.finding("error", "`@shadow` takes no value", "remove it to make the rule live", "shadow")
+    for name in ("approval", "shadow"):
+        if name in rule.annotations and rule.effect == "permit":
+            yield rule.finding(
+                "error", f"`@{name}` is only for `forbid` rules", "write it as a `forbid`", name
+            )
+
+
+def _approval(rule: SourceRule) -> Iterator[Finding]:
+    if "approval" not in rule.annotations or rule.effect == "permit" or not rule.id:
+        return
+    if not rule.approver:
+        yield rule.finding(
+            "error", "`@approval` names no approver", 'give "owner", "user" or a group', "approval"
+        )
+    if rule.scope == frozenset({RELEASE}):
+        hint = "a release cannot wait for a person: put the rule on the call"
+        yield rule.finding("error", "approval cannot lift it", hint, "approval")
+        return
+    approved, unapproved = (
+        simplify(rule.condition, _approved(rule.id, given), keep_errors=False) for given in (True, False)
+    )
+    if approved == rule.condition or unapproved == FALSE:
+        hint = f'end it with: unless {{ context.approvals.contains("{rule.id}") }}'
+        yield rule.finding("error", "approval cannot lift it", hint, "approval")
+
+
+def _approved(rule_id: str, given: bool) -> Oracle:
+    def oracle(expr: Expr) -> bool | None:
+        operator, body = split(expr)
+        tests_approvals = operator.startswith("contains") and path_of(body["left"]) == (
+            "context",
+            "approvals",
+        )
+        return given if tests_approvals and rule_id in (strings_of(body["right"]) or ()) else None
+
+    return oracle
+
+
+def _names(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
+    types = ("Client", "Action", *RESOURCE_TYPES)
+    for node in walk(rule.condition):
+        kind, name = entity_of(node) or (node.get("is", {}).get("entity_type"), None)
+        if kind is not None and kind not in types:
+            yield rule.finding("error", f"there is no entity type {quoted(kind)}", nearest(kind, types), kind)
+        elif kind == "Action" and name is not None and name not in vocabulary.members:
+            hint = nearest(name, vocabulary.members.keys() - {PLACEHOLDER})
+            yield rule.finding("error", f"there is no tool or group {quoted(name)}", hint, name)
+        elif "has" in node and not path_of(node["has"]["left"]):
+            hint = "put `has` straight after a name such as `context.input`"
+            yield rule.finding("error", "this use of `has` cannot be checked", hint, "has")
+
+
+def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
+    if rule.scope and not rule.scope <= vocabulary.members.keys():
+        return
+    for path in dict.fromkeys(reads(rule.condition)):
+        problem = None
+        if path == ("context",):
+            problem = "`context` cannot be used as a whole", "name one of its attributes"
+        elif path[:2] == ("context", "input"):
+            problem = _unknown_argument(path[2:], rule, vocabulary)
+        else:
+            shape = ATTRIBUTES
+            for index, step in enumerate(path):
+                if step not in (shape or ()):
+                    problem = f"`{'.'.join(path[:index])}` has no {quoted(step)}", nearest(step, shape or ())
+                    break
+                shape = shape[step]
+        if problem:
+            yield rule.finding("error", *problem, near=path[-1])
+
+
+def _unknown_argument(
+    steps: Sequence[str], rule: SourceRule, vocabulary: Vocabulary
+) -> tuple[str, str] | None:
+    tools = vocabulary.covered(rule)
+    if not tools:
+        return "a release has no `input`", "put the rule on the call, or test `context.tool`"
+    types: list[Type] = [vocabulary.actions[tool].input for tool in tools]
+    for index, step in enumerate(steps):
+        name = quoted(".".join(steps[: index + 1]))
+        if found := [record.fields[step] for record in types if step in record.fields]:
+            types = found
+        elif any(step in record.hidden for record in types):
+            return f"rules cannot see the argument {name}", "it is redacted, or has no single type in Cedar"
+        else:
+            subject = f"`{tools[0]}` has no" if len(tools) == 1 else "no tool in the rule's scope has the"
+            return f"{subject} argument {name}", nearest(
+                step, {key for record in types for key in record.fields}
+            )
+    return None
+
+
+def _placeholders(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
+    for annotation in ("message", "hint"):
+        for name in messages.PLACEHOLDER.findall(rule.annotations.get(annotation) or ""):
+            if name.startswith("input."):
+                if problem := _unknown_argument(name.split(".")[1:], rule, vocabulary):
+                    yield rule.finding("error", f"in `@{annotation}`, {problem[0]}", problem[1], annotation)
+            elif name not in messages.NAMES:
+                bare = name.removeprefix("context.").removeprefix("grant.")
+                hint = (
+                    f"did you mean `{bare}`?" if bare.startswith("input.") else nearest(bare, messages.NAMES)
+                )
+                yield rule.finding(
+                    "error", f"`@{annotation}` has the unknown placeholder `{{{name}}}`", hint, annotation
+                )
+
+
+def _typecheck(rules: Sequence[SourceRule], vocabulary: Vocabulary) -> Iterator[tuple[SourceRule, Finding]]:
+    """Cedar checks every rule against every action of a schema, so each gets a schema of its own scope."""
+    batches: dict[tuple[str, ...], list[SourceRule]] = {}
+    for rule in rules:
+        batches.setdefault(tuple(vocabulary.covered(rule)), []).append(rule)
+    for tools, batch in batches.items():
+        actions = {tool: vocabulary.actions[tool] for tool in tools}
+        named = {entity for rule in batch for entity in map(entity_of, walk(rule.condition)) if entity}
+        bare = {name for kind, name in named if kind == "Action"} | {"call", *groups_of(actions)}
+        schema = partial_schema(actions, sorted(bare - {RELEASE, *actions}))
+        result = cedarpy.validate_policies("\n".join(rule.source for rule in batch), schema)
+        for error in sorted(result.errors, key=str):
+            rule = batch[int(error.policy_id.removeprefix("policy") or 0)]
+            text = " ".join(re.sub(r"for policy `\w+`, ", "", error.error).split())[:300]
+            hint = next(
+                (hint for clue, hint in _TYPE_HINTS if clue in text),
+                "`broker policy schema` prints the types",
+            )
+            attribute = re.search(r"attribute `(?:[^`]*\.)?([^`]+)`", text)
+            near = attribute[1] if attribute else "when" if "when" in rule.source else "unless"
+            yield rule, rule.finding("error", text, hint, near)
