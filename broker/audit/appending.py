@@ -5,6 +5,7 @@ DuckDB splits, parses and hashes them.
 """
 
 import logging
+from collections.abc import Iterator
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from broker.state.outbox import BATCH_BYTES, Outbox
 
 log = logging.getLogger(__name__)
 
+_HASHES_AT_ONCE = 32_768
 _LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS body"
 _RECEIPTS = f"""
 SELECT body, {columns.LEAF_HASH} AS leaf_hash, {columns.select_list(columns.RECEIPT_COLUMNS)}
@@ -43,6 +45,10 @@ def check_continuity(archived: int, outbox: Outbox) -> None:
             f"holds {archived:,}, so budgets and used UUIDs would be rewound",
             _STATE_HINT,
         )
+    check_no_gap(archived, outbox)
+
+
+def check_no_gap(archived: int, outbox: Outbox) -> None:
     if outbox.first > archived:
         raise SetupError(
             "archive_gap",
@@ -61,8 +67,9 @@ def check_same_history(tree: Frontier, outbox: Outbox) -> None:
         )
 
 
-def add_leaves(tree: Frontier, packed: bytes) -> None:
-    tree.extend([packed[start : start + HASH_BYTES] for start in range(0, len(packed), HASH_BYTES)])
+def _split_hashes(joined_hex: str) -> list[bytes]:
+    packed = bytes.fromhex(joined_hex)
+    return [packed[start : start + HASH_BYTES] for start in range(0, len(packed), HASH_BYTES)]
 
 
 def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> None:
@@ -70,7 +77,7 @@ def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> Non
     check_continuity(tree.size, outbox)
     query = f"SELECT string_agg({columns.LEAF_HASH}, '') FROM ({_LINES})"
     for lines in outbox.batches(tree.size):
-        add_leaves(tree, bytes.fromhex(one_row(connection, query, lines)[0]))
+        tree.extend(_split_hashes(one_row(connection, query, lines)[0]))
     check_same_history(tree, outbox)
 
 
@@ -85,12 +92,19 @@ def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path
             _insert_runs(connection, attachment.seq, root / attachment.content, prefix)
 
 
+def leaf_hashes(connection: Connection, start: int, stop: int) -> Iterator[list[bytes]]:
+    """The stored hashes, in batches. Whoever uses them must check the root that they lead to."""
+    query = """
+        SELECT coalesce(string_agg(leaf_hash, '' ORDER BY seq), '') FROM receipts
+        WHERE seq >= ? AND seq < ? AND regexp_full_match(leaf_hash, '[0-9a-f]{64}')
+    """
+    for first in range(start, stop, _HASHES_AT_ONCE):
+        yield _split_hashes(one_row(connection, query, first, min(first + _HASHES_AT_ONCE, stop))[0])
+
+
 def extend_by_rows(connection: Connection, tree: Frontier, stop: int) -> None:
-    """Extends `tree` by the leaf hashes of the receipts before `stop`."""
-    query = "SELECT string_agg(leaf_hash, '' ORDER BY seq) FROM receipts WHERE seq >= ? AND seq < ?"
-    for start in range(tree.size, stop, 32_768):
-        (hashes,) = one_row(connection, query, start, min(start + 32_768, stop))
-        add_leaves(tree, bytes.fromhex(hashes or ""))
+    for hashes in leaf_hashes(connection, tree.size, stop):
+        tree.extend(hashes)
 
 
 def append(connection: Connection, tree: Frontier, outbox: Outbox, root: Path, key: SigningKey) -> None:

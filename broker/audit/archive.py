@@ -22,7 +22,7 @@ from broker.workspace import Workspace, sync_folder, write_private
 
 __all__ = ["ArchiveBusy", "Archiver", "create", "workspace_key"]
 
-MEMORY_MB = 64
+MEMORY_MB = 96
 
 
 def create(workspace: Workspace) -> None:
@@ -76,7 +76,7 @@ class Archiver:
         self._workspace = workspace
 
     def check(self) -> None:
-        """Raises SetupError unless the archive and the outbox together are the history that the state knows."""
+        """Raises SetupError unless archive and outbox together are the history that the state knows."""
         key = workspace_key(self._workspace)
         path = self._workspace.archive
         with self._open(write=False) as connection, read_outbox(self._workspace.state) as outbox:
@@ -89,12 +89,20 @@ class Archiver:
 
     def move(self) -> int:
         """Appends what the archive lacks, and returns its size. The outbox may be cleared below that."""
+        try:
+            return self._move(f"SET memory_limit = '{MEMORY_MB}MiB'")
+        except database.OutOfMemory:
+            # Many bodies of megabytes in a row need more, and must not stop the archive.
+            return self._move("RESET memory_limit")
+
+    def _move(self, set_memory_limit: str) -> int:
         key = workspace_key(self._workspace)
         with self._open(write=True) as connection:
+            connection.execute(set_memory_limit)
             tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
             with read_outbox(self._workspace.state) as outbox:
                 appending.append(connection, tree, outbox, self._workspace.root, key)
-            # Closing would do this too, but would hide a failure. Afterwards the file is whole without its WAL.
+            # Closing would hide a failure of this step, which makes the file whole without its WAL.
             connection.execute("CHECKPOINT audit")
         return tree.size
 

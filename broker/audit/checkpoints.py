@@ -17,12 +17,13 @@ from broker.domain.errors import SetupError, quoted
 _ED25519 = b"\x01"
 _PRIVATE_PREFIX = "PRIVATE+KEY+"
 _KEY = re.compile(r"([^\s+]+)\+([0-9a-f]{8})\+(A[Q-Za-f][A-Za-z0-9+/]{42})")
-_NOTE = re.compile(r"((.+)\n(0|[1-9][0-9]{0,18})\n([A-Za-z0-9+/]{43}=)\n)\n((?:— \S+ \S+\n)+)")
+_NOTE = re.compile(r"((.+)\n(0|[1-9][0-9]{0,18})\n([A-Za-z0-9+/]{43}=)\n)\n((?:— \S+ \S+\n){1,100})")
 MAX_KEY_BYTES = 4096
+MAX_KEPT_BYTES = 32 * 2**20
 
 
 class BadCheckpoint(ValueError):
-    """The message completes "the checkpoint …"."""
+    """Its message says what the checkpoint is or lacks, with no subject."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class VerifierKey:
         return sha256(f"{self}\n".encode()).hexdigest()
 
     def open(self, note: str) -> Checkpoint:
-        """What a note says, if this key signed it. Others' signatures, such as a witness's, are passed over."""
+        """What a note says, if this key signed it. Other signatures, such as a witness's, are ignored."""
         if not (match := _NOTE.fullmatch(note)):
             raise BadCheckpoint("is not a signed note of three lines")
         text, origin, size, root, signatures = match.groups()
@@ -122,6 +123,18 @@ def read_signing_key(path: Path) -> SigningKey:
         raise _unusable("signing key", path, error, hint) from error
 
 
+def read_checkpoints(path: Path, key: VerifierKey) -> list[Checkpoint]:
+    """A kept checkpoint, or several that were appended to one file."""
+    hint = "--against takes what `broker audit checkpoint` printed for this record"
+    try:
+        notes = re.split(r"(?<==\n)\n*(?=[^\n—])", read_text(path, MAX_KEPT_BYTES).strip() + "\n")
+        return [key.open(note) for note in notes]
+    except BadCheckpoint as error:
+        raise SetupError("bad_checkpoint", f"the checkpoint in {quoted(path, 400)} {error}", hint) from error
+    except (OSError, ValueError) as error:
+        raise _unusable("checkpoint", path, error, hint) from error
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
     """A file that may have passed through an editor or a mail: a BOM and CRLF do not matter."""
     with path.open(encoding="utf-8-sig") as file:
@@ -133,7 +146,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 def _unusable(what: str, path: Path, error: Exception, hint: str) -> SetupError:
     why = error.strerror if isinstance(error, OSError) else error
-    return SetupError("bad_audit_key", f"cannot use the {what} {quoted(path, 400)}: {why}", hint)
+    return SetupError("bad_audit_file", f"cannot use the {what} {quoted(path, 400)}: {why}", hint)
 
 
 def _split_key(text: str) -> tuple[str, bytes, bytes]:

@@ -1,5 +1,6 @@
 """Opening an archive file, and what can be wrong with one."""
 
+import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -22,9 +23,9 @@ RESTORE_HINT = (
     "as evidence, and go on from a backup with `broker restore` or in a new workspace with --root"
 )
 
-# Old clients can open this storage version. Closing rewrites the last row group, so a small one keeps
-# the cost of an append the same whatever the history.
-_WRITE_OPTIONS = "STORAGE_VERSION 'v1.4.0', ROW_GROUP_SIZE 8192"
+# Closing rewrites the last row group, so a small one keeps an append's cost the same whatever the history.
+WRITE_OPTIONS = "ROW_GROUP_SIZE 8192"
+_OLDEST_CLIENT = "STORAGE_VERSION 'v1.4.0'"
 _RETRY_S = 0.02
 
 
@@ -37,6 +38,10 @@ class ArchiveBusy(BrokerError):
             f"another program holds {quoted(path, 400)}",
             "close it there, or open it read-only; for long audits use `broker audit export`",
         )
+
+
+class OutOfMemory(SetupError):
+    """DuckDB reached its limit. Nothing is wrong with the file."""
 
 
 def damaged(path: Path, why: object) -> SetupError:
@@ -64,6 +69,10 @@ def new_engine(threads: int | None = None) -> Connection:
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "temp_directory": "",
+        # A long append goes to the file as it proceeds, and not all at its commit.
+        "write_buffer_row_group_count": 1,
+        # DuckDB picks zstd for very long bodies, and would spend seconds on them in each later append.
+        "disabled_compression_methods": "zstd",
     }
     connection = duckdb.connect(":memory:", config=config | ({"threads": threads} if threads else {}))
     connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
@@ -79,7 +88,7 @@ def define(connection: Connection) -> None:
 def new_archive(path: Path) -> Iterator[Connection]:
     """Makes a file with empty tables. Give it its final name only afterwards."""
     with closing(new_engine()) as connection:
-        connection.execute(f"ATTACH {literal(path)} AS audit ({_WRITE_OPTIONS}); USE audit")
+        connection.execute(f"ATTACH {literal(path)} AS audit ({_OLDEST_CLIENT}, {WRITE_OPTIONS}); USE audit")
         path.chmod(0o600)
         define(connection)
         yield connection
@@ -94,7 +103,7 @@ def open_archive(
     if not path.is_file():
         raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
     with closing(new_engine(threads)) as connection:
-        _attach(connection, path, _WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
+        _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
         _check_format(connection, path)
         yield connection
 
@@ -116,15 +125,11 @@ def _attach(connection: Connection, path: Path, options: str, deadline: float) -
 def explain(path: Path, error: duckdb.Error) -> SetupError:
     """Tells a file that is damaged from one that the system will not let us use for now."""
     why = first_line(error)
-    passing = (
-        "No space left",
-        "Permission denied",
-        "Read-only file",
-        "File too large",
-        "quota",
-        "Too many open",
-    )
-    if isinstance(error, duckdb.OutOfMemoryException) or any(sign in why for sign in passing):
+    # A commit or a checkpoint wraps the cause in an error of its own, so only the text tells.
+    if re.search("Out of Memory|(failed to|could not) (allocate|pin)", why):
+        message = f"there is too little memory to use {quoted(path, 400)}: {why}"
+        return OutOfMemory("archive_unavailable", message, "free some memory, and try again")
+    if re.search("No space left|Permission denied|Read-only file|File too large|quota|Too many open", why):
         hint = "make room, or fix the file's permissions; receipts wait in state.sqlite meanwhile"
         return SetupError("archive_unavailable", f"cannot use the archive {quoted(path, 400)}: {why}", hint)
     return damaged(path, why)
@@ -178,4 +183,4 @@ def signed_head(connection: Connection, path: Path, key: VerifierKey) -> tuple[F
 
 
 def archived_size(connection: Connection) -> int:
-    return int(one_row(connection, "SELECT coalesce(max(seq) + 1, 0) FROM audit.main.receipts")[0])
+    return int(one_row(connection, "SELECT coalesce(max(seq), -1) FROM audit.main.receipts")[0]) + 1

@@ -55,6 +55,15 @@ class Frontier:
             root = node_hash(left, root)
         return root
 
+    def subtrees(self) -> dict[range, bytes]:
+        """Each root, by the leaves below it."""
+        roots, start = {}, 0
+        for root in self._roots:
+            stop = start + (1 << ((self.size - start).bit_length() - 1))
+            roots[range(start, stop)] = root
+            start = stop
+        return roots
+
     def pack(self) -> bytes:
         return b"".join(self._roots)
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import duckdb
 import msgspec
@@ -20,6 +21,7 @@ from broker.workspace import Workspace
 WAIT_S = 10.0
 MEMORY_MB = 192
 BATCH_BYTES = 8 * 2**20
+BACKLOG_IN_MEMORY = 40_000
 _PLANNED_ROWS = 131_072
 _GROWING = ("receipts", "policy_sets", "simulation_runs")
 
@@ -56,6 +58,7 @@ def read_record(
     wait_s: float = WAIT_S,
     memory_mb: int | None = MEMORY_MB,
 ) -> Iterator[Record]:
+    """As `open_record`, with what verifying and signing need besides."""
     if file is None:
         workspace = (workspace or Workspace.locate()).require()
         path = workspace.archive
@@ -64,39 +67,69 @@ def read_record(
         if not path.is_file():
             hint = "--file takes an audit.duckdb, or a snapshot from `broker audit export`"
             raise SetupError("archive_missing", f"there is no file {quoted(file, 400)}", hint)
-    try:
-        # The archive first: while we hold it nothing is moved, so the outbox starts where it ends.
-        with database.open_archive(path, wait_s=wait_s) as connection:
+    # The archive first: while we hold it nothing is moved, so the outbox starts where it ends.
+    with database.open_archive(path, wait_s=wait_s) as connection:
+        try:
             outbox = _add_outbox(connection, workspace) if workspace else None
-            _confine(connection, memory_mb)
+            if memory_mb is not None:
+                limit_memory(connection, memory_mb)
+            _confine(connection)
+        except duckdb.Error as error:
+            raise database.explain(path, error) from error
+        try:
             yield Record(connection, path, outbox)
-    except duckdb.IOException as error:
-        raise database.explain(path, error) from error
+        except (duckdb.IOException, duckdb.SerializationException, duckdb.FatalException) as error:
+            raise database.explain(path, error) from error
 
 
 def _add_outbox(connection: Connection, workspace: Workspace) -> Outbox:
-    """Temporary views hide the tables of the same name, from the archive's own views too."""
     with read_outbox(workspace.state) as outbox:
-        try:
-            archived = database.archived_size(connection)
-            if outbox.first > archived:
-                appending.check_continuity(archived, outbox)
-            if outbox.size > archived:
-                for table in _GROWING:
-                    connection.execute(
-                        f"CREATE TEMP TABLE outbox_{table} AS FROM audit.main.{table} LIMIT 0;"
-                        f"CREATE TEMP VIEW {table} AS FROM audit.main.{table} UNION ALL FROM outbox_{table}"
-                    )
-                appending.insert_outbox(connection, outbox, archived, workspace.root, prefix="outbox_")
-        except duckdb.Error as error:
-            raise database.explain(workspace.archive, error) from error
+        archived = database.archived_size(connection)
+        appending.check_no_gap(archived, outbox)
+        if outbox.size - archived > BACKLOG_IN_MEMORY:
+            with TemporaryDirectory(prefix="broker-outbox-") as folder:
+                scratch = database.literal(Path(folder, "outbox.duckdb"))
+                connection.execute(f"ATTACH {scratch} AS backlog ({database.WRITE_OPTIONS})")
+                _load_outbox(connection, outbox, archived, workspace, "backlog.main.outbox_")
+                # The open handle outlives the folder, so nothing is left behind however we end.
+                connection.execute(f"DETACH backlog; ATTACH {scratch} AS backlog (READ_ONLY)")
+        elif outbox.size > archived:
+            _load_outbox(connection, outbox, archived, workspace, "temp.main.outbox_")
     return outbox
 
 
-def _confine(connection: Connection, memory_mb: int | None) -> None:
-    if memory_mb is not None:
-        (held,) = one_row(connection, "SELECT sum(memory_usage_bytes) FROM system.main.duckdb_memory()")
-        connection.execute(f"SET memory_limit = '{memory_mb + int(held) // 2**20}MiB'")
+def _load_outbox(
+    connection: Connection, outbox: Outbox, start: int, workspace: Workspace, prefix: str
+) -> None:
+    """Temporary views hide the tables of the same name, from the archive's own views too."""
+    table_kind = "TEMP TABLE" if prefix.startswith("temp.") else "TABLE"
+    for table in _GROWING:
+        connection.execute(
+            f"CREATE {table_kind} {prefix}{table} AS FROM audit.main.{table} LIMIT 0;"
+            f"CREATE TEMP VIEW {table} AS FROM audit.main.{table} UNION ALL FROM {prefix}{table}"
+        )
+    connection.begin()
+    appending.insert_outbox(connection, outbox, start, workspace.root, prefix)
+    connection.commit()
+
+
+def limit_memory(connection: Connection, memory_mb: int) -> None:
+    """DuckDB keeps all that it has read, up to its limit. Long bodies need room on top of that."""
+    query = """
+        SELECT
+            (SELECT sum(memory_usage_bytes) FROM system.main.duckdb_memory()),
+            (SELECT coalesce(max(bytes), 0) FROM (
+                SELECT sum(body_bytes) AS bytes FROM receipts WHERE body_bytes > 2048 GROUP BY seq // 2048
+            )),
+            least(current_setting('threads'), 4)
+    """
+    held, long_bodies, threads = one_row(connection, query)
+    # A thread reads 2,048 rows at once, however long, and parsing them takes several times their size.
+    limit = memory_mb * 2**20 + held + 12 * threads * long_bodies
+    connection.execute(f"SET threads = {threads:d}; SET memory_limit = '{limit:d}B'")
+
+
+def _confine(connection: Connection) -> None:
     # Without external access, DuckDB still lets a statement write over the attached file itself.
     # The open handle outlives the disabled file system.
     connection.execute(
@@ -106,7 +139,7 @@ def _confine(connection: Connection, memory_mb: int | None) -> None:
 
 
 def record_size(connection: Connection) -> int:
-    return int(one_row(connection, "SELECT coalesce(max(seq) + 1, 0) FROM receipts")[0])
+    return int(one_row(connection, "SELECT coalesce(max(seq), -1) FROM receipts")[0]) + 1
 
 
 def seq_ranges(connection: Connection, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, int]]:
@@ -151,7 +184,7 @@ def receipt_body(connection: Connection, seq: int) -> str:
 def operation_receipts(
     connection: Connection, operation_id: str, client_id: str | None = None
 ) -> list[Receipt]:
-    """One operation's receipts, in order. Raises Refusal if there are none, or several clients used the id."""
+    """One operation's receipts, in order. Raises Refusal if there are none, or the id is ambiguous."""
     rows = connection.execute(
         "SELECT seq, client_id FROM receipts WHERE operation_id = lower($1) "
         "AND ($2 IS NULL OR client_id = lower($2)) ORDER BY seq",

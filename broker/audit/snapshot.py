@@ -1,5 +1,6 @@
 """Snapshots: the whole record with a final checkpoint, in files that need no workspace."""
 
+import glob
 import os
 import shutil
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from broker.audit import appending, database
 from broker.audit.archive import workspace_key
 from broker.audit.checkpoints import VerifierKey
 from broker.audit.database import TABLES, literal
-from broker.audit.reading import WAIT_S
+from broker.audit.findings import Findings, OnProgress, Step, silently
+from broker.audit.reading import MEMORY_MB, WAIT_S, limit_memory
 from broker.domain.errors import invalid, quoted
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace, sync_folder, write_private
@@ -24,6 +26,7 @@ from broker.workspace import Workspace, sync_folder, write_private
 Format = Literal["duckdb", "parquet"]
 
 PARQUET_VIEWS = ("clients", "grants")
+_PARQUET_FILES = (*TABLES, *PARQUET_VIEWS)
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,15 @@ class Snapshot:
     """None for a record with no receipts."""
 
 
-def export(workspace: Workspace, target: Path, format: Format = "duckdb") -> Snapshot:
+def export(
+    workspace: Workspace, target: Path, format: Format = "duckdb", progress: OnProgress = silently
+) -> Snapshot:
     """Writes a DuckDB file, or a folder of Parquet files. Never writes over anything."""
     with _drafting(target) as draft:
-        with _copy(workspace, workspace.require().state, draft / "audit.duckdb") as (connection, snapshot):
+        state = workspace.require().state
+        with _copy(workspace, state, draft / "audit.duckdb", progress) as (connection, snapshot):
             if format == "parquet":
-                _write_parquet(connection, snapshot, draft / "parquet")
+                _write_parquet(connection, snapshot, draft / "parquet", progress)
         _publish(draft / ("parquet" if format == "parquet" else "audit.duckdb"), target)
     return snapshot
 
@@ -47,7 +53,7 @@ def export(workspace: Workspace, target: Path, format: Format = "duckdb") -> Sna
 def export_for_backup(workspace: Workspace, state_copy: Path, target: Path) -> Snapshot:
     """Writes the archive that belongs with a copy of the state: exactly its receipts, all signed."""
     with _drafting(target) as draft:
-        with _copy(workspace, state_copy, draft / "audit.duckdb") as (_, snapshot):
+        with _copy(workspace, state_copy, draft / "audit.duckdb", silently) as (_, snapshot):
             pass
         _publish(draft / "audit.duckdb", target)
     return snapshot
@@ -69,11 +75,14 @@ def _publish(draft: Path, target: Path) -> None:
 
 
 @contextmanager
-def _copy(workspace: Workspace, state: Path, copy: Path) -> Iterator[tuple[Connection, Snapshot]]:
-    """Copies the file, which holds the archiver up for the shortest time, then makes the copy end with `state`."""
+def _copy(
+    workspace: Workspace, state: Path, copy: Path, progress: OnProgress
+) -> Iterator[tuple[Connection, Snapshot]]:
+    """Copies the file, which is the shortest wait for the archiver, and makes the copy end with `state`."""
     key = workspace_key(workspace)
     try:
         with ExitStack() as stack:
+            progress("Copying the archive", 0, 3)
             with database.open_archive(workspace.archive, wait_s=WAIT_S) as original:
                 with read_outbox(workspace.state) as current:
                     appending.check_continuity(database.archived_size(original), current)
@@ -83,12 +92,14 @@ def _copy(workspace: Workspace, state: Path, copy: Path) -> Iterator[tuple[Conne
                     if (source := Path(f"{workspace.archive}{suffix}")).exists():
                         shutil.copyfile(source, f"{copy}{suffix}")
             copy.chmod(0o600)
+            progress("Adding the outbox", 1, 3)
             connection = stack.enter_context(database.open_archive(copy, write=True))
-            connection.execute("SET memory_limit = '192MiB'")
             _cut(connection, outbox.size)
             tree, _ = database.signed_head(connection, workspace.archive, key.verifier)
             appending.append(connection, tree, outbox, workspace.root, key)
             connection.execute("CHECKPOINT audit")
+            limit_memory(connection, MEMORY_MB)
+            progress("Reading the copy back", 2, 3)
             _read_every_block(connection)
             tree, note = database.signed_head(connection, workspace.archive, key.verifier)
             yield connection, Snapshot(tree.size, key.verifier, note)
@@ -116,9 +127,10 @@ def _read_every_block(connection: Connection) -> None:
         connection.execute(f"SELECT max(hash(COLUMNS(*))) FROM {table}").fetchall()
 
 
-def _write_parquet(connection: Connection, snapshot: Snapshot, folder: Path) -> None:
+def _write_parquet(connection: Connection, snapshot: Snapshot, folder: Path, progress: OnProgress) -> None:
     folder.mkdir(mode=0o700)
-    for name in (*TABLES, *PARQUET_VIEWS):
+    for done, name in enumerate(_PARQUET_FILES):
+        progress(f"Writing {name}.parquet", done, len(_PARQUET_FILES))
         path = folder / f"{name}.parquet"
         connection.execute(
             f"COPY (FROM {name}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 8192)"
@@ -127,3 +139,40 @@ def _write_parquet(connection: Connection, snapshot: Snapshot, folder: Path) -> 
     write_private(folder / "audit.vkey", f"{snapshot.key}\n".encode())
     if snapshot.checkpoint:
         write_private(folder / "checkpoint.txt", snapshot.checkpoint.encode())
+
+
+@contextmanager
+def as_archive(snapshot: Path) -> Iterator[Path]:
+    """A DuckDB snapshot as it is, and a Parquet one loaded into an archive that lasts while this does."""
+    if not snapshot.is_dir():
+        yield snapshot
+        return
+    for name in _PARQUET_FILES:
+        if not (snapshot / f"{name}.parquet").is_file():
+            message = f"{quoted(snapshot, 400)} is not a Parquet snapshot: it has no {name}.parquet"
+            raise invalid(message, "name a workspace with --root")
+    with TemporaryDirectory(prefix="broker-snapshot-") as folder:
+        archive = Path(folder, "audit.duckdb")
+        try:
+            with database.new_archive(archive) as connection:
+                _load_parquet(connection, snapshot)
+        except duckdb.Error as error:
+            raise invalid(f"cannot read {quoted(snapshot, 400)}: {database.first_line(error)}") from error
+        yield archive
+
+
+def _load_parquet(connection: Connection, folder: Path) -> None:
+    def rows(name: str) -> str:
+        # DuckDB takes a file's name as a pattern, and a folder's name with `=` as a column.
+        pattern = Path(glob.escape(str(folder.absolute())), f"{name}.parquet")
+        return f"SELECT * FROM read_parquet({literal(pattern)}, hive_partitioning = false)"
+
+    connection.execute("SET threads = 1")
+    for name in TABLES:
+        connection.execute(f"INSERT INTO {name} BY NAME {rows(name)}")
+    findings = Findings()
+    for name in PARQUET_VIEWS:
+        differing = f"({rows(name)} EXCEPT ALL FROM {name}) UNION ALL (FROM {name} EXCEPT ALL {rows(name)})"
+        if connection.execute(f"{differing} LIMIT 1").fetchall():
+            findings.add(Step.LAYOUT, f"{name}.parquet is not what receipts.parquet gives")
+    findings.raise_if_any()

@@ -56,6 +56,7 @@ def read_outbox(state: Path) -> Iterator[Outbox]:
     """One read transaction, on a connection of its own. It never makes the host wait."""
     try:
         with closing(connect(state, read_only=True)) as connection:
+            connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute("BEGIN")
             yield Outbox(connection)
     except sqlite3.Error as error:

@@ -1,0 +1,186 @@
+"""The archiver, verification and the views, on records of 100,000 and 1,000,000 receipts.
+
+The receipts are those of governed reads by 20 clients, with denials, approvals and simulations among them.
+Each measurement runs in a process of its own, so that its peak memory is its own.
+"""
+
+import resource
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from hashlib import sha256
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+
+from benchmarks.report import Figure, main
+from broker.audit import proofs, snapshot
+from broker.audit.archive import Archiver
+from broker.audit.checkpoints import read_verifier_key
+from broker.audit.reading import open_record, read_record
+from broker.audit.verify import verify
+from broker.workspace import Workspace
+from tests.audit.ledger import FORBIDDEN, Ledger
+
+MOVE_RECEIPTS = 4000
+BACKLOG_RECEIPTS = 200_000
+DEEP_UP_TO = 100_000
+VIEWS = (
+    *("clients", "grants", "grant_usage", "denials_by_rule", "disclosures", "approvals"),
+    *("operation_timeline", "unknown_outcomes", "simulation_success"),
+)
+
+
+def peak_mb() -> float:
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    # On Linux, getrusage would count the parent's memory at the time of the fork.
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024 / 1e6
+
+
+def _timed(work: Callable[[Workspace], Any], workspace: Workspace) -> tuple[float, float, Any]:
+    started = time.perf_counter()
+    result = work(workspace)
+    return time.perf_counter() - started, peak_mb(), result
+
+
+def alone(work: Callable[[Workspace], Any], workspace: Workspace) -> tuple[float, float, Any]:
+    """Seconds, peak megabytes and the result."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_timed, work, workspace).result()
+
+
+def fetch_and_hash(workspace: Workspace) -> None:
+    """The baseline: a stock client, all cores, no order asked for, and the bodies as bytes."""
+    with duckdb.connect(workspace.archive, read_only=True) as connection:
+        connection.execute("SELECT encode(body) FROM receipts")
+        while rows := connection.fetchmany(8192):
+            for (body,) in rows:
+                sha256(b"\x00" + body).digest()
+
+
+def verify_plainly(workspace: Workspace) -> int:
+    return verify(file=workspace.archive, key=read_verifier_key(workspace.verifier_key)).size
+
+
+def verify_deeply(workspace: Workspace) -> int | None:
+    return verify(workspace, deep=True).decisions
+
+
+def move(workspace: Workspace) -> int:
+    return Archiver(workspace).move()
+
+
+def export(workspace: Workspace) -> None:
+    with TemporaryDirectory() as folder:
+        snapshot.export(workspace, Path(folder, "snapshot.duckdb"))
+
+
+def prove(workspace: Workspace) -> None:
+    key = read_verifier_key(workspace.verifier_key)
+    with read_record(workspace, None) as record:
+        proofs.prove(record, 41, proofs.latest_checkpoint(record, key, workspace), key)
+
+
+def time_views(workspace: Workspace) -> dict[str, float]:
+    """From opening the record to having computed every cell of the view, or of one operation's timeline."""
+    with open_record(workspace) as connection:
+        ((operation_id,),) = connection.execute("SELECT max(operation_id) FROM receipts").fetchall()
+    seconds = {}
+    for view in VIEWS:
+        where = f"WHERE operation_id = '{operation_id}'" if view == "operation_timeline" else ""
+        started = time.perf_counter()
+        with open_record(workspace, memory_mb=None) as connection:
+            query = f"SELECT count(*), bit_xor(hash(COLUMNS(*))) FROM {view} {where}"
+            if not connection.execute(query).fetchall()[0][0]:
+                raise AssertionError(f"{view} is empty")
+        seconds[view] = time.perf_counter() - started
+    return seconds
+
+
+class Traffic:
+    def __init__(self, root: Path) -> None:
+        self.ledger = ledger = Ledger(root, ask_cedar=False)
+        self._grants = [ledger.delegate(ledger.enroll(f"agent {n}"), tool_calls=10**7) for n in range(20)]
+        self._calls = 0
+
+    def write_until(self, size: int) -> None:
+        ledger = self.ledger
+        while ledger.tree.size < size:
+            grant = self._grants[self._calls % len(self._grants)]
+            if self._calls % 2000 == 0:
+                ledger.simulate(grant, runs=256)
+            elif self._calls % 500 == 1:
+                ledger.send(grant)
+            elif self._calls % 50 == 2:
+                ledger.call(grant, FORBIDDEN)
+            else:
+                ledger.read(grant)
+            self._calls += 1
+            ledger.bodies.clear()
+        ledger.commit()
+
+    def grow(self, size: int) -> list[Figure]:
+        """In the host's usual small moves, but for one long backlog."""
+        ledger, seconds = self.ledger, []
+        backlog = min(BACKLOG_RECEIPTS, (size - ledger.tree.size) // 2)
+        self.write_until(ledger.tree.size + backlog)
+        _, peak, moved = alone(move, ledger.workspace)
+        ledger.clear(moved)
+        while ledger.tree.size < size:
+            self.write_until(min(size, ledger.tree.size + MOVE_RECEIPTS))
+            started = time.perf_counter()
+            moved = ledger.archiver.move()
+            seconds.append(time.perf_counter() - started)
+            ledger.clear(moved)
+        return [
+            Figure(f"archive a backlog of {backlog:,}, peak memory", peak, "MB", at_most=500),
+            Figure(f"archive {MOVE_RECEIPTS:,} receipts onto {size:,}", median(seconds[-10:]) * 1000, "ms"),
+        ]
+
+
+def measure(quick: bool) -> list[Figure]:
+    figures, rates = [], []
+    sizes = (5_000, 20_000) if quick else (100_000, 1_000_000)
+    with TemporaryDirectory() as folder:
+        traffic = Traffic(Path(folder))
+        workspace = traffic.ledger.workspace
+        for size in sizes:
+            figures += traffic.grow(size)
+            at = f"{size:,} receipts"
+            pairs = [(alone(fetch_and_hash, workspace), alone(verify_plainly, workspace)) for _ in range(3)]
+            baseline = size / median(bare[0] for bare, _ in pairs)
+            rates.append(size / median(ours[0] for _, ours in pairs))
+            figures += [
+                Figure(f"verify, {at}", rates[-1], "receipts/s", baseline, "fetch and hash", at_least=1 / 3),
+                Figure(f"verify, {at}, peak memory", max(ours[1] for _, ours in pairs), "MB", at_most=500),
+                Figure(f"archive on disk, {at}", workspace.archive.stat().st_size / size, "bytes each"),
+            ]
+            if size <= DEEP_UP_TO:
+                seconds, peak, decisions = alone(verify_deeply, workspace)
+                figures.append(Figure(f"verify --deep, {at}", decisions / seconds, "decisions/s"))
+                figures.append(
+                    Figure(f"verify --deep, {at}, peak memory less workers", peak, "MB", at_most=500)
+                )
+            for work in (export, prove):
+                seconds, peak, _ = alone(work, workspace)
+                figures.append(Figure(f"{work.__name__}, {at}", seconds, "s"))
+                figures.append(Figure(f"{work.__name__}, {at}, peak memory", peak, "MB", at_most=500))
+            _, peak, views = alone(time_views, workspace)
+            figures += [Figure(f"view {name}, {at}", took, "s", at_most=1) for name, took in views.items()]
+            figures.append(Figure(f"views, {at}, peak memory", peak, "MB", at_most=500))
+        traffic.ledger.close()
+    linear = Figure(
+        f"verify is linear: {sizes[1]:,}", rates[1], "receipts/s", rates[0], f"at {sizes[0]:,}", at_least=0.8
+    )
+    return [*figures, linear]
+
+
+if __name__ == "__main__":
+    main(measure)

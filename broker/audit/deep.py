@@ -1,0 +1,80 @@
+"""Steps 9 and 10 of verification: every decision is made again, and the budgets are added up again."""
+
+import os
+import signal
+from collections import deque
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from functools import lru_cache
+from multiprocessing import get_context
+
+import msgspec
+from duckdb import DuckDBPyConnection as Connection
+
+from broker.audit.budgets import Budgets
+from broker.audit.decisions import decide_again
+from broker.audit.findings import Findings, OnProgress, Step
+from broker.audit.reading import policy_document, receipt_bodies, record_size
+from broker.domain.receipts import RECEIPT_VERSION, Receipt
+
+WORKERS_FROM_RECEIPTS = 10_000
+"""Below this, starting processes takes longer than it saves."""
+_MAX_WORKERS = 4
+_JOB_RECEIPTS = 1000
+
+_decode = msgspec.json.Decoder(Receipt).decode
+
+
+def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> int:
+    """For a record that has passed the other steps. Returns the number of decisions that were made again."""
+    size = record_size(connection)
+    workers = min(os.cpu_count() or 1, _MAX_WORKERS) if size >= WORKERS_FROM_RECEIPTS else 1
+    document = lru_cache(16)(lambda digest: policy_document(connection, digest))
+    budgets = Budgets(findings)
+    jobs: deque[Future[list[tuple[int, str]]]] = deque()
+    done = decisions = 0
+
+    def collect(leaving: int) -> None:
+        while len(jobs) > leaving:
+            for seq, message in jobs.popleft().result():
+                findings.add(Step.DECISIONS, f"receipt {seq} {message}", seq)
+
+    with _executor(workers) as executor:
+        for batch in receipt_bodies(connection):
+            for start in range(0, len(batch), _JOB_RECEIPTS):
+                by_policy: dict[str, list[str]] = {}
+                for body in batch[start : start + _JOB_RECEIPTS]:
+                    if receipt := _read(done, body, findings):
+                        budgets.add(receipt)
+                        if receipt.facts and receipt.policy_digest:
+                            by_policy.setdefault(receipt.policy_digest, []).append(body)
+                        elif receipt.facts or receipt.decision or receipt.release:
+                            message = f"receipt {done} lacks the facts or the policy set of its decision"
+                            findings.add(Step.DECISIONS, message, done)
+                    done += 1
+                for digest, bodies in by_policy.items():
+                    jobs.append(executor.submit(decide_again, document(digest), bodies))
+                    decisions += len(bodies)
+                    collect(leaving=2 * workers)
+                progress("Deciding again", done, size)
+        collect(leaving=0)
+    return decisions
+
+
+def _read(seq: int, body: str, findings: Findings) -> Receipt | None:
+    try:
+        receipt = _decode(body)
+    except msgspec.DecodeError as error:
+        findings.add(Step.DECISIONS, f"receipt {seq} cannot be read: {error}", seq)
+        return None
+    if receipt.version > RECEIPT_VERSION:
+        findings.add(Step.DECISIONS, f"receipt {seq} has version {receipt.version}: upgrade broker", seq)
+        return None
+    return receipt
+
+
+def _executor(workers: int) -> Executor:
+    if workers == 1:
+        return ThreadPoolExecutor(1)
+    # Ctrl-C reaches the workers too, and is for the parent to handle.
+    ignore_interrupts = (signal.SIGINT, signal.SIG_IGN)
+    return ProcessPoolExecutor(workers, get_context("spawn"), signal.signal, ignore_interrupts)

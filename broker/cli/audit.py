@@ -1,0 +1,275 @@
+"""`broker audit`: query, verify, export and prove the record. None of it needs the host."""
+
+import sys
+import time
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from itertools import chain, islice
+from pathlib import Path
+
+import click
+
+from broker.audit import database, proofs, queries, snapshot
+from broker.audit import verify as verification
+from broker.audit.checkpoints import VerifierKey, read_verifier_key
+from broker.audit.findings import OnProgress, VerificationFailed
+from broker.audit.reading import MEMORY_MB, Record, operation_receipts, read_record
+from broker.cli.common import json_option, note, print_json, print_table, printable, root_option
+from broker.workspace import Workspace
+
+TABLE_ROWS = 1000
+_LOG_EVERY_S = 5
+
+
+def _load_key(_: click.Context, __: click.Parameter, given: str | None) -> VerifierKey | None:
+    if given is None:
+        return None
+    try:
+        return VerifierKey.parse(given)
+    except ValueError:
+        return read_verifier_key(Path(given))
+
+
+file_option = click.option(
+    "--file",
+    type=click.Path(path_type=Path),
+    help="An audit.duckdb or an exported snapshot, in place of a workspace.",
+)
+key_option = click.option(
+    "--key", callback=_load_key, metavar="KEY", help="The verifier key: an audit.vkey, or the line in it."
+)
+
+
+@click.group()
+def audit() -> None:
+    """Query, export and verify the record, whether the host runs or not."""
+
+
+@audit.command()
+@click.argument("query")
+@click.option("--format", "style", type=click.Choice(["table", "json", "csv"]), default="table")
+@file_option
+@key_option
+@root_option
+def sql(query: str, style: str, file: Path | None, key: VerifierKey | None, workspace: Workspace) -> None:
+    """Run a read-only query. A QUERY of - is read from standard input.
+
+    \b
+    Tables: receipts, checkpoints, policy_sets, simulation_runs
+    Views:  clients, grants, grant_usage, denials_by_rule, disclosures, approvals,
+            operation_timeline, unknown_outcomes, simulation_success
+    """
+    if query == "-":
+        query = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+    with _record(workspace, file, memory_mb=None) as record:
+        if key:
+            database.signed_head(record.connection, record.path, key)
+        answer = queries.run_query(record.connection, query)
+        if style != "table":
+            for text in (queries.json_text if style == "json" else queries.csv_text)(answer):
+                click.echo(text.encode(), nl=False)
+            return
+        rows = list(islice(chain.from_iterable(answer.batches), TABLE_ROWS + 1))
+    print_table(answer.columns, ([queries.as_text(value) for value in row] for row in rows[:TABLE_ROWS]))
+    if len(rows) > TABLE_ROWS:
+        note(f"these are the first {TABLE_ROWS:,} rows; --format csv or json gives them all")
+
+
+@audit.command()
+@click.option(
+    "--against",
+    type=click.Path(dir_okay=False, path_type=Path),
+    multiple=True,
+    help="A file of checkpoints kept elsewhere, to detect truncation and rewritten history.",
+)
+@click.option("--deep", is_flag=True, help="Also decide every call again, and add the budgets up again.")
+@json_option
+@file_option
+@key_option
+@root_option
+def verify(
+    against: tuple[Path, ...],
+    deep: bool,
+    as_json: bool,
+    file: Path | None,
+    key: VerifierKey | None,
+    workspace: Workspace,
+) -> None:
+    """Check every receipt, run and policy set against the signed checkpoints. Exits with 1 on any fault."""
+    try:
+        with _progress() as progress, _archive(file) as archive:
+            report = verification.verify(
+                workspace, archive, key, against=against, deep=deep, progress=progress
+            )
+    except VerificationFailed as failure:
+        _print_failure(failure, as_json)
+        raise SystemExit(1) from None
+    _print_report(report, as_json)
+    if file and not key:
+        note("the key is the file's own: compare its fingerprint with the owner's, or give --key")
+
+
+def _print_failure(failure: VerificationFailed, as_json: bool) -> None:
+    if as_json:
+        findings = [
+            {
+                "step": int(finding.step),
+                "message": finding.message,
+                "first_seq": finding.seqs[0] if finding.seqs else None,
+                "last_seq": finding.seqs[-1] if finding.seqs else None,
+            }
+            for finding in failure.findings
+        ]
+        print_json({"verified": False, "findings": findings})
+    else:
+        lines = (f"  {printable(finding)}" for finding in failure.findings)
+        note("\n".join(["error: the record does not verify", *lines, f"hint: {failure.hint}"]))
+
+
+def _print_report(report: verification.Report, as_json: bool) -> None:
+    root = b64encode(report.root).decode()
+    if as_json:
+        keys = {"key": str(report.key), "fingerprint": report.key.fingerprint}
+        print_json({"verified": True, **vars(report), **keys, "root": root})
+        return
+    click.echo(
+        f"verified {_count(report.size, 'receipt')}, {_count(report.checkpoints, 'checkpoint')}, "
+        f"{_count(report.policy_sets, 'policy set')} and {_count(report.simulation_runs, 'simulation run')}"
+    )
+    if waiting := report.size - report.signed_size:
+        click.echo(
+            f"not yet archived or signed, and checked against state.sqlite: {_count(waiting, 'receipt')}"
+        )
+    if report.kept_checkpoints:
+        click.echo(f"the record extends {_count(report.kept_checkpoints, 'kept checkpoint')}")
+    if report.decisions is not None:
+        click.echo(f"Cedar repeats {_count(report.decisions, 'decision')}, and every budget adds up")
+    click.echo(f"root {root}\nkey fingerprint {report.key.fingerprint}")
+
+
+@audit.command()
+@click.argument("target", type=click.Path(path_type=Path))
+@click.option(
+    "--format",
+    "style",
+    type=click.Choice(["duckdb", "parquet"]),
+    help="One DuckDB file, or a folder of Parquet files. Default: duckdb, unless TARGET ends in .parquet.",
+)
+@root_option
+def export(target: Path, style: snapshot.Format | None, workspace: Workspace) -> None:
+    """Write a snapshot that stands alone: every receipt, a final checkpoint and the verifier key."""
+    style = style or ("parquet" if target.suffix == ".parquet" else "duckdb")
+    with _progress() as progress:
+        written = snapshot.export(workspace, target, style, progress)
+    click.echo(f"wrote {_count(written.size, 'receipt')} to {printable(target)}")
+    _print_key(written.key)
+
+
+@audit.command("key")
+@file_option
+@root_option
+def show_key(file: Path | None, workspace: Workspace) -> None:
+    """Print the verifier key and its fingerprint."""
+    if file is None:
+        _print_key(read_verifier_key(workspace.require().verifier_key))
+        return
+    with _record(workspace, file) as record:
+        _print_key(verification.default_key(record, None))
+
+
+def _print_key(key: VerifierKey) -> None:
+    click.echo(f"verifier key {printable(key)}\nkey fingerprint {key.fingerprint}")
+
+
+@audit.command()
+@file_option
+@key_option
+@root_option
+def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace) -> None:
+    """Print a signed checkpoint of the whole record, to keep where the host cannot reach it."""
+    signer = None if file else workspace
+    with _record(workspace, file) as record:
+        signed = proofs.latest_checkpoint(record, key or verification.default_key(record, signer), signer)
+    click.echo(signed.encode(), nl=False)
+
+
+@audit.command()
+@click.argument("seq", type=click.IntRange(0, 2**63 - 1), required=False)
+@click.option("--operation", metavar="UUID", help="Prove this operation's latest receipt, in place of SEQ.")
+@click.option("--client", metavar="UUID", help="The operation's client, if several used its id.")
+@file_option
+@key_option
+@root_option
+def prove(
+    seq: int | None,
+    operation: str | None,
+    client: str | None,
+    file: Path | None,
+    key: VerifierKey | None,
+    workspace: Workspace,
+) -> None:
+    """Print the proof that receipt SEQ is in the record. It shows nothing of any other receipt."""
+    if (seq is None) == (operation is None):
+        raise click.UsageError("give a receipt's SEQ, or --operation")
+    signer = None if file else workspace
+    with _progress() as progress, _record(workspace, file) as record:
+        if seq is None:
+            seq = operation_receipts(record.connection, operation or "", client)[-1].seq
+        key = key or verification.default_key(record, signer)
+        proof = proofs.prove(record, seq, proofs.latest_checkpoint(record, key, signer), key, progress)
+    print_json(proof)
+
+
+@audit.command("verify-proof")
+@click.argument("proof", type=click.Path(dir_okay=False, path_type=Path))
+@key_option
+@root_option
+def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> None:
+    """Check a proof with nothing but the verifier key, and print its receipt."""
+    if key is None and not workspace.verifier_key.exists():
+        raise click.UsageError("give the verifier key with --key")
+    key = key or read_verifier_key(workspace.verifier_key)
+    claim = proofs.read_proof(proof)
+    signed = proofs.check_proof(claim, key)
+    click.echo(f"verified: receipt {claim.seq} is in the signed record of {_count(signed.size, 'receipt')}")
+    click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + "s" * (number != 1)
+
+
+@contextmanager
+def _archive(file: Path | None) -> Iterator[Path | None]:
+    with snapshot.as_archive(file) if file else nullcontext() as archive:
+        yield archive
+
+
+@contextmanager
+def _record(workspace: Workspace, file: Path | None, memory_mb: int | None = MEMORY_MB) -> Iterator[Record]:
+    with _archive(file) as archive, read_record(workspace, archive, memory_mb=memory_mb) as record:
+        yield record
+
+
+@contextmanager
+def _progress() -> Iterator[OnProgress]:
+    """A bar on a terminal; elsewhere, such as in CI, a line every few seconds."""
+    if not sys.stderr.isatty():
+        logged_at = time.monotonic()
+
+        def log(what: str, done: int, total: int) -> None:
+            nonlocal logged_at
+            if time.monotonic() - logged_at >= _LOG_EVERY_S:
+                logged_at = time.monotonic()
+                note(f"{what}: {done:,} of {total:,}")
+
+        yield log
+        return
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Opening the record", total=None)
+        yield lambda what, done, total: bar.update(task, description=what, completed=done, total=total)

@@ -1,0 +1,271 @@
+import os
+import shutil
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, contextmanager
+
+import duckdb
+import msgspec
+import pytest
+
+from broker.audit import archive, columns, reading
+from broker.audit.archive import ArchiveBusy, Archiver
+from broker.audit.verify import VerificationFailed, verify
+from broker.domain.errors import SetupError
+from broker.simulation.results import Run
+from broker.state import outbox
+from broker.workspace import Workspace
+from tests.audit.ledger import alter, query
+
+BODIES = "SELECT body FROM receipts ORDER BY seq"
+
+
+def bodies(source):
+    return [body for (body,) in query(source, BODIES)]
+
+
+def change_state(workspace, statement):
+    with closing(sqlite3.connect(workspace.state)) as connection:
+        connection.executescript(statement)
+
+
+def test_creation_is_private_and_finishes_what_a_crash_left(tmp_path):
+    workspace = Workspace(tmp_path)
+    archive.create(workspace)
+    key = workspace.verifier_key.read_text()
+    workspace.archive.unlink()
+    workspace.verifier_key.unlink()
+    (tmp_path / ".new-archive").mkdir()
+    (tmp_path / ".new-archive" / "audit.duckdb").write_bytes(b"half")
+    archive.create(workspace)
+    archive.create(workspace)
+    assert workspace.verifier_key.read_text() == key
+    modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
+    assert modes == {"audit.duckdb": 0o600, "audit.key": 0o600, "audit.vkey": 0o600}
+
+
+def test_creation_refuses_an_archive_whose_state_is_missing(copy):
+    copy.state.unlink()
+    with pytest.raises(SetupError, match=r"holds 26 receipts, but state\.sqlite is missing"):
+        archive.create(copy)
+
+
+def test_a_stock_client_finds_every_column_explained_and_the_fields_of_a_run(story):
+    with duckdb.connect(story.workspace.archive, read_only=True) as connection:
+        unexplained = """
+            SELECT table_name, column_name FROM duckdb_columns()
+            SEMI JOIN duckdb_tables() USING (table_oid) WHERE comment IS NULL
+            UNION ALL SELECT view_name, '' FROM duckdb_views() WHERE NOT internal AND comment IS NULL
+        """
+        assert connection.execute(unexplained).fetchall() == []
+        (tags,) = connection.execute("SELECT tags FROM duckdb_databases() WHERE path IS NOT NULL").fetchone()
+        assert tags["storage_version"].startswith("v1.4")
+        names = [column[0] for column in connection.execute("FROM simulation_runs").description]
+        assert names == ["seq", "client_id", "operation_id", *Run.__struct_fields__, "body"]
+        for row in connection.fetchall():
+            assert dict(zip(names[3:-1], row[3:-1], strict=True)) == msgspec.json.decode(row[-1])
+        # A column that is not derived would not be verified.
+        names = {column[0] for column in connection.execute("FROM receipts").description}
+        assert names == {*columns.RECEIPT_COLUMNS, "body", "leaf_hash"}
+
+
+def test_agents_text_arrives_byte_for_byte(ledger, monkeypatch):
+    monkeypatch.setattr(outbox, "BATCH_BYTES", 2000)
+    name = "\0 \n\r\u2028\x85 '; DROP TABLE receipts; -- \\u0000 😀\ufeff\U0010ffff"
+    grant = ledger.delegate(ledger.enroll(name))
+    nested = {"text": name, "numbers": [2**63, 9007199254740993, -(10**40), 1e308], "": {"seq": [[[None]]]}}
+    ledger.read(grant, arguments=nested)
+    ledger.read(grant, arguments={"text": "é" * 1_500_000})
+    ledger.simulate(grant)
+    ledger.commit()
+    assert bodies(ledger.workspace) == ledger.bodies
+    ledger.archive()
+    assert bodies(ledger.workspace.archive) == ledger.bodies
+    assert query(ledger.workspace, "SELECT name FROM clients") == [(name,)]
+    assert verify(ledger.workspace, deep=True).root == ledger.tree.root()
+
+
+def test_moving_again_before_the_outbox_is_cleared_adds_nothing_twice(ledger):
+    grant = ledger.delegate(ledger.enroll("agent"))
+    ledger.simulate(grant)
+    ledger.commit()
+    assert [ledger.archiver.move(), ledger.archiver.move()] == [5, 5]
+    ledger.start()
+    ledger.commit()
+    ledger.archiver.check()
+    assert ledger.archiver.move() == 6
+    report = verify(file=ledger.workspace.archive)
+    assert (report.size, report.checkpoints, report.policy_sets, report.simulation_runs) == (6, 2, 1, 4)
+
+
+@contextmanager
+def auditor(path, read_only):
+    script = "import duckdb, sys; held = duckdb.connect(sys.argv[1], sys.argv[2] == 'True'); print(); input()"
+    command = [sys.executable, "-u", "-c", script, path, str(read_only)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"\n"
+        try:
+            yield
+        finally:
+            process.communicate(b"\n")
+
+
+def test_the_outbox_waits_for_an_auditor_and_then_drains(ledger, monkeypatch):
+    monkeypatch.setattr(reading, "BACKLOG_IN_MEMORY", 10)
+    grant = ledger.delegate(ledger.enroll("agent"))
+    ledger.archive()
+    with auditor(ledger.workspace.archive, read_only=True):
+        for _ in range(10):
+            ledger.simulate(grant)
+        ledger.commit()
+        with pytest.raises(ArchiveBusy):
+            ledger.archiver.move()
+        assert verify(ledger.workspace).simulation_runs == 40
+    with auditor(ledger.workspace.archive, read_only=False):
+        with pytest.raises(ArchiveBusy):
+            ledger.archiver.check()
+        with (
+            pytest.raises(ArchiveBusy, match="another program"),
+            reading.open_record(ledger.workspace, wait_s=0),
+        ):
+            pass
+    with reading.open_record(ledger.workspace), pytest.raises(ArchiveBusy):
+        ledger.archiver.move()
+    ledger.archive()
+    assert bodies(ledger.workspace.archive) == ledger.bodies
+
+
+KILLED_MOVE = """
+import os, signal, sys
+from pathlib import Path
+from broker.audit import archive, database
+from broker.workspace import Workspace
+
+class Doomed:
+    def __init__(self, connection):
+        self.connection = connection
+    def __getattr__(self, name):
+        def call(*arguments):
+            result = getattr(self.connection, name)(*arguments)
+            if " ".join([name, *map(str, arguments[:1])]).startswith(sys.argv[2]):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return result
+        return call
+
+engine = database.new_engine
+database.new_engine = lambda threads: Doomed(engine(threads))
+archive.Archiver(Workspace(Path(sys.argv[1]))).move()
+"""
+STEPS = [
+    "execute ATTACH",
+    "execute INSERT INTO receipts",
+    "execute INSERT INTO simulation_runs",
+    "execute INSERT INTO checkpoints",
+    "commit",
+    "execute CHECKPOINT",
+    "close",
+]
+
+
+def test_a_kill_after_any_step_of_a_move_loses_and_repeats_nothing(ledger):
+    grant = ledger.delegate(ledger.enroll("agent"))
+    for step in STEPS:
+        ledger.simulate(grant)
+        ledger.commit()
+        killed = subprocess.run([sys.executable, "-c", KILLED_MOVE, ledger.workspace.root, step], check=False)
+        assert killed.returncode == -signal.SIGKILL, step
+        assert bodies(ledger.workspace) == ledger.bodies, step
+    ledger.archiver.check()
+    ledger.archive()
+    report = verify(file=ledger.workspace.archive)
+    assert (report.root, report.simulation_runs) == (ledger.tree.root(), 4 * len(STEPS))
+    assert not list(ledger.workspace.root.glob("audit.duckdb.*"))
+
+
+def test_a_full_disk_stops_a_move_and_the_next_one_succeeds(ledger):
+    ledger.read(ledger.delegate(ledger.enroll("agent")), arguments={"text": os.urandom(1_000_000).hex()})
+    ledger.commit()
+    script = """
+import resource, sys
+from pathlib import Path
+from broker.audit.archive import Archiver, SetupError, Workspace
+workspace = Workspace(Path(sys.argv[1]))
+_, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+for limit in (100_000, 2_100_000):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, hard))
+    try:
+        Archiver(workspace).move()
+    except SetupError as error:
+        print(error.code)
+resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
+print(Archiver(workspace).move())
+"""
+    printed = subprocess.check_output([sys.executable, "-c", script, ledger.workspace.root], text=True)
+    assert printed.split() == ["archive_unavailable", "archive_unavailable", "5"]
+    assert verify(file=ledger.workspace.archive).root == ledger.tree.root()
+
+
+def replace_archive(workspace):
+    other = Workspace(workspace.root / "other")
+    other.root.mkdir()
+    archive.create(other)
+    other.archive.replace(workspace.archive)
+
+
+def replace_by_another_database(workspace):
+    workspace.archive.unlink()
+    alter(workspace.archive, "CREATE TABLE notes (text VARCHAR)")
+
+
+FAULTS = {
+    "missing": (lambda w: w.archive.unlink(), "archive_missing"),
+    "empty": (lambda w: w.archive.write_bytes(b""), "archive_damaged"),
+    "an SQLite file": (lambda w: shutil.copyfile(w.state, w.archive), "archive_damaged"),
+    "cut short": (lambda w: os.truncate(w.archive, w.archive.stat().st_size // 3), "archive_damaged"),
+    "another workspace's": (replace_archive, "archive_foreign"),
+    "another database": (replace_by_another_database, "archive_foreign"),
+    "newer": (lambda w: alter(w.archive, "UPDATE archive_info SET format_version = 2"), "newer_format"),
+    "last receipt gone": (
+        lambda w: alter(w.archive, "DELETE FROM receipts WHERE seq = 25"),
+        "archive_damaged",
+    ),
+    "an earlier copy": (
+        lambda w: alter(
+            w.archive, "DELETE FROM receipts WHERE seq >= 18; DELETE FROM checkpoints WHERE size > 18"
+        ),
+        "archive_gap",
+    ),
+    "older state": (lambda w: change_state(w, "UPDATE tree SET size = 25"), "state_older_than_archive"),
+    "diverged": (lambda w: change_state(w, "UPDATE tree SET frontier = zeroblob(96)"), "history_diverged"),
+    "outbox changed": (
+        lambda w: change_state(
+            w, """UPDATE tree SET size = 27; INSERT INTO outbox VALUES (26, '{"seq":26}')"""
+        ),
+        "history_diverged",
+    ),
+    "signing key missing": (lambda w: w.signing_key.unlink(), "bad_audit_file"),
+    "verifier key damaged": (lambda w: w.verifier_key.write_text("x"), "bad_audit_file"),
+}
+
+
+@pytest.mark.parametrize(("damage", "code"), FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_reported_and_nothing_starts_afresh(copy, damage, code):
+    damage(copy)
+    before = copy.archive.exists() and copy.archive.read_bytes()
+    for step in (Archiver(copy).check, Archiver(copy).move):
+        with pytest.raises(SetupError) as refused:
+            step()
+        assert (refused.value.code, bool(refused.value.hint)) == (code, True)
+    assert before == (copy.archive.exists() and copy.archive.read_bytes())
+
+
+def test_a_lost_runs_file_holds_back_no_receipt_and_fails_verification(ledger, caplog):
+    operation_id = ledger.simulate(ledger.delegate(ledger.enroll("agent")))
+    shutil.rmtree(ledger.workspace.evidence)
+    ledger.archive()
+    assert "is missing" in caplog.text
+    assert bodies(ledger.workspace.archive) == ledger.bodies
+    with pytest.raises(VerificationFailed, match=f"{operation_id}` has 0 runs, not the 4"):
+        verify(ledger.workspace)

@@ -1,0 +1,81 @@
+import shutil
+import sqlite3
+from contextlib import closing
+
+import duckdb
+import pytest
+
+from broker.audit import snapshot
+from broker.audit.archive import Archiver
+from broker.audit.database import literal
+from broker.audit.verify import VerificationFailed, verify
+from broker.domain.errors import BrokerError
+from broker.state.offline import copy_state
+from broker.workspace import Workspace
+
+
+def test_a_snapshot_signs_what_waits_in_the_outbox_and_leaves_the_archive_alone(ledger, tmp_path):
+    grant = ledger.delegate(ledger.enroll("agent"))
+    ledger.archive()
+    ledger.simulate(grant)
+    ledger.commit()
+    before = ledger.workspace.archive.read_bytes()
+    target = tmp_path / "snapshot.duckdb"
+    written = snapshot.export(ledger.workspace, target, "duckdb")
+    report = verify(file=target, key=written.key)
+    assert (report.signed_size, report.root, report.simulation_runs) == (5, ledger.tree.root(), 4)
+    assert target.stat().st_mode & 0o777 == 0o600
+    assert ledger.workspace.archive.read_bytes() == before
+    with pytest.raises(BrokerError, match="already exists"):
+        snapshot.export(ledger.workspace, target, "duckdb")
+
+
+def test_a_parquet_snapshot_stands_alone_and_can_be_verified(story, tmp_path):
+    folder = tmp_path / "it's [1] day=1"
+    written = snapshot.export(story.workspace, folder, "parquet")
+    assert (folder / "audit.vkey").read_text() == story.workspace.verifier_key.read_text()
+    assert written.key.open((folder / "checkpoint.txt").read_text()).root == story.tree.root()
+    with snapshot.as_archive(folder) as archive:
+        assert verify(file=archive, key=written.key).root == story.tree.root()
+
+    clients = shutil.copy(folder / "clients.parquet", tmp_path / "clients.parquet")
+    with duckdb.connect() as connection:
+        names = connection.execute(f"SELECT name FROM {literal(clients)} ORDER BY name").fetchall()
+        assert names == [("=helper",), ("planner",)]
+        renamed = f"SELECT * REPLACE ('other' AS name) FROM {literal(clients)}"
+        connection.execute(f"COPY ({renamed}) TO {literal(folder / 'clients.parquet')}")
+    with pytest.raises(VerificationFailed, match=r"clients\.parquet"), snapshot.as_archive(folder):
+        pass
+
+
+def test_a_backup_holds_exactly_the_receipts_of_its_state_though_the_archive_has_moved_on(ledger, tmp_path):
+    grant = ledger.delegate(ledger.enroll("agent"))
+    ledger.archive()
+    ledger.simulate(grant)
+    ledger.commit()
+    backup, root = Workspace(tmp_path / "backup"), ledger.tree.root()
+    backup.root.mkdir()
+    copy_state(ledger.workspace, backup.state)
+    ledger.simulate(grant)
+    ledger.archive()
+
+    snapshot.export_for_backup(ledger.workspace, backup.state, backup.archive)
+    report = verify(file=backup.archive)
+    assert (report.signed_size, report.root, report.simulation_runs) == (5, root, 4)
+    for key in (ledger.workspace.signing_key, ledger.workspace.verifier_key):
+        shutil.copy(key, backup.root)
+    Archiver(backup).check()
+    assert Archiver(backup).move() == 5
+
+
+def test_no_snapshot_is_made_of_an_older_state_or_a_damaged_archive(copy, tmp_path):
+    sound = copy.archive.read_bytes()
+    copy.archive.write_bytes(sound.replace(b"planner", b"plonker"))
+    with pytest.raises(BrokerError, match="is damaged"):
+        snapshot.export(copy, tmp_path / "snapshot.duckdb")
+    copy.archive.write_bytes(sound)
+    with closing(sqlite3.connect(copy.state)) as state:
+        state.executescript("UPDATE tree SET size = 25")
+    with pytest.raises(BrokerError, match="older than the archive"):
+        snapshot.export(copy, tmp_path / "snapshot.duckdb")
+    assert list(tmp_path.iterdir()) == [copy.root]
