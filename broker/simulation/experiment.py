@@ -9,7 +9,7 @@ import math
 from decimal import Decimal
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, ValidationError, convert, field, to_builtins
 
 MAX_RUNS = 1_000_000
 MAX_SEED = 2**63 - 1
@@ -256,6 +256,15 @@ class Job(Struct, forbid_unknown_fields=True):
     @property
     def axes(self) -> dict[str, list[float]]:
         return self.sweep.axes if self.sweep else {}
+
+    def plain(self) -> "Job":
+        """This job as the record gives it back: validated, and without a subclass's fields."""
+        fields = to_builtins(self)
+        fields["experiment"] = {name: fields["experiment"][name] for name in Experiment.__struct_fields__}
+        try:
+            return convert(fields, Job)
+        except ValidationError as error:
+            raise SimulationError("invalid_experiment", str(error)) from None
 
     def cells(self) -> list[dict[str, float]]:
         """The swept values of each cell, the last axis varying fastest. Without a sweep, one empty cell."""

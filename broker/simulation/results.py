@@ -88,6 +88,22 @@ class File(Struct):
     bytes: int
 
 
+class Environment(Struct):
+    """Where runs were computed. Elsewhere, the same job may give another digest."""
+
+    versions: dict[str, str]
+    platform: str
+
+    def differences(self, other: "Environment") -> list[tuple[str, str, str]]:
+        """What differs, with its value here and in the other."""
+        mine, theirs = ({**side.versions, "platform": side.platform} for side in (self, other))
+        return [
+            (name, value, theirs.get(name, "none"))
+            for name, value in mine.items()
+            if theirs.get(name) != value
+        ]
+
+
 class Evidence(Struct, kw_only=True):
     """Whether the arm did the task, and all that is needed to check the answer."""
 

@@ -1,0 +1,195 @@
+"""Runs jobs in chunks, fairly, on this machine's cores or on a cluster.
+
+The host only hands out spans and files the bytes that come back. Physics, summaries and comparisons all
+run in other processes, because one busy Python thread would slow every governed call.
+"""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+from broker.simulation import chunks, cluster, compare, summary
+from broker.simulation.experiment import Job
+from broker.simulation.folder import Folder
+from broker.simulation.physics import environment
+from broker.simulation.processes import Worker
+from broker.simulation.results import Comparison, Evidence
+from broker.simulation.robot import Robot
+from broker.simulation.scheduling import FairSlots, cut, missing
+from broker.simulation.tasks import Task
+
+IDLE_S = 60.0
+_PHYSICS_NICENESS, _SUMMARY_NICENESS = 10, 2
+# A process that serves one chunk is killed if it is slow to stop. One that serves many calls gets longer.
+_OWN_GRACE_S, _SHARED_GRACE_S = 0.1, 2.0
+
+
+class _Cores:
+    """A worker process for each core."""
+
+    def __init__(self, count: int, idle_s: float) -> None:
+        self.slots = FairSlots(count)
+        self.workers = [
+            Worker(chunks.__name__, niceness=_PHYSICS_NICENESS, grace_s=_OWN_GRACE_S, idle_s=idle_s)
+            for _ in range(count)
+        ]
+        self._free = list(self.workers)
+
+    async def measure(self) -> None:
+        """The cores do not change."""
+
+    async def run(self, robot: Robot, job: Job, span: range) -> bytes:
+        worker = max(self._free, key=lambda worker: len(worker.pids))  # One that is already up, if any.
+        self._free.remove(worker)
+        try:
+            return await worker.call(chunks.run_chunk, robot, job, span)
+        finally:
+            self._free.append(worker)
+
+
+class _Cluster:
+    """A slot for each of a Dask cluster's threads, so that the order of chunks is ours and not Dask's."""
+
+    _MEASURE_EVERY_S = 2.0
+
+    def __init__(self, address: str, idle_s: float) -> None:
+        self.slots = FairSlots(1)
+        self._relay = Worker(
+            cluster.__name__, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s
+        )
+        self.workers = [self._relay]
+        self._address, self._measure_at = address, 0.0
+
+    async def measure(self) -> None:
+        if time.monotonic() >= self._measure_at:
+            self.slots.resize(await self._relay.call(cluster.count_slots, self._address))
+            self._measure_at = time.monotonic() + self._MEASURE_EVERY_S
+
+    async def run(self, robot: Robot, job: Job, span: range) -> bytes:
+        return await self._relay.call(cluster.relay_chunk, self._address, robot, job, span)
+
+
+class Runner:
+    """`workers` defaults to the cores that this process may use. With a Dask `scheduler`, it is ignored."""
+
+    def __init__(
+        self, workers: int | None = None, scheduler: str | None = None, idle_s: float = IDLE_S
+    ) -> None:
+        self._backend = (
+            _Cluster(scheduler, idle_s) if scheduler else _Cores(workers or usable_cores(), idle_s)
+        )
+        # Summaries have a process of their own, so that a stopped job never waits behind others' chunks.
+        self._clerk = Worker(
+            compare.__name__, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s
+        )
+
+    @property
+    def pids(self) -> list[int]:
+        """The worker processes that are up."""
+        return [pid for worker in (*self._backend.workers, self._clerk) for pid in worker.pids]
+
+    async def run(
+        self,
+        task: Task,
+        job: Job,
+        folder: Path,
+        *,
+        client: str,
+        progress: Callable[[int], None],
+        stop: asyncio.Event,
+        only: list[range] | None = None,
+    ) -> Evidence:
+        """Runs what `folder` does not hold yet, or `only` those spans of it, and summarises the folder.
+
+        `progress` is told how many runs are on disk in all. Once `stop` is set, the evidence is of those.
+        After a cancel or any error, calling again resumes.
+        """
+        job, store = job.plain(), Folder(folder)
+        found = await asyncio.to_thread(store.open, job, environment())
+        if isinstance(found, Evidence):
+            progress(found.runs)
+            return found
+        finished = sum(map(len, found))
+        if finished:
+            progress(finished)
+
+        async def run_chunk(span: range) -> None:
+            nonlocal finished
+            async with self._backend.slots.slot(client):
+                chunk = await self._backend.run(task.robot, job, span)
+            await _uninterrupted(asyncio.ensure_future(asyncio.to_thread(store.keep, span, chunk)))
+            finished += len(span)
+            progress(finished)
+
+        async def run_all(spans: list[range]) -> None:
+            await self._backend.measure()
+            steps_per_run = job.experiment.duration_s / task.scene.timestep_s
+            await self._feed(run_chunk, cut(spans, steps_per_run, self._backend.slots.capacity))
+
+        with self._clerk.held():
+            if (spans := missing([range(job.runs)] if only is None else only, found)) and not stop.is_set():
+                task.check(job)
+                await _until(stop, asyncio.create_task(run_all(spans)))
+            evidence = await self._clerk.call(
+                summary.summarise, folder, job, len(task.robot.joints), environment()
+            )
+        if evidence.runs != finished:
+            progress(evidence.runs)
+        return evidence
+
+    async def compare(self, folder_a: Path, folder_b: Path) -> Comparison:
+        return await self._clerk.call(compare.compare, folder_a, folder_b)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.close() for worker in (*self._backend.workers, self._clerk)))
+
+    async def _feed(
+        self, run_chunk: Callable[[range], Coroutine[None, None, None]], spans: Iterator[range]
+    ) -> None:
+        """Asks for twice as many slots as there are, so that none idles while a chunk is filed."""
+        flying: set[asyncio.Task[None]] = set()
+        try:
+            while True:
+                room = max(0, 2 * self._backend.slots.capacity - len(flying))
+                flying.update(asyncio.create_task(run_chunk(span)) for span in itertools.islice(spans, room))
+                if not flying:
+                    return
+                landed, _ = await asyncio.wait(flying, return_when=asyncio.FIRST_COMPLETED)
+                for chunk in landed:
+                    chunk.result()
+                flying -= landed
+                await self._backend.measure()
+        finally:
+            for chunk in flying:
+                chunk.cancel()
+            await _uninterrupted(asyncio.gather(*flying, return_exceptions=True))
+
+
+async def _until(stop: asyncio.Event, work: asyncio.Task[None]) -> None:
+    """Waits for the work, or for it to cease once `stop` is set or the caller is cancelled."""
+    stopping = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        stopping.cancel()
+        work.cancel()
+        await asyncio.wait([work])
+    if not work.cancelled():
+        work.result()
+
+
+async def _uninterrupted(work: asyncio.Future[Any]) -> None:
+    """Lets the work end before a cancel takes effect, so that nothing touches the folder afterwards."""
+    try:
+        await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await asyncio.wait([work])
+        raise
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,257 @@
+"""A robot compiled with an experiment's obstacles, and where its parts are in MuJoCo's arrays."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mujoco
+import numpy as np
+
+from broker.simulation.experiment import Obstacle, SimulationError
+from broker.simulation.kinematics import Array, Chain, Link
+from broker.simulation.robot import Robot
+
+CONTROL_PERIOD_S = 0.02
+
+_BODY, _SUBTREE, _GEOM = mujoco.mjtObj.mjOBJ_BODY, mujoco.mjtObj.mjOBJ_XBODY, mujoco.mjtObj.mjOBJ_GEOM
+_HINGE, _SLIDE = int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE)
+_PAYLOAD, _OBSTACLES, _TIP = "broker:payload", "broker:obstacles", "broker:tip"
+
+# A run that diverges is reported in the evidence. MuJoCo would also print it, and leave a log file behind.
+_log = mujoco.MjLogConfig.get()
+_log.logto_console = _log.logto_file = False
+_log.set()
+
+
+class _Servo(NamedTuple):
+    ctrl: int
+    gear: float
+    low: float
+    high: float
+    torque_limit: float
+
+
+def invalid_model(message: str, hint: str = "") -> SimulationError:
+    return SimulationError("invalid_model", " ".join(message.split()), hint)
+
+
+class Scene:
+    """Adds to the robot: a payload at the tip, the obstacles, and sensors for the tip and contacts."""
+
+    def __init__(self, robot: Robot, obstacles: Sequence[Obstacle] = ()) -> None:
+        self.robot = robot
+        with mujoco.MjVfs() as files:
+            for name, data in robot.files.items():
+                files[name] = data
+            try:
+                spec = mujoco.MjSpec.from_file(robot.main, vfs=files)
+                spec.compiler.fusestatic = False
+                self.model = spec.compile(vfs=files)
+                self._find_parts()
+                resting = self._resting_contacts(spec)
+                self._add_parts(spec, obstacles)
+                self._contact_signs = self._add_sensors(spec, resting)
+                self.model = spec.compile(vfs=files)
+            except ValueError as error:
+                raise invalid_model(f"MuJoCo cannot load `{robot.main}`: {error}") from None
+        self._find_parts()
+        self.payload_body: int = self.model.body(_PAYLOAD).id
+        self._tip_sensor = int(self.model.sensor(_TIP).adr[0])
+        self.timestep_s: float = self.model.opt.timestep
+        self.substeps = max(1, round(CONTROL_PERIOD_S / self.timestep_s))
+        self.period_s = self.substeps * self.timestep_s
+
+    def tip(self, sensordata: Array) -> Array:
+        return sensordata[..., self._tip_sensor : self._tip_sensor + 3]
+
+    def forbidden_contacts(self, sensordata: Array) -> Array:
+        # The contact counters come last, and hold whole numbers: their sum is exact in any order.
+        return sensordata[..., -len(self._contact_signs) :] @ self._contact_signs
+
+    def planes(self) -> list[tuple[Array, Array]]:
+        """A point on each solid plane, and its normal."""
+        model, data = self.model, self._at_start
+        solid = (model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)) & (
+            (model.geom_contype | model.geom_conaffinity) != 0
+        )
+        return [(data.geom_xpos[g].copy(), data.geom_xmat[g, 2::3].copy()) for g in np.flatnonzero(solid)]
+
+    def skeleton(self, qpos: Array) -> Array:
+        """The base, each joint on the way out, and the tip, for drawing."""
+        data = mujoco.MjData(self.model)
+        data.qpos[:] = self.rest_qpos
+        data.qpos[self.qpos_at] = qpos
+        mujoco.mj_kinematics(self.model, data)
+        base = data.xpos[self.model.body_parentid[self._root]]
+        return np.vstack([base, data.xanchor[self._path], data.site_xpos[self._site]])
+
+    def _find_parts(self) -> None:
+        model, robot = self.model, self.robot
+        self._site = _find("site", robot.tip_site, [model.site(i).name for i in range(model.nsite)])
+        names = [model.joint(i).name for i in range(model.njnt)]
+        joints = [_find("joint", name, names) for name in robot.joints]
+        self._path = _joints_to(model, model.site_bodyid[self._site])
+        for joint in [*joints, *self._path]:
+            if model.jnt_type[joint] not in (_HINGE, _SLIDE):
+                raise invalid_model(
+                    f"joint `{names[joint] or joint}` is free or a ball",
+                    "a task needs an arm on a fixed base, with hinges and slides",
+                )
+        self.steered = [i for i, j in enumerate(joints) if j in self._path and names[j] in robot.steered]
+        if not self.steered:
+            raise invalid_model(f"none of the joints moves the site `{robot.tip_site}`")
+        self._root = model.jnt_bodyid[self._path[0]]
+        self.qpos_at, self.dof_at = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+        self._find_servos(joints)
+        self._find_start()
+        self.object_at: int | None = None
+        if robot.pushed_body:
+            pushed = model.body(robot.pushed_body)
+            self.object_at = int(model.jnt_qposadr[pushed.jntadr[0]])
+            self.object_half_size_m = float(model.geom_size[pushed.geomadr[0], 0])
+        data = self._at_start
+        links = [
+            Link(joints.index(j), model.jnt_type[j] == _SLIDE, data.xaxis[j].copy(), data.xanchor[j].copy())
+            for j in self._path
+            if j in joints
+        ]
+        self.chain = Chain(links, self.start, data.site_xpos[self._site].copy(), self.steered)
+
+    def _find_servos(self, joints: list[int]) -> None:
+        self._servos = _position_servos(self.model)
+        for joint, name in zip(joints, self.robot.joints, strict=True):
+            if joint not in self._servos:
+                raise invalid_model(
+                    f"joint `{name}` has no position servo",
+                    f'add `<position joint="{name}" kp="…"/>` to the MJCF\'s `<actuator>`',
+                )
+        ctrl, self.gear, self.low, self.high, self.torque_limit = map(
+            np.array, zip(*(self._servos[joint] for joint in joints), strict=True)
+        )
+        self.ctrl_at = ctrl
+
+    def _find_start(self) -> None:
+        model, robot = self.model, self.robot
+        self.rest_qpos: Array = (model.key_qpos[0] if model.nkey else model.qpos0).copy()
+        self.start: Array = np.clip(self.rest_qpos[self.qpos_at], self.low, self.high)
+        if robot.start is not None:
+            if problem := self.outside_limits(robot.start):
+                raise invalid_model(f"`start` {problem}")
+            self.start = np.array(robot.start)
+        self.rest_qpos[self.qpos_at] = self.start
+        self.rest_ctrl: Array = np.zeros(model.nu)
+        for joint, servo in self._servos.items():
+            self.rest_ctrl[servo.ctrl] = servo.gear * self.rest_qpos[model.jnt_qposadr[joint]]
+        self._at_start = mujoco.MjData(model)
+        self._at_start.qpos[:] = self.rest_qpos
+        mujoco.mj_fwdPosition(model, self._at_start)
+
+    def outside_limits(self, qpos: Sequence[float]) -> str | None:
+        """Why these are not positions of the task's joints, if they are not."""
+        joints = self.robot.joints
+        if len(qpos) != len(joints):
+            return f"has {len(qpos)} positions for the {len(joints)} joints {', '.join(joints)}"
+        for name, value, low, high in zip(joints, qpos, self.low, self.high, strict=True):
+            if not (math.isfinite(value) and low <= value <= high):
+                return f"puts `{name}` at {value:g}, outside its range of {low:g} to {high:g}"
+        return None
+
+    def _resting_contacts(self, spec: Any) -> list[tuple[str, str]]:
+        """Shapes that already touch at the start, as a first link often does its base. These fail no run."""
+        model = self.model
+        names = []
+        for pair in sorted({tuple(sorted(contact.geom.tolist())) for contact in self._at_start.contact}):
+            if min(pair) >= 0 and any(self._path[0] in _joints_to(model, model.geom_bodyid[g]) for g in pair):
+                first, second = (next(geom for geom in spec.geoms if geom.id == g) for g in pair)
+                for geom in (first, second):
+                    geom.name = geom.name or f"broker:geom{geom.id}"
+                names.append((first.name, second.name))
+        root = spec.bodies[self._root]
+        self._root_name = root.name = root.name or "broker:root"
+        return names
+
+    def _add_parts(self, spec: Any, obstacles: Sequence[Obstacle]) -> None:
+        carrier = spec.site(self.robot.tip_site).parent
+        carrier.add_body(name=_PAYLOAD, pos=self.model.site_pos[self._site])
+        holder = spec.worldbody.add_body(name=_OBSTACLES)
+        for box in obstacles:
+            holder.add_geom(
+                type=mujoco.mjtGeom.mjGEOM_BOX,
+                pos=box.center.xyz,
+                size=(box.size.x / 2, box.size.y / 2, box.size.z / 2),
+                quat=(math.cos(box.yaw_rad / 2), 0, 0, math.sin(box.yaw_rad / 2)),
+                # Every bit, so that it meets whichever collision groups the robot uses.
+                contype=0x7FFFFFFF,
+                conaffinity=0x7FFFFFFF,
+                group=0,
+            )
+
+    def _add_sensors(self, spec: Any, resting: list[tuple[str, str]]) -> Array:
+        """Returns the signs with which the contact counters add up to the contacts that fail a run."""
+        spec.option.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
+        spec.option.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+        spec.add_sensor(
+            name=_TIP,
+            type=mujoco.mjtSensor.mjSENS_FRAMEPOS,
+            objtype=mujoco.mjtObj.mjOBJ_SITE,
+            objname=self.robot.tip_site,
+        )
+        arm = {"objtype": _SUBTREE, "objname": self._root_name}
+        counters = [(1, arm)]
+        counters += [
+            (-1, {"objtype": _GEOM, "objname": a, "reftype": _GEOM, "refname": b}) for a, b in resting
+        ]
+        if self.robot.pushed_body:
+            cube = {"reftype": _BODY, "refname": self.robot.pushed_body}
+            counters += [(-1, arm | cube), (1, {"objtype": _BODY, "objname": _OBSTACLES} | cube)]
+        found = 1 << int(mujoco.mjtConDataField.mjCONDATA_FOUND)
+        for _, between in counters:
+            spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[found, 0, 1], **between)
+        return np.array([sign for sign, _ in counters], dtype=float)
+
+
+def _find(kind: str, name: str, names: list[str]) -> int:
+    if name and name in names:
+        return names.index(name)
+    known = [known for known in names if known]
+    near = difflib.get_close_matches(name, known, n=1)
+    hint = f"did you mean `{near[0]}`?" if near else f"its {kind}s are: {', '.join(known) or 'none'}"
+    raise invalid_model(f"the model has no {kind} `{name}`", hint)
+
+
+def _joints_to(model: Any, body: int) -> list[int]:
+    """The joints from the world out to a body."""
+    joints: list[int] = []
+    while body:
+        joints[:0] = range(model.body_jntadr[body], model.body_jntadr[body] + model.body_jntnum[body])
+        body = model.body_parentid[body]
+    return joints
+
+
+def _position_servos(model: Any) -> dict[int, _Servo]:
+    """By joint, the actuators whose force is kp * (ctrl - length), less any damping."""
+    servos = {}
+    for actuator in range(model.nactuator):
+        kp = model.actuator_gainprm[actuator, 0]
+        gear = float(model.actuator_gear[model.actuator_outadr[actuator], 0])
+        if not (
+            model.actuator_trntype[actuator] == int(mujoco.mjtTrn.mjTRN_JOINT)
+            and model.actuator_biastype[actuator] == int(mujoco.mjtBias.mjBIAS_AFFINE)
+            and model.actuator_dyntype[actuator] != int(mujoco.mjtDyn.mjDYN_INTEGRATOR)
+            and model.actuator_biasprm[actuator, 1] == -kp != 0
+            and gear
+        ):
+            continue
+        joint, ctrl = int(model.actuator_trnid[actuator, 0]), int(model.actuator_ctrladr[actuator])
+        low, high = model.jnt_range[joint] if model.jnt_limited[joint] else (-math.inf, math.inf)
+        if model.actuator_ctrllimited[ctrl]:
+            least, most = sorted(model.actuator_ctrlrange[ctrl] / gear)
+            low, high = max(low, least), min(high, most)
+        limits = [math.inf]
+        if model.actuator_forcelimited[actuator]:
+            limits.append(abs(model.actuator_forcerange[actuator] * gear).min())
+        if model.jnt_actfrclimited[joint]:
+            limits.append(abs(model.jnt_actfrcrange[joint]).min())
+        servos[joint] = _Servo(ctrl, gear, low, high, min(limits))
+    return servos
