@@ -59,7 +59,7 @@ def alone(work: Callable[[Workspace], Any], workspace: Workspace) -> tuple[float
 def fetch_and_hash(workspace: Workspace) -> None:
     """The baseline: a stock client, all cores, no order asked for, and the bodies as bytes."""
     with duckdb.connect(workspace.archive, read_only=True) as connection:
-        connection.execute("SELECT encode(body) FROM receipts")
+        connection.execute("SET enable_progress_bar = false; SELECT encode(body) FROM receipts")
         while rows := connection.fetchmany(8192):
             for (body,) in rows:
                 sha256(b"\x00" + body).digest()

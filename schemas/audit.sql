@@ -72,7 +72,7 @@ COMMENT ON COLUMN receipts.shadow IS 'The @shadow rules that applied, and change
 COMMENT ON COLUMN receipts.error_code IS 'The code of the error that the client was given.';
 COMMENT ON COLUMN receipts.charges IS 'What this receipt adds to the usage of each grant. Negative returns a reservation; null is zero.';
 COMMENT ON COLUMN receipts.event IS 'What happened, on system and approval receipts: started, restored, approved, lapsed and so on.';
-COMMENT ON COLUMN receipts.actor IS 'Who acted: owner, person:NAME, or client for its own cancel.';
+COMMENT ON COLUMN receipts.actor IS 'Who acted: owner, person:NAME, client for its own cancel, or host.';
 COMMENT ON COLUMN receipts.reason IS 'The reason that the actor gave.';
 COMMENT ON COLUMN receipts.extended IS 'Whether an approval holds for this tool for the rest of the grant.';
 COMMENT ON COLUMN receipts.records IS 'The records that the result names.';

@@ -14,7 +14,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import appending, database
-from broker.audit.checkpoints import SigningKey, read_signing_key, read_verifier_key
+from broker.audit.checkpoints import SigningKey, VerifierKey, read_signing_key, read_verifier_key
 from broker.audit.database import ArchiveBusy
 from broker.domain.errors import SetupError, quoted
 from broker.state.outbox import read_outbox
@@ -26,31 +26,35 @@ MEMORY_MB = 96
 
 
 def create(workspace: Workspace) -> None:
-    """Makes the keys and an empty archive, or whichever of them a crash left unmade."""
-    if workspace.archive.exists():
-        with database.open_archive(workspace.archive, threads=1) as connection:
-            if size := database.archived_size(connection):
-                raise SetupError(
-                    "state_missing",
-                    f"{quoted(workspace.archive, 400)} holds {size:,} receipts, but state.sqlite is missing",
-                    "put state.sqlite back; else keep the folder as evidence, and go on from a backup with "
-                    "`broker restore` or in a new workspace with --root",
-                )
-            database.signed_head(connection, workspace.archive, workspace_key(workspace).verifier)
-        return
-    if not workspace.signing_key.exists():
-        write_private(workspace.signing_key, SigningKey.generate().serialize().encode(), replace=False)
-    verifier = read_signing_key(workspace.signing_key).verifier
+    """Makes the keys and an empty archive, or whichever of them a crash left unmade.
+
+    audit.vkey comes last. Once it is there, a missing archive or key was lost, and is not made again.
+    """
+    if not workspace.verifier_key.exists() and not workspace.archive.exists():
+        if not workspace.signing_key.exists():
+            write_private(workspace.signing_key, SigningKey.generate().serialize().encode(), replace=False)
+        _create_archive(workspace, read_signing_key(workspace.signing_key).verifier)
+    with database.open_archive(workspace.archive, threads=1) as connection:
+        if size := database.archived_size(connection):
+            raise SetupError(
+                "state_missing",
+                f"{quoted(workspace.archive, 400)} holds {size:,} receipts, but state.sqlite is missing",
+                "put state.sqlite back; else keep the folder as evidence, and go on from a backup with "
+                "`broker restore` or in a new workspace with --root",
+            )
+        verifier = read_signing_key(workspace.signing_key).verifier
+        database.signed_head(connection, workspace.archive, verifier)
     write_private(workspace.verifier_key, f"{verifier}\n".encode())
+
+
+def _create_archive(workspace: Workspace, key: VerifierKey) -> None:
     scratch = workspace.root / ".new-archive"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(mode=0o700)
     draft = scratch / workspace.archive.name
     try:
         with database.new_archive(draft) as connection:
-            connection.execute(
-                "INSERT INTO archive_info VALUES (?, ?)", (database.FORMAT_VERSION, str(verifier))
-            )
+            connection.execute("INSERT INTO archive_info VALUES (?, ?)", (database.FORMAT_VERSION, str(key)))
     except duckdb.Error as error:
         raise database.explain(workspace.archive, error) from error
     draft.rename(workspace.archive)

@@ -112,7 +112,7 @@ def read_verifier_key(path: Path) -> VerifierKey:
         return VerifierKey.parse(read_text(path, MAX_KEY_BYTES))
     except (OSError, ValueError) as error:
         hint = "it is the one line of the workspace's audit.vkey; take it from a backup or a snapshot"
-        raise _unusable("verifier key", path, error, hint) from error
+        raise _unusable("bad_audit_key", "verifier key", path, error, hint) from error
 
 
 def read_signing_key(path: Path) -> SigningKey:
@@ -120,7 +120,7 @@ def read_signing_key(path: Path) -> SigningKey:
         return SigningKey.parse(read_text(path, MAX_KEY_BYTES))
     except (OSError, ValueError) as error:
         hint = "put it back from a backup; no other key can continue this record"
-        raise _unusable("signing key", path, error, hint) from error
+        raise _unusable("bad_audit_key", "signing key", path, error, hint) from error
 
 
 def read_checkpoints(path: Path, key: VerifierKey) -> list[Checkpoint]:
@@ -132,7 +132,7 @@ def read_checkpoints(path: Path, key: VerifierKey) -> list[Checkpoint]:
     except BadCheckpoint as error:
         raise SetupError("bad_checkpoint", f"the checkpoint in {quoted(path, 400)} {error}", hint) from error
     except (OSError, ValueError) as error:
-        raise _unusable("checkpoint", path, error, hint) from error
+        raise _unusable("bad_checkpoint", "checkpoint", path, error, hint) from error
 
 
 def read_text(path: Path, limit_bytes: int) -> str:
@@ -144,9 +144,9 @@ def read_text(path: Path, limit_bytes: int) -> str:
     return text
 
 
-def _unusable(what: str, path: Path, error: Exception, hint: str) -> SetupError:
+def _unusable(code: str, what: str, path: Path, error: Exception, hint: str) -> SetupError:
     why = error.strerror if isinstance(error, OSError) else error
-    return SetupError("bad_audit_file", f"cannot use the {what} {quoted(path, 400)}: {why}", hint)
+    return SetupError(code, f"cannot use the {what} {quoted(path, 400)}: {why}", hint)
 
 
 def _split_key(text: str) -> tuple[str, bytes, bytes]:

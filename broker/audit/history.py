@@ -61,7 +61,8 @@ class History:
         if strays:
             self._findings.add(Step.SEQUENCE, f"{strays} receipts have a seq that is null or negative")
         for start, stop in seq_ranges(connection):
-            self._add_batch(connection.execute(_BATCH, (start, stop)).fetchall(), start)
+            if rows := connection.execute(_BATCH, (start, stop)).fetchall():
+                self._add_batch(rows, start)
             progress("Hashing receipts", stop, size)
         self._add_leaves(self._next_seq, [])
         self._check_end(size)

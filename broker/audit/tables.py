@@ -1,6 +1,8 @@
 """Steps 1 and 6 to 8 of verification: all else in the file follows from the bodies."""
 
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cache
 from hashlib import sha256
 from itertools import groupby
@@ -81,17 +83,28 @@ def _disagreements(table: str, keys: str, parse: str, derived: Mapping[str, str]
     """
 
 
-def check_columns(connection: Connection, findings: Findings, progress: OnProgress) -> None:
-    """6. Each column of `receipts` is what its body gives."""
+@contextmanager
+def checking_columns(connection: Connection, findings: Findings, progress: OnProgress) -> Iterator[None]:
+    """6. Each column of `receipts` is what its body gives. DuckDB does this while the caller's block runs.
+
+    A cursor sees the archive alone, which is enough: the outbox's columns were derived as it was read.
+    """
     query = _disagreements(
         "receipts", "seq", columns.PARSE_RECEIPT, columns.RECEIPT_COLUMNS, "seq BETWEEN ? AND ?"
     )
     ends = f"SELECT min(seq), max(seq) FROM receipts WHERE seq >= 0 GROUP BY seq // {_RECEIPTS_AT_ONCE}"
-    parts = sorted(connection.execute(ends).fetchall())
-    for first, last in parts:
-        for ((seq, names),) in connection.execute(query, (first, last)).fetchall():
-            findings.add(Step.COLUMNS, f"receipt {seq} disagrees with its body in {names}", seq)
-        progress("Checking columns", last + 1, parts[-1][1] + 1)
+    with connection.cursor() as cursor:
+        parts = sorted(cursor.execute(f"USE audit; {ends}").fetchall())
+        thread = ThreadPoolExecutor(1)
+        try:
+            results = thread.map(lambda part: cursor.execute(query, part).fetchall(), parts)
+            yield
+            for (_, last), rows in zip(parts, results, strict=True):
+                for ((seq, names),) in rows:
+                    findings.add(Step.COLUMNS, f"receipt {seq} disagrees with its body in {names}", seq)
+                progress("Checking columns", last + 1, parts[-1][1] + 1)
+        finally:
+            thread.shutdown(cancel_futures=True)
 
 
 def check_policy_sets(connection: Connection, findings: Findings) -> int:

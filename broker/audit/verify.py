@@ -91,13 +91,15 @@ def _run_steps(
         findings.add(Step.LAYOUT, message)
         findings.raise_if_any()
 
-    # 2 to 5. The bodies are complete and in order, and give every root that was signed or kept.
     kept = [checkpoint for path in against for checkpoint in read_checkpoints(path, key)]
     history = History(record, key, kept, findings)
-    history.check(progress)
 
-    # 6 to 8. The columns, the policy sets and the runs follow from the bodies.
-    tables.check_columns(connection, findings, progress)
+    # 2 to 5. The bodies are complete and in order, and give every root that was signed or kept.
+    # 6, meanwhile. The columns follow from the bodies.
+    with tables.checking_columns(connection, findings, progress):
+        history.check(progress)
+
+    # 7 and 8. The policy sets and the runs are those that the bodies name.
     policy_sets = tables.check_policy_sets(connection, findings)
     runs = tables.check_runs(connection, findings, progress)
     findings.raise_if_any()

@@ -40,15 +40,20 @@ def test_creation_is_private_and_finishes_what_a_crash_left(tmp_path):
     (tmp_path / ".new-archive").mkdir()
     (tmp_path / ".new-archive" / "audit.duckdb").write_bytes(b"half")
     archive.create(workspace)
+    workspace.verifier_key.unlink()
+    archive.create(workspace)
     archive.create(workspace)
     assert workspace.verifier_key.read_text() == key
     modes = {path.name: path.stat().st_mode & 0o777 for path in tmp_path.iterdir()}
     assert modes == {"audit.duckdb": 0o600, "audit.key": 0o600, "audit.vkey": 0o600}
 
 
-def test_creation_refuses_an_archive_whose_state_is_missing(copy):
+def test_creation_refuses_a_workspace_that_has_lost_its_state(copy):
     copy.state.unlink()
     with pytest.raises(SetupError, match=r"holds 26 receipts, but state\.sqlite is missing"):
+        archive.create(copy)
+    copy.archive.unlink()
+    with pytest.raises(SetupError, match=r"audit\.duckdb` is missing"):
         archive.create(copy)
 
 
@@ -245,8 +250,8 @@ FAULTS = {
         ),
         "history_diverged",
     ),
-    "signing key missing": (lambda w: w.signing_key.unlink(), "bad_audit_file"),
-    "verifier key damaged": (lambda w: w.verifier_key.write_text("x"), "bad_audit_file"),
+    "signing key missing": (lambda w: w.signing_key.unlink(), "bad_audit_key"),
+    "verifier key damaged": (lambda w: w.verifier_key.write_text("x"), "bad_audit_key"),
 }
 
 

@@ -30,7 +30,9 @@ def reword(*seqs):
 def test_an_untouched_record_verifies_whatever_the_order_of_its_rows(copy, story, monkeypatch):
     monkeypatch.setattr(reading, "BATCH_BYTES", 5000)
     monkeypatch.setattr(tables, "_RUNS_AT_ONCE", 3)
-    shuffle = "CREATE TEMP TABLE t AS FROM {0}; DELETE FROM {0}; INSERT INTO {0} FROM t ORDER BY hash(t); DROP TABLE t;"
+    shuffle = """
+        CREATE OR REPLACE TEMP TABLE t AS FROM {0}; DELETE FROM {0}; INSERT INTO {0} FROM t ORDER BY hash(t);
+    """
     alter(copy.archive, "".join(map(shuffle.format, ("receipts", "checkpoints", "simulation_runs"))))
     report = verify(copy, deep=True)
     assert (report.size, report.signed_size, report.root) == (26, 26, story.tree.root())
@@ -114,8 +116,7 @@ TAMPERING = {
         [(Step.SIMULATION_RUNS, 12, 12), (Step.SIMULATION_RUNS, 23, 23)],
     ),
     "run changed with its body": (
-        """UPDATE simulation_runs SET success = true, body = replace(body, '"success":false', '"success":true')"""
-        "WHERE seq = 12",
+        "UPDATE simulation_runs SET success = true, body = replace(body, 'false', 'true') WHERE seq = 12",
         [(Step.SIMULATION_RUNS, 12, 12)],
     ),
     "runs given to another client": (

@@ -1,0 +1,152 @@
+import csv
+import io
+import json
+from hashlib import sha256
+
+import pytest
+from click.testing import CliRunner
+
+from broker.cli.main import main
+from tests.audit.ledger import Ledger, alter
+
+NAMES = ["=1+1", "+1", "-1", "@SUM(A1)", " \t=1", "\uff1d1", 'a,"b"\nc', "\x1b[2J\x9b\0\u202e", "[red]é😀[/]"]
+
+
+@pytest.fixture(scope="module")
+def ledger(tmp_path_factory):
+    """Its last two receipts wait in the outbox."""
+    ledger = Ledger(tmp_path_factory.mktemp("workspace"))
+    clients = [ledger.enroll(name) for name in NAMES]
+    grant = ledger.delegate(clients[0])
+    ledger.archive()
+    ledger.operation_id = ledger.read(grant)
+    ledger.commit()
+    ledger.close()
+    return ledger
+
+
+@pytest.fixture
+def audit(ledger, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, root=ledger.workspace.root, exit_code=0, **options):
+        command = ["audit", *map(str, arguments), "--root", str(root)]
+        result = CliRunner().invoke(main, command, catch_exceptions=False, **options)
+        assert result.exit_code == exit_code, result.output
+        return result
+
+    return run
+
+
+def test_agents_text_is_exact_in_json_and_harmless_in_a_spreadsheet_or_terminal(audit):
+    query = 'SELECT name AS "=name", -1 AS n FROM clients ORDER BY enrolled_at'
+    printed = {style: audit("sql", query, "--format", style).stdout for style in ("json", "csv", "table")}
+    assert json.loads(printed["json"]) == [{"=name": name, "n": -1} for name in NAMES]
+    expected = [*(f"'{name}" for name in NAMES[:6]), NAMES[6], r"\x1b[2J\x9b\x00\u202e", NAMES[8]]
+    assert list(csv.reader(io.StringIO(printed["csv"]))) == [["'=name", "n"], *([n, "-1"] for n in expected)]
+    assert NAMES[8] in printed["table"]
+    assert not set("".join(printed.values())) & set(NAMES[7].replace("[2J", ""))
+
+
+def test_json_has_a_value_for_every_type_and_a_name_for_every_column(audit):
+    query = """
+        SELECT 9007199254740993 AS a, 1.50 AS a, 'nan'::DOUBLE AS nan, [{'x': NULL}] AS list,
+            TIMESTAMPTZ '2026-03-01 10:00:00+01' AS at, MAP {2: 1} AS map, count(*) AS receipts
+        FROM receipts;
+    """
+    printed = audit(
+        "sql", "-", "--format", "json", input=query.replace("\n", "\r\n").encode("utf-8-sig")
+    ).stdout
+    assert json.loads(printed) == [
+        {
+            "a": 9007199254740993,
+            "a_1": 1.5,
+            "nan": None,
+            "list": [{"x": None}],
+            "at": "2026-03-01T09:00:00Z",
+            "map": {"2": 1},
+            "receipts": 13,
+        }
+    ]
+    assert json.loads(audit("sql", "FROM approvals", "--format", "json").stdout) == []
+
+
+def test_a_table_is_cut_and_the_other_formats_are_whole(audit):
+    assert "first 1,000 rows" in audit("sql", "FROM range(5000)").stderr
+    assert len(json.loads(audit("sql", "FROM range(5000)", "--format", "json").stdout)) == 5000
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["sql", "DELETE FROM receipts"], "read-only"),
+        (["sql", "COPY receipts TO 'out.csv'"], "read-only"),
+        (["sql", "FROM read_text('notes.txt')"], "cannot touch any other file"),
+        (["sql", "SELECT 1; SELECT 2"], "one SQL statement"),
+        (["sql", "FROM reciepts"], "receipts"),
+        (["sql", "SELEC 1"], "syntax error"),
+        (["sql", "FROM receipts", "--file", "absent.duckdb"], "there is no file `absent.duckdb`"),
+        (["verify", "--file", "notes.txt"], "not a valid DuckDB database"),
+        (["verify", "--file", "."], "not a Parquet snapshot"),
+        (["verify", "--key", "notes.txt"], "cannot use the verifier key"),
+        (["verify", "--against", "notes.txt"], "is not a signed note"),
+        (["prove", "13"], "there is no receipt 13"),
+        (["prove", "--operation", "nothing"], "has no operation"),
+        (["verify-proof", "notes.txt"], "is not a proof"),
+        (["export", "notes.txt"], "already exists"),
+        (["export", "absent/snapshot.duckdb"], "there is no folder"),
+    ],
+)
+def test_bad_input_names_its_cause_and_leaves_nothing(audit, tmp_path, arguments, message):
+    (tmp_path / "notes.txt").write_text("private notes")
+    result = audit(*arguments, exit_code=1)
+    assert (message in result.stderr, result.stdout) == (True, "")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes.txt", "private notes")]
+
+
+def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, ledger, tmp_path):
+    key, nowhere = ledger.workspace.verifier_key, tmp_path / "nowhere"
+    assert "no workspace" in audit("verify", root=nowhere, exit_code=1).stderr
+    assert sha256(key.read_bytes()).hexdigest() in audit("export", "snapshot.duckdb").stdout
+    unkeyed = audit("verify", "--file", "snapshot.duckdb", root=nowhere)
+    assert "verified 13 receipts" in unkeyed.stdout
+    assert "compare its fingerprint" in unkeyed.stderr
+    assert audit("checkpoint", "--file", "snapshot.duckdb", root=nowhere).stdout == audit("checkpoint").stdout
+
+    alter("snapshot.duckdb", "UPDATE receipts SET tool = 'other' WHERE seq = 11")
+    options = ("--file", "snapshot.duckdb", "--key", key.read_text())
+    assert json.loads(audit("verify", *options, "--json", root=nowhere, exit_code=1).stdout) == {
+        "verified": False,
+        "findings": [
+            {
+                "step": 6,
+                "message": "receipt 11 disagrees with its body in tool",
+                "first_seq": 11,
+                "last_seq": 11,
+            }
+        ],
+    }
+    assert not nowhere.exists()
+
+
+def test_a_proof_holds_offline_and_no_part_of_it_can_be_changed(audit, ledger, tmp_path):
+    proof = json.loads(audit("prove", "--operation", ledger.operation_id.upper()).stdout)
+    assert (proof["seq"], proof["body"]) == (12, ledger.bodies[12])
+
+    def check(change, exit_code):
+        text = json.dumps(proof | change, indent=2)
+        (tmp_path / "proof.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
+        key = ledger.workspace.verifier_key
+        return audit("verify-proof", "proof.json", "--key", key, root="nowhere", exit_code=exit_code)
+
+    assert "verified: receipt 12" in check({}, 0).stdout
+    for change in (
+        {"body": ledger.bodies[11]},
+        {"seq": 11},
+        {"seq": -1},
+        {"path": proof["path"][::-1]},
+        {"path": ["?"]},
+        {"checkpoint": proof["checkpoint"].replace("\n13\n", "\n14\n")},
+        {"version": 2},
+    ):
+        assert "does not hold" in check(change, 1).stderr
