@@ -31,6 +31,8 @@ class Conditions:
         mass, friction, damping, payload, delay = luck[:5]
         goal, placing, start, offset = np.split(luck[5:], [3, 5, 5 + joints])
 
+        start, offset = start * scene.per_radian, offset * scene.per_radian
+
         self.tolerance_m = setting("tolerance_m", experiment.tolerance_m)
         self.gain = setting("gain", experiment.controller.gain)
         self.ik_damping = setting("damping", experiment.controller.damping)

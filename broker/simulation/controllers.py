@@ -68,7 +68,7 @@ class _InverseKinematics:
         tip, jacobian = scene.chain.locate(encoders)
         error = self._aim(time_s, tip, cube) - tip
         step = conditions.gain * damped_least_squares(jacobian, error, conditions.ik_damping)
-        step *= self._longest_step / np.maximum(abs(step).max(axis=0), self._longest_step)
+        step *= self._longest_step / np.maximum(abs(step / scene.per_radian).max(axis=0), self._longest_step)
         self._command = np.clip(self._command + step, scene.low[:, None], scene.high[:, None])
         return self._command
 

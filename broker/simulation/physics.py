@@ -158,7 +158,7 @@ class _World:
         hold = min(last, math.ceil(round(HOLD_S / scene.period_s, 6)))
         # The first sample from which the run never leaves the tolerance again.
         settled = (~(error <= drawn.tolerance_m) * np.arange(1, last + 2)[:, None]).max(axis=0)
-        stable = np.greater(self._sound_samples, last)
+        stable = [samples > last for samples in self._sound_samples.tolist()]
         failures: list[Failure | None] = [
             "unstable" if not sound else "contact" if touched else None if held else "missed"
             for sound, touched, held in zip(

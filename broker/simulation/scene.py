@@ -13,6 +13,8 @@ from broker.simulation.kinematics import Array, Chain, Link
 from broker.simulation.robot import Robot
 
 CONTROL_PERIOD_S = 0.02
+SLIDE_M_PER_RAD = 0.1
+"""What a setting in radians means for a slide."""
 
 _BODY, _SUBTREE, _GEOM = mujoco.mjtObj.mjOBJ_BODY, mujoco.mjtObj.mjOBJ_XBODY, mujoco.mjtObj.mjOBJ_GEOM
 _HINGE, _SLIDE = int(mujoco.mjtJoint.mjJNT_HINGE), int(mujoco.mjtJoint.mjJNT_SLIDE)
@@ -103,6 +105,7 @@ class Scene:
             raise invalid_model(f"none of the joints moves the site `{robot.tip_site}`")
         self._root = model.jnt_bodyid[self._path[0]]
         self.qpos_at, self.dof_at = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+        self.per_radian: Array = np.where(model.jnt_type[joints] == _SLIDE, SLIDE_M_PER_RAD, 1.0)[:, None]
         self._find_servos(joints)
         self._find_start()
         self.object_at: int | None = None
@@ -173,7 +176,10 @@ class Scene:
 
     def _add_parts(self, spec: Any, obstacles: Sequence[Obstacle]) -> None:
         carrier = spec.site(self.robot.tip_site).parent
-        carrier.add_body(name=_PAYLOAD, pos=self.model.site_pos[self._site])
+        # Without an explicit centre of mass, MuJoCo would put an empty body's at twice its offset.
+        carrier.add_body(
+            name=_PAYLOAD, pos=self.model.site_pos[self._site], ipos=(0, 0, 0), explicitinertial=True
+        )
         holder = spec.worldbody.add_body(name=_OBSTACLES)
         for box in obstacles:
             holder.add_geom(
