@@ -1,6 +1,7 @@
 """`broker simulation`: replay, plot and export from the record. None of it needs the host."""
 
 import hashlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,14 +14,13 @@ import msgspec
 
 from broker.audit.reading import find_evidence, open_record, run_bodies
 from broker.cli.common import Command, json_option, note, print_json, printable, root_option
-from broker.config import load_config
 from broker.domain.errors import SetupError, quoted
 from broker.simulation import plots, tables
 from broker.simulation import replay as replaying
 from broker.simulation.experiment import Job, SimulationError
 from broker.simulation.physics import Outcome
 from broker.simulation.results import Evidence
-from broker.simulation.tasks import Task, builtin_tasks, own_task
+from broker.simulation.tasks import Task, builtin_tasks
 from broker.workspace import Workspace
 
 
@@ -43,13 +43,12 @@ class _Recorded:
         name = self.job.experiment.task
         if task := builtin_tasks().get(name):
             return task
-        if not (own := load_config(self.workspace).tasks.get(name)):
-            message = f"the workspace has no task {quoted(name)}"
-            raise SetupError("unknown_task", message, "put it back in broker.toml to replay its runs")
-        # The job's model digest is the pin that matters here.
-        return own_task(
-            name, self.workspace.root / own.mjcf.expanduser(), own.tip_site, own.joints, own.start
-        )
+        from broker.host.catalog import load_tasks
+
+        if task := load_tasks(self.workspace).get(name):
+            return task
+        message = f"the workspace has no task {quoted(name)}"
+        raise SetupError("unknown_task", message, "put it back in broker.toml to replay its runs")
 
     def rerun(self, indexes: Sequence[int]) -> Outcome:
         """Runs for a plot or an export, with a warning if they are not the recorded ones."""
@@ -160,7 +159,7 @@ def replay(run: int | None, as_json: bool, **source: Any) -> None:
 
 
 def _replay_all(recorded: _Recorded) -> str:
-    errors = click.get_text_stream("stderr")
+    errors = sys.stderr
     with (
         TemporaryDirectory(prefix="broker-replay-") as folder,
         click.progressbar(length=recorded.evidence.runs, file=errors, hidden=not errors.isatty()) as bar,

@@ -204,7 +204,7 @@ class _World:
 
 def _per_run(values: Array) -> list[Any]:
     """A number or a list for each run, and None where it is not finite."""
-    finite = np.isfinite(np.atleast_2d(values)).all(axis=0).tolist()
+    finite = np.logical_and.reduce(np.isfinite(np.atleast_2d(values))).tolist()
     return [value if known else None for value, known in zip(rounded(values).T.tolist(), finite, strict=True)]
 
 
