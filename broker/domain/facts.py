@@ -24,6 +24,7 @@ class GrantFacts(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaul
     revoked: bool = False
     transmission: bool = False
     require_user: bool = False
+    delegates: tuple[str, ...] = ()
     limits: Limits
 
 

@@ -130,6 +130,24 @@ class InboxPage(Struct, frozen=True):
     position: int
 
 
+class ReceiptLine(Struct, frozen=True):
+    seq: int
+    recorded_at: str
+    kind: str
+    client_id: str | None
+    operation_id: str | None
+    tool: str | None
+    decision: str | None
+    rules: tuple[str, ...]
+    status: Status | None
+
+
+class ReceiptPage(Struct, frozen=True):
+    receipts: list[ReceiptLine]
+    client_names: dict[str, str]
+    position: int
+
+
 class Info(Struct, frozen=True, kw_only=True):
     version: str
     schema_version: int = 1

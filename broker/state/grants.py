@@ -79,6 +79,7 @@ class Grants:
                 revoked=grant.revoked,
                 transmission=grant.transmission,
                 require_user=grant.require_user,
+                delegates=grant.delegates,
                 limits=grant.limits,
             )
         return facts

@@ -16,7 +16,6 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
     """What is needed to decide or run a call later. Dropped when it finishes."""
 
     arguments: dict[str, Any]
-    expected_revision: str | None = None
     definition: str
     call_digest: str
     present: bool

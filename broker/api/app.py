@@ -1,0 +1,91 @@
+"""The Litestar application of the API."""
+
+import logging
+import sqlite3
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from litestar import Litestar, Request, Response, asgi, get
+from litestar.exceptions import HTTPException
+from litestar.handlers import ASGIRouteHandler
+from litestar.types import Receive, Scope, Send
+
+from broker.api import openapi
+from broker.api.routes import ROUTES, Route
+from broker.api.wire import bearer_token, error_reply, read_body, send_json
+from broker.domain.decoding import convert, parse_json
+from broker.domain.errors import Refusal, nearest, quoted
+from broker.domain.operations import ErrorReply, Operation
+from broker.domain.requests import Info
+from broker.host.host import Host
+from broker.state.database import unavailable
+
+log = logging.getLogger(__name__)
+
+_FEATURES = ["approvals", "artifacts", "conversation", "mcp-stdio", "simulation", "sub-grants", "upstreams"]
+
+
+def _handler(host: Host, route: Route) -> ASGIRouteHandler:
+    gate, bounds = host.gate, host.core.bounds
+
+    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            refusal = Refusal("method_not_allowed", f"{route.path} takes only POST")
+            return await send_json(send, 405, error_reply(refusal), (b"allow", b"POST"))
+        try:
+            token = bearer_token(scope)
+            principal = gate.authenticate(token, route.role)
+            with gate.throttle.request(principal.subject):
+                body = await read_body(receive, bounds.request_bytes)
+                request = convert(parse_json(body, bounds.nesting_depth), route.request)
+                reply = await route.answer(host, principal, request)
+            status = reply.http_status if isinstance(reply, Operation) else 200
+        except Exception as error:
+            refusal = _as_refusal(error)
+            status, reply = refusal.http_status, error_reply(refusal)
+        return await send_json(send, status, reply)
+
+    return asgi(route.path, copy_scope=False)(handle)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, sqlite3.Error):
+        return unavailable(error)
+    log.error("a request failed", exc_info=error)
+    return Refusal(
+        "unavailable", "the host failed unexpectedly", "the same request UUID is safe to send again"
+    )
+
+
+def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
+    path = request.scope["path"]
+    if error.status_code == 405:
+        refusal = Refusal("method_not_allowed", f"{path} takes only GET")
+        return Response(error_reply(refusal), status_code=405, headers={"allow": "GET"})
+    hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
+    return Response(
+        error_reply(Refusal("not_found", f"there is no route {quoted(path)}", hint)), status_code=404
+    )
+
+
+def make_app(host: Host, mcp_routes: Sequence[ASGIRouteHandler] = ()) -> Litestar:
+    release, description = version("broker"), openapi.document()
+    features = [*_FEATURES, "http-mcp"] if mcp_routes else _FEATURES
+
+    @get("/v1/info")
+    async def info() -> Info:
+        return Info(version=release, ready=host.core.database.fault is None, features=features)
+
+    @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"])
+    async def openapi_document() -> dict[str, Any]:
+        return description
+
+    return Litestar(
+        [info, openapi_document, *(_handler(host, route) for route in ROUTES), *mcp_routes],
+        exception_handlers={404: _no_route, 405: _no_route},
+        openapi_config=None,
+        logging_config=None,
+    )

@@ -1,0 +1,120 @@
+"""The routes: which credential each takes, what it reads, and which part of the gate answers."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from broker.domain import requests as bodies
+from broker.domain.operations import Operation
+from broker.host.host import Host
+from broker.state.parties import Principal, Role
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    role: Role
+    request: type[bodies.Request]
+    reply: type
+    summary: str
+    answer: Callable[[Host, Principal, Any], Awaitable[object]]
+
+
+ROUTES = [
+    Route(
+        "/v1/discover",
+        "client",
+        bodies.DiscoverRequest,
+        bodies.ToolPage,
+        "List the tools that a grant permits",
+        lambda host, who, request: host.gate.discover(who.subject, request),
+    ),
+    Route(
+        "/v1/presence",
+        "client",
+        bodies.PresenceRequest,
+        bodies.Presence,
+        "Send a heartbeat, or end a connection's presence",
+        lambda host, who, request: host.gate.presence(who.subject, request),
+    ),
+    Route(
+        "/v1/execute",
+        "client",
+        bodies.ExecuteRequest,
+        Operation,
+        "Call a tool; the same request UUID returns the same operation",
+        lambda host, who, request: host.gate.execute(who.subject, request),
+    ),
+    Route(
+        "/v1/inspect",
+        "client",
+        bodies.InspectRequest,
+        Operation,
+        "Read an operation, or wait until it ends or is approved",
+        lambda host, who, request: host.gate.inspect(who.subject, request),
+    ),
+    Route(
+        "/v1/cancel",
+        "client",
+        bodies.CancelRequest,
+        Operation,
+        "Stop an operation",
+        lambda host, who, request: host.gate.cancel(who.subject, request),
+    ),
+    Route(
+        "/v1/readiness",
+        "client",
+        bodies.ReadinessRequest,
+        bodies.Readiness,
+        "Show this client's grants and what is left of them",
+        lambda host, who, request: host.gate.readiness(who.subject, request),
+    ),
+    Route(
+        "/v1/ledger",
+        "client",
+        bodies.LedgerRequest,
+        bodies.Ledger,
+        "List this client's latest operations",
+        lambda host, who, request: host.gate.ledger(who.subject, request),
+    ),
+    Route(
+        "/v1/owner",
+        "owner",
+        bodies.OwnerRequest,
+        Operation,
+        "Perform an owner's action",
+        lambda host, who, request: host.actions.perform(who, request),
+    ),
+    Route(
+        "/v1/owner/inbox",
+        "owner",
+        bodies.WatchRequest,
+        bodies.InboxPage,
+        "List or watch all that waits for people",
+        lambda host, who, request: host.watching.inbox(who, request),
+    ),
+    Route(
+        "/v1/owner/receipts",
+        "owner",
+        bodies.WatchRequest,
+        bodies.ReceiptPage,
+        "Watch the latest receipts",
+        lambda host, who, request: host.watching.receipts(request),
+    ),
+    Route(
+        "/v1/person",
+        "person",
+        bodies.OwnerRequest,
+        Operation,
+        "Perform a person's action",
+        lambda host, who, request: host.actions.perform(who, request),
+    ),
+    Route(
+        "/v1/person/inbox",
+        "person",
+        bodies.WatchRequest,
+        bodies.InboxPage,
+        "List or watch what waits for this person",
+        lambda host, who, request: host.watching.inbox(who, request),
+    ),
+]

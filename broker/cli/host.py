@@ -1,0 +1,78 @@
+"""Running the host, and looking after its workspace."""
+
+import asyncio
+import os
+from pathlib import Path
+
+import click
+
+from broker.cli.common import note, root_option
+from broker.workspace import Workspace
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+@click.command()
+@click.option("--port", type=click.IntRange(0, 65535), help="0, the default, picks a free port.")
+@click.option("--http-mcp", is_flag=True, help="Also serve MCP at /mcp.")
+@root_option
+def serve(workspace: Workspace, port: int | None, http_mcp: bool) -> None:
+    """Run the host in the foreground, making the workspace on first use. Ctrl-C stops it."""
+    from broker.server.serve import serve
+
+    serve(workspace, port, http_mcp, lambda url: note(f"serving {workspace.root} at {url}"))
+
+
+@click.group()
+def certificate() -> None:
+    """Show or renew the host's TLS certificate."""
+
+
+@certificate.command()
+@root_option
+def show(workspace: Workspace) -> None:
+    """Check the certificate, and print its fingerprint and expiry."""
+    from broker.host import identity
+    from broker.state.offline import read_state
+
+    with read_state(workspace) as store:
+        found = identity.check(workspace, store.settings.get(identity.PIN))
+    click.echo(f"file     {workspace.certificate}\nsha256   {identity.fingerprint(found)}")
+    click.echo(f"expires  {found.not_valid_after_utc:%Y-%m-%d}")
+
+
+@certificate.command()
+@root_option
+@click.pass_context
+def renew(context: click.Context, workspace: Workspace) -> None:
+    """Make a new certificate and key. The host must be stopped; grants and tokens stay as they are."""
+    from broker.host.opening import renew_certificate
+
+    asyncio.run(renew_certificate(workspace))
+    context.invoke(show, workspace=workspace)
+    note("clients that were given a copy with --ca need the new file")
+
+
+@click.command()
+@click.argument("target", type=_FOLDER)
+@root_option
+def backup(workspace: Workspace, target: Path) -> None:
+    """Copy the workspace into the new folder TARGET, also while the host runs."""
+    from broker.host.backup import back_up
+
+    os.umask(0o077)
+    back_up(workspace, target.absolute())
+    note(f"backed up to {target}, which holds the workspace's private keys")
+
+
+@click.command()
+@click.argument("source", type=_FOLDER)
+@root_option
+def restore(workspace: Workspace, source: Path) -> None:
+    """Make the new workspace --root from the backup SOURCE. Every grant is revoked."""
+    from broker.host.backup import restore
+
+    os.umask(0o077)
+    revoked = asyncio.run(restore(source, workspace))
+    note(f"restored {workspace.root}; grants revoked: {len(revoked)}")
+    note("clients and people removed since the backup are back: check them, then delegate anew")

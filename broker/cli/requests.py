@@ -1,0 +1,169 @@
+"""The commands that send one request and print its reply as JSON."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+from uuid import UUID, uuid4
+
+import click
+
+from broker.cli.common import note, print_json
+from broker.cli.connecting import FILE, endpoint_options, exit_code, located_at
+from broker.client import Client, OperationError
+from broker.connection import Connection, Endpoint
+from broker.domain.decoding import parse_json
+from broker.domain.errors import BrokerError, Refusal, invalid
+from broker.domain.operations import ErrorReply, Operation, Problem
+
+_LARGEST_FILE_BYTES = 64 << 20
+_DEEPEST = 200
+"""The host states its own, lower bounds. These only keep this process from choking."""
+
+_credential = click.option("--credential", type=FILE, required=True, help="The client's credential file.")
+_request = click.option(
+    "--request", "file", type=click.File("rb"), required=True, help="The JSON body; - is standard input."
+)
+_request_id = click.option(
+    "--request-id", type=click.UUID, help="Makes the request safe to send again. Default: a new UUID."
+)
+_grant = click.option("--grant", type=click.UUID, help="Default: the client's one live grant.")
+
+
+@contextmanager
+def _errors_as_json() -> Iterator[None]:
+    """Programs read standard output, so a failure is told there too."""
+    try:
+        yield
+    except OperationError as error:
+        _finish(error.operation)
+    except BrokerError as error:
+        print_json(ErrorReply(Problem(code=error.code, message=error.message, hint=error.hint)))
+        raise
+
+
+def _finish(reply: object) -> None:
+    print_json(reply)
+    raise click.exceptions.Exit(exit_code(reply) if isinstance(reply, Operation) else 0)
+
+
+def _json_object(content: bytes, what: str) -> dict[str, Any]:
+    if len(content) > _LARGEST_FILE_BYTES:
+        raise Refusal("too_large", f"{what} is larger than {_LARGEST_FILE_BYTES} bytes")
+    if not isinstance(value := parse_json(content, _DEEPEST), dict):
+        raise invalid(f"{what} must be a JSON object")
+    return value
+
+
+def _read(file: BinaryIO) -> dict[str, Any]:
+    return _json_object(file.read(_LARGEST_FILE_BYTES + 1), "the request")
+
+
+def _new_request_id() -> UUID:
+    request_id = uuid4()
+    note(f"request id: {request_id}")
+    return request_id
+
+
+def _identified(body: dict[str, Any], request_id: UUID | None) -> dict[str, Any]:
+    in_file = body.get("request_id")
+    if request_id and in_file and str(in_file).lower() != str(request_id):
+        raise invalid("--request-id differs from the `request_id` in the file", "give only one")
+    return {**body, "request_id": request_id or in_file or _new_request_id()}
+
+
+def _send(endpoint: Endpoint, credential: Path, path: str, body: dict[str, Any], reply: type) -> None:
+    with closing(Connection(endpoint, credential)) as connection:
+        _finish(connection.post(path, body, reply))
+
+
+def _plain(name: str, reply: type, summary: str) -> Callable[..., Any]:
+    @click.command(name, help=summary)
+    @_credential
+    @_request
+    @endpoint_options
+    @_errors_as_json()
+    def command(endpoint: Endpoint, credential: Path, file: BinaryIO) -> None:
+        _send(endpoint, credential, f"/v1/{name}", _read(file), reply)
+
+    return command
+
+
+discover = _plain("discover", dict, "List the tools that a grant permits. Body: grant_id, cursor?, domain?")
+presence = _plain("presence", dict, "Send a heartbeat, or end presence. Body: active, connection?")
+inspect = _plain("inspect", Operation, "Read an operation. Body: grant_id, operation_id, wait_seconds?")
+cancel = _plain("cancel", Operation, "Stop an operation. Body: grant_id, operation_id")
+
+
+@click.command()
+@_credential
+@_request
+@_request_id
+@endpoint_options
+@_errors_as_json()
+def execute(endpoint: Endpoint, credential: Path, file: BinaryIO, request_id: UUID | None) -> None:
+    """Send a tool call, without keeping presence. Body: grant_id, tool, arguments, expected_revision?"""
+    _send(endpoint, credential, "/v1/execute", _identified(_read(file), request_id), Operation)
+
+
+@click.command()
+@_request
+@_request_id
+@click.option("--credential", type=FILE, help="Default: the workspace's owner.json.")
+@endpoint_options
+@_errors_as_json()
+def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_id: UUID | None) -> None:
+    """Send an owner's request. Body: action, arguments. The action `discover` lists them all."""
+    body = _identified(_read(file), request_id)
+    arguments = body.get("arguments")
+    if isinstance(arguments, dict) and isinstance(path := arguments.get("credential_file"), str) and path:
+        arguments["credential_file"] = str(Path(path).expanduser().absolute())
+    _send(endpoint, credential or endpoint.workspace.owner_credential, "/v1/owner", body, Operation)
+
+
+@click.command()
+@click.argument("tool")
+@_credential
+@_grant
+@click.option("--arguments", default="{}", help="The tool's arguments, as a JSON object.")
+@click.option("--expected-revision", help="The revision that an update replaces.")
+@click.option("--user-context", envvar="BROKER_USER_CONTEXT", help="A front end's signed JWT.")
+@_request_id
+@click.option("--wait", is_flag=True, help="Wait until the operation has ended.")
+@endpoint_options
+@_errors_as_json()
+def call(
+    endpoint: Endpoint,
+    tool: str,
+    credential: Path,
+    grant: UUID | None,
+    arguments: str,
+    request_id: UUID | None,
+    wait: bool,
+    **options: Any,
+) -> None:
+    """Call TOOL, keeping presence.
+
+    Exits with 0 if it succeeded or was accepted, 1 if it failed, was cancelled or invalid, 3 if it was
+    denied or withheld, and 4 if its outcome is unknown.
+    """
+    parsed = _json_object(arguments.encode(errors="surrogateescape"), "--arguments")
+    with Client(credential, grant, connection_name="default", **located_at(endpoint)) as client:
+        operation = client.call(tool, parsed, request_id=request_id or _new_request_id(), **options)
+        if wait and operation.waiting:
+            note(f"waiting for a person: {operation.waiting.message}")
+        _finish(client.wait(operation) if wait else operation)
+
+
+@click.command()
+@click.argument("artifact")
+@click.option("--output", "-o", type=FILE, required=True, help="Where to save it.")
+@_credential
+@_grant
+@endpoint_options
+@_errors_as_json()
+def fetch(endpoint: Endpoint, artifact: str, output: Path, credential: Path, grant: UUID | None) -> None:
+    """Fetch every page of ARTIFACT, a handle from evidence.read, verify it and save it."""
+    with Client(credential, grant, **located_at(endpoint)) as client:
+        saved = client.fetch(artifact, output)
+    _finish({"file": str(saved), "bytes": saved.stat().st_size})

@@ -1,0 +1,294 @@
+"""The Python client: `Client` for agents, `Owner` and `Person` for people.
+
+A denial or a failure is an `Operation` like any other. A request that made no operation raises `Refusal`,
+and a lost reply raises `OutcomeUnknown`: send it again with the same `request_id`.
+"""
+
+import json
+import threading
+import time
+from base64 import b64decode
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+from uuid import UUID, uuid4
+
+from broker.connection import Connection, Endpoint
+from broker.domain.bounds import HEARTBEAT_S
+from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, SetupError, invalid
+from broker.domain.operations import Operation, Problem
+from broker.domain.requests import (
+    InboxPage,
+    Ledger,
+    Presence,
+    Readiness,
+    ReceiptPage,
+    ToolDescription,
+    ToolPage,
+)
+from broker.workspace import Workspace
+
+__all__ = [
+    "BrokerError",
+    "Client",
+    "Operation",
+    "OperationError",
+    "OutcomeUnknown",
+    "Owner",
+    "Person",
+    "Refusal",
+    "SetupError",
+    "result_of",
+]
+
+_POLL_S = 30
+_RESTART_PATIENCE_S = 15
+
+
+class OperationError(BrokerError):
+    """An operation has no result to give."""
+
+    def __init__(self, operation: Operation) -> None:
+        error = operation.error or Problem(code=operation.status, message=f"it is `{operation.status}`")
+        super().__init__(error.code, error.message, error.hint)
+        self.operation = operation
+
+
+def result_of(operation: Operation) -> Any:
+    """The result of an operation that succeeded. Raises `OperationError` for any other."""
+    if operation.status != "succeeded" or operation.error:
+        raise OperationError(operation)
+    return operation.result
+
+
+def _checked(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The encoder would turn NaN into null, and so into a different request."""
+    try:
+        json.dumps(dict(arguments or {}), allow_nan=False, default=str)
+    except ValueError as error:
+        raise invalid(f"the arguments are not JSON: {error}") from None
+    return dict(arguments or {})
+
+
+class _Party:
+    def __init__(
+        self,
+        credential: str | Path,
+        *,
+        root: str | Path | None = None,
+        url: str | None = None,
+        ca: str | Path | None = None,
+        port: int | None = None,
+    ) -> None:
+        self.connection = Connection(Endpoint(Workspace.locate(root), url, ca, port), credential)
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Client(_Party):
+    """An agent's client. It keeps presence from its first call until it is closed.
+
+    Without `grant_id` it uses the client's one live grant, as found at first use.
+    """
+
+    def __init__(
+        self,
+        credential: str | Path,
+        grant_id: str | UUID | None = None,
+        *,
+        root: str | Path | None = None,
+        url: str | None = None,
+        ca: str | Path | None = None,
+        port: int | None = None,
+        connection_name: str | None = None,
+    ) -> None:
+        """A named connection's presence is left to lapse on closing, since others may share the name."""
+        super().__init__(credential, root=root, url=url, ca=ca, port=port)
+        self._grant_id = None if grant_id is None else str(grant_id)
+        self._name = connection_name or uuid4().hex
+        self._ends_presence = connection_name is None
+        self._closed = threading.Event()
+        self._heart: threading.Thread | None = None
+        self._lock = threading.Lock()
+        self._beat_at = 0.0
+
+    @property
+    def grant_id(self) -> str:
+        if self._grant_id is None:
+            grants = self.connection.post("/v1/readiness", {}, Readiness).grants
+            if len(grants) != 1:
+                hint = "name the one to use" if grants else "ask the owner for one"
+                raise Refusal("unknown_grant", f"this client has {len(grants) or 'no'} live grants", hint)
+            self._grant_id = grants[0].grant_id
+        return self._grant_id
+
+    def discover(self, domain: str | None = None) -> list[ToolDescription]:
+        """Every tool that the grant permits."""
+        tools, body = [], {"grant_id": self.grant_id, "domain": domain}
+        while True:
+            page = self.connection.post("/v1/discover", body, ToolPage)
+            tools += page.tools
+            if page.next_cursor is None:
+                return tools
+            body["cursor"] = page.next_cursor
+
+    def readiness(self) -> Readiness:
+        return self.connection.post("/v1/readiness", {"grant_id": self._grant_id}, Readiness)
+
+    def ledger(self, limit: int = 50, *, waiting: bool = False) -> Ledger:
+        return self.connection.post("/v1/ledger", {"limit": limit, "waiting": waiting}, Ledger)
+
+    def presence(self, active: bool = True) -> Presence:
+        reply = self.connection.post("/v1/presence", {"active": active, "connection": self._name}, Presence)
+        self._beat_at = time.time() if active else 0.0
+        return reply
+
+    def call(
+        self,
+        tool: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        request_id: str | UUID | None = None,
+        expected_revision: str | None = None,
+        user_context: str | None = None,
+        wait: bool = False,
+    ) -> Operation:
+        """Calls a tool. With `wait`, returns only when the operation has ended."""
+        body = {
+            "request_id": request_id or uuid4(),
+            "grant_id": self.grant_id,
+            "tool": tool,
+            "arguments": _checked(arguments),
+            "expected_revision": expected_revision,
+            "user_context": user_context,
+        }
+        self._keep_presence()
+        try:
+            operation = self.connection.post("/v1/execute", body, Operation)
+        except OutcomeUnknown as lost:
+            hint = f"send it again with the request UUID {body['request_id']} to learn what became of it"
+            raise OutcomeUnknown(lost.code, lost.message, hint) from None
+        return self.wait(operation) if wait else operation
+
+    def inspect(self, operation_id: str | UUID, wait_seconds: float = 0) -> Operation:
+        body = {"grant_id": self.grant_id, "operation_id": operation_id, "wait_seconds": wait_seconds}
+        return self.connection.post("/v1/inspect", body, Operation)
+
+    def cancel(self, operation_id: str | UUID) -> Operation:
+        body = {"grant_id": self.grant_id, "operation_id": operation_id}
+        return self.connection.post("/v1/cancel", body, Operation)
+
+    def wait(self, operation: Operation, on_change: Callable[[Operation], None] | None = None) -> Operation:
+        """Waits for the end, also across a short restart of the host. `on_change` hears of progress."""
+        lost_at = None
+        while not operation.finished:
+            if on_change:
+                on_change(operation)
+            poll_s = 0.2 if on_change and not operation.waiting else _POLL_S
+            try:
+                operation, lost_at = self.inspect(operation.operation_id, poll_s), None
+            except (Refusal, OutcomeUnknown) as error:
+                if error.code not in ("unavailable", "lost_reply"):
+                    raise
+                lost_at = lost_at or time.monotonic()
+                if time.monotonic() - lost_at > _RESTART_PATIENCE_S:
+                    hint = f"inspect the operation {operation.operation_id} when the host is back"
+                    raise OutcomeUnknown("lost_reply", error.message, hint) from None
+                time.sleep(0.25)
+        return operation
+
+    def pages(self, artifact: str) -> Iterator[bytes]:
+        """An artifact's pages, each checked against its digest, and at the end the whole."""
+        whole, number, count = sha256(), 0, 1
+        while number < count:
+            page = result_of(self.call("artifacts.read", {"artifact": artifact, "page": number}, wait=True))
+            data, count = b64decode(page["data"]), page["pages"]
+            whole.update(data)
+            number += 1
+            if sha256(data).hexdigest() != page["sha256"] or (
+                number == count and whole.hexdigest() != page["artifact_sha256"]
+            ):
+                raise Failure("digest_mismatch", "the artifact does not match its digest", "tell the owner")
+            yield data
+
+    def fetch(self, artifact: str, target: str | Path) -> Path:
+        """Saves a whole artifact. `target` appears only once every byte is verified."""
+        target = Path(target)
+        with TemporaryDirectory(dir=target.parent, prefix=".fetching-") as scratch:
+            draft = Path(scratch, "artifact")
+            draft.touch(mode=0o600)
+            with draft.open("wb") as file:
+                file.writelines(self.pages(artifact))
+            return draft.replace(target)
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._heart:
+            self._heart.join()
+            with suppress(BrokerError):
+                if self._ends_presence:
+                    self.presence(False)
+        super().close()
+
+    def _keep_presence(self) -> None:
+        with self._lock:
+            # By the wall clock, which also runs while a laptop sleeps and the heartbeat does not.
+            if not 0 <= time.time() - self._beat_at < 2 * HEARTBEAT_S:
+                self.presence()
+            if self._heart is None:
+                self._heart = threading.Thread(target=self._beat, name="broker-presence", daemon=True)
+                self._heart.start()
+
+    def _beat(self) -> None:
+        while not self._closed.wait(HEARTBEAT_S):
+            with suppress(BrokerError):
+                self.presence()
+
+
+class Person(_Party):
+    """Someone who approves and answers, with their own credential."""
+
+    _route = "/v1/person"
+
+    def act(
+        self, action: str, arguments: Mapping[str, Any] | None = None, *, request_id: str | UUID | None = None
+    ) -> Operation:
+        body = {"request_id": request_id or uuid4(), "action": action, "arguments": _checked(arguments)}
+        return self.connection.post(self._route, body, Operation)
+
+    def inbox(self, after: int | None = None, wait_seconds: float = 0) -> InboxPage:
+        """What waits. Given an earlier page's `position`, first waits for a change."""
+        body = {"after": after, "wait_seconds": wait_seconds}
+        return self.connection.post(f"{self._route}/inbox", body, InboxPage)
+
+
+class Owner(Person):
+    """The workspace's owner. The credential defaults to the workspace's own."""
+
+    _route = "/v1/owner"
+
+    def __init__(
+        self,
+        credential: str | Path | None = None,
+        *,
+        root: str | Path | None = None,
+        url: str | None = None,
+        ca: str | Path | None = None,
+        port: int | None = None,
+    ) -> None:
+        credential = credential or Workspace.locate(root).owner_credential
+        super().__init__(credential, root=root, url=url, ca=ca, port=port)
+
+    def receipts(self, after: int | None = None, wait_seconds: float = 0) -> ReceiptPage:
+        body = {"after": after, "wait_seconds": wait_seconds}
+        return self.connection.post("/v1/owner/receipts", body, ReceiptPage)

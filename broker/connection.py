@@ -1,0 +1,140 @@
+"""Finds a host, verifies its certificate, and exchanges JSON with it. Never starts one."""
+
+import ssl
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx2
+import msgspec
+
+from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, quoted
+from broker.domain.operations import ErrorReply
+from broker.workspace import Workspace
+
+T = TypeVar("T")
+
+_TIMEOUT = httpx2.Timeout(90, connect=5)
+"""Longer than the host holds a request."""
+
+
+class _Credential(msgspec.Struct):
+    token: str
+
+
+class _HostFile(msgspec.Struct):
+    url: str
+
+
+def read_token(path: str | Path) -> str:
+    try:
+        text = Path(path).expanduser().read_text("utf-8-sig")
+        token = msgspec.json.decode(text, type=_Credential).token.strip()
+    except OSError as error:
+        raise SetupError(
+            "credential", f"cannot read the credential {quoted(path, 400)}: {error.strerror}"
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        token = ""
+    if not (token and token.isascii() and token.isprintable()):
+        message = f"{quoted(path, 400)} is not a credential file"
+        raise SetupError("credential", message, "it is UTF-8 JSON with a `token`, as `enroll` writes it")
+    return token
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where the host is. `url` and `ca` stand in for the workspace, and `port` for its host.json."""
+
+    workspace: Workspace
+    url: str | None = None
+    ca: str | Path | None = None
+    port: int | None = None
+
+    def address(self) -> str:
+        """Read anew for each request, since a host that restarts may move."""
+        if self.url:
+            if not self.url.lower().startswith("https://"):
+                raise SetupError(
+                    "insecure_url", f"{quoted(self.url)} is not HTTPS, so no token is sent to it"
+                )
+            return self.url.rstrip("/")
+        if self.port:
+            return f"https://127.0.0.1:{self.port}"
+        try:
+            url = msgspec.json.decode(self.workspace.host_file.read_bytes(), type=_HostFile).url
+        except (OSError, msgspec.DecodeError):
+            raise self.not_running() from None
+        return Endpoint(self.workspace, url or "nothing").address()
+
+    def not_running(self) -> Refusal:
+        where = quoted(self.url) if self.url else f"the workspace {quoted(self.workspace.root, 400)}"
+        return Refusal(
+            "unavailable", f"no host is running at {where}", "the owner starts it with `broker serve`"
+        )
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext:
+        """Trusts the one certificate. A `url` with neither `ca` nor a workspace is checked as a browser would."""
+        certificate = self.ca or self.workspace.certificate
+        if self.url and not self.ca and not self.workspace.certificate.exists():
+            return ssl.create_default_context()
+        try:
+            return ssl.create_default_context(cafile=certificate)
+        except OSError as error:
+            message = f"cannot read the host's certificate {quoted(certificate, 400)}: {error.strerror}"
+            raise SetupError("certificate", message, "check --root, or give --url and --ca") from None
+
+    def explain(self, error: httpx2.HTTPError | httpx2.InvalidURL) -> Refusal | OutcomeUnknown:
+        """Tells a request that was never sent from one whose reply was lost."""
+        if isinstance(error, httpx2.InvalidURL):
+            return Refusal("invalid_request", f"{quoted(self.url)} is not a URL: {error}")
+        if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
+            hint = "send the same request, with the same UUID, to learn what became of it"
+            return OutcomeUnknown("lost_reply", f"the reply was lost: {error or type(error).__name__}", hint)
+        if "SSL" in str(error):
+            message = f"the server did not present the host's certificate, so no token was sent: {error}"
+            return Refusal("untrusted_host", message, "check --root, --port, --url and --ca")
+        return self.not_running()
+
+
+def decode_reply(response: httpx2.Response, kind: type[T]) -> T:
+    """Raises the Refusal of a request that made no operation."""
+    try:
+        if response.status_code in (200, 202, 403):
+            return msgspec.json.decode(response.content, type=kind)
+        error = msgspec.json.decode(response.content, type=ErrorReply).error
+    except msgspec.DecodeError:
+        message = f"the reply, with HTTP status {response.status_code}, is not a broker's"
+        raise OutcomeUnknown(
+            "lost_reply", message, "send the same request again, with the same UUID"
+        ) from None
+    raise Refusal(error.code, error.message, error.hint)
+
+
+class Connection:
+    def __init__(self, endpoint: Endpoint, credential: str | Path) -> None:
+        self.endpoint = endpoint
+        self._credential = credential
+
+    @cached_property
+    def _http(self) -> httpx2.Client:
+        headers = {
+            "authorization": f"Bearer {read_token(self._credential)}",
+            "content-type": "application/json",
+        }
+        # Proxies named in the environment have no business seeing this traffic.
+        return httpx2.Client(verify=self.endpoint.tls, headers=headers, timeout=_TIMEOUT, trust_env=False)
+
+    def post(self, path: str, body: Any, kind: type[T]) -> T:
+        url = self.endpoint.address() + path
+        try:
+            response = self._http.post(url, content=msgspec.json.encode(body))
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise self.endpoint.explain(error) from None
+        return decode_reply(response, kind)
+
+    def close(self) -> None:
+        if http := self.__dict__.pop("_http", None):
+            http.close()

@@ -1,0 +1,117 @@
+"""What a client may learn free of charge: its tools, its grants and its own operations."""
+
+import asyncio
+
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.facts import Facts
+from broker.domain.grants import Grant
+from broker.domain.requests import (
+    DiscoverRequest,
+    GrantStatus,
+    Ledger,
+    LedgerEntry,
+    LedgerRequest,
+    Readiness,
+    ReadinessRequest,
+    ToolDescription,
+    ToolPage,
+)
+from broker.domain.tools import ToolSpec
+from broker.gate.core import Core, digest
+from broker.gate.tool import Tool
+
+_DECISIONS_PER_TURN = 16
+
+
+def describe_tool(spec: ToolSpec) -> ToolDescription:
+    return ToolDescription(
+        id=spec.id,
+        description=spec.description,
+        input_schema=spec.input_schema,
+        output_schema=spec.output_schema,
+        band=spec.band,
+        domain=spec.domain,
+        writes=spec.writes,
+        discloses=spec.discloses,
+    )
+
+
+async def discover(core: Core, client_id: str, request: DiscoverRequest) -> ToolPage:
+    grant = core.grant_of(client_id, str(request.grant_id))
+    policy, now = core.policy, core.clock.now()
+    chain = core.store.grants.links(core.store.grants.chain(grant.grant_id))
+    candidates = [tool for tool in core.tools.values() if request.domain in (None, tool.spec.domain)]
+    if request.domain is not None and not candidates:
+        domains = {capability.partition(".")[0] for capability in grant.capabilities}
+        raise invalid(f"there is no domain {quoted(request.domain)}", nearest(request.domain, domains))
+    await core.database.durable()
+
+    selection: list[Tool] = []
+    for count, tool in enumerate(candidates, 1):
+        if policy.visible(Facts(action="call", tool=tool.spec.id, now=now, chain=chain, present=True)):
+            selection.append(tool)
+        if count % _DECISIONS_PER_TURN == 0:
+            await asyncio.sleep(0)
+
+    stamp = digest([grant.grant_id, request.domain, [tool.definition for tool in selection]])
+    size = core.bounds.page_items
+    starts = {f"{stamp}.{start}": start for start in range(size, len(selection), size)}
+    if request.cursor is not None and request.cursor not in starts:
+        raise invalid("the `cursor` is void: the selection of tools has changed", "start again without it")
+    start = starts.get(request.cursor or "", 0)
+    following = f"{stamp}.{start + size}"
+    page = [describe_tool(tool.spec) for tool in selection[start : start + size]]
+    return ToolPage(page, following if following in starts else None)
+
+
+def readiness(core: Core, client_id: str, request: ReadinessRequest) -> Readiness:
+    store, now = core.store, core.clock.now()
+
+    def status(grant: Grant) -> GrantStatus:
+        return GrantStatus(
+            grant_id=grant.grant_id,
+            state=grant.state(now),
+            expires_at=grant.expires_at,
+            remaining=store.grants.remaining(grant.grant_id),
+            capabilities=grant.capabilities,
+            tasks=grant.tasks,
+            transmission=grant.transmission,
+            delegates=grant.delegates,
+            on_behalf_of=grant.on_behalf_of,
+        )
+
+    wanted = request.grant_id
+    grants = [core.grant_of(client_id, str(wanted))] if wanted else store.grants.live(client_id, now)
+    return Readiness(
+        client_id=client_id,
+        name=store.clients[client_id].name,
+        present=store.presence.spell(client_id, now) is not None,
+        grants=[status(grant) for grant in grants],
+        tools_digest=core.tools_digest,
+    )
+
+
+def ledger(core: Core, client_id: str, request: LedgerRequest) -> Ledger:
+    """Statuses only: results and error texts are disclosure, and come through `inspect`."""
+    store = core.store
+    items = {item.operation_id: item for item in store.items.of(client_id, request.limit)}
+    if request.waiting:
+        rows = [store.operations[client_id, operation_id] for operation_id in items]
+    else:
+        rows = store.operations.latest(client_id, request.limit)
+    entries = []
+    for row in rows:
+        assert row.status is not None
+        item = items.get(row.operation_id)
+        entries.append(
+            LedgerEntry(
+                operation_id=row.operation_id,
+                grant_id=row.grant_id,
+                tool=row.tool,
+                status=row.status,
+                created_at=row.created_at,
+                error_code=row.error.code if row.error else None,
+                rules=row.error.rules if row.error else tuple(rule.id for rule in item.rules) if item else (),
+            )
+        )
+    return Ledger(entries)

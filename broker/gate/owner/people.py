@@ -1,0 +1,119 @@
+"""Adding and removing people, and their decisions on waiting calls."""
+
+from typing import Annotated, Literal
+from uuid import UUID
+
+from pydantic import Field, StrictBool, StringConstraints
+
+from broker.domain.errors import Failure, invalid, nearest, quoted
+from broker.domain.grants import Person
+from broker.domain.written import Written
+from broker.gate.actions import Act, Action
+from broker.gate.owner.credentials import CredentialFile, issue
+from broker.gate.owner.grants import end_grants
+from broker.state.parties import Principal
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
+Groups = Annotated[list[Name], Field(max_length=256)]
+
+_APPROVER_WORDS = ("owner", "user")
+
+
+class AddPerson(Written):
+    name: Name
+    credential_file: CredentialFile
+    email: Email | None = None
+    groups: Groups = []
+    tenant: Annotated[str, Field(max_length=200)] = ""
+
+
+class OnePerson(Written):
+    name: Name
+
+
+class SetGroups(OnePerson):
+    groups: Groups
+
+
+class OneOperation(Written):
+    client_id: UUID
+    operation_id: UUID
+
+
+class Resolve(OneOperation):
+    decision: Literal["approve", "deny"]
+    reason: Annotated[str, Field(max_length=2000)] | None = None
+    extend: StrictBool = False
+    """Approve this tool for the rest of the grant. Only for the `elevated` band."""
+
+
+def _groups(names: list[str]) -> tuple[str, ...]:
+    for name in names:
+        if name in _APPROVER_WORDS:
+            raise invalid(f"a group cannot be called {quoted(name)}", "`@approval` gives it another meaning")
+    return tuple(dict.fromkeys(names))
+
+
+def known_person(act: Act, name: str) -> Person:
+    if (person := act.store.people.find(name)) is None:
+        names = [person.name for person in act.store.people.all()]
+        raise invalid(f"there is no person {quoted(name)}", nearest(name, names))
+    return person
+
+
+def add_person(act: Act, arguments: AddPerson) -> object:
+    """Add someone who can approve, answer and be acted for, and write their credential file."""
+    for taken in filter(None, [arguments.name, arguments.email]):
+        if act.store.people.find(taken) or taken.casefold() == "owner":
+            raise Failure(
+                "name_taken", f"{quoted(taken)} already names someone", "names and emails are unique"
+            )
+    person = Person(
+        name=arguments.name, email=arguments.email, groups=_groups(arguments.groups), tenant=arguments.tenant
+    )
+    act.store.people.save(person)
+    issue(act, Principal("person", person.name), arguments.credential_file)
+    act.detail.person = person
+    return person
+
+
+def set_groups(act: Act, arguments: SetGroups) -> object:
+    """Replace a person's groups."""
+    old = known_person(act, arguments.name)
+    act.detail.person = Person(
+        name=old.name, email=old.email, groups=_groups(arguments.groups), tenant=old.tenant
+    )
+    act.store.people.save(act.detail.person)
+    return act.detail.person
+
+
+def remove_person(act: Act, arguments: OnePerson) -> object:
+    """Remove a person. Their credential stops working, and the grants that act for them are revoked."""
+    person = known_person(act, arguments.name)
+    act.store.people.remove(person.name)
+    act.store.credentials.withdraw(Principal("person", person.name))
+    return {"revoked_grants": end_grants(act, act.store.grants.unrevoked(person=person.name))}
+
+
+def resolve(act: Act, arguments: Resolve) -> object:
+    """Approve or deny a waiting call. An approved call is decided again, and then runs once."""
+    approvals = act.gate.approvals
+    call, item = approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
+    act.client_id, act.grant_id = item.client_id, item.grant_id
+    if item.kind != "approval":
+        raise Failure("not_an_approval", f"this is a {item.kind}, not a call to approve", "use `answer`")
+    if arguments.decision == "approve":
+        approvals.approve(call, item, act.person, act.by, arguments.reason, arguments.extend)
+    else:
+        approvals.deny(call, item, act.person, act.by, arguments.reason)
+    error = call.row.error
+    return {"operation_id": item.operation_id, "status": call.row.status, "error": error}
+
+
+PEOPLE_ACTIONS = [
+    Action("add_person", AddPerson, add_person),
+    Action("set_groups", SetGroups, set_groups),
+    Action("remove_person", OnePerson, remove_person),
+    Action("resolve", Resolve, resolve, for_people=True),
+]

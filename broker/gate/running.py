@@ -1,0 +1,200 @@
+"""Step 5: runs tools in tasks that the broker owns, stops them, and picks them up after a restart."""
+
+import asyncio
+import logging
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from broker.domain.errors import Failure, OutcomeUnknown, Refusal
+from broker.domain.receipts import Detail
+from broker.gate.call import Call, Work
+from broker.gate.core import Core
+from broker.gate.release import settle
+from broker.gate.tool import Marker, Stopped, Tool
+from broker.state.operations import Key, OperationRow
+
+log = logging.getLogger(__name__)
+
+_SHUTDOWN_GRACE_S = 3
+_RETRY_S = 0.25
+
+
+@dataclass
+class _Job:
+    work: Work
+    tool: Tool
+    arguments: Any
+    task: "asyncio.Task[None] | None" = None
+    working: bool = False
+
+
+def _cancelled() -> Failure:
+    return Failure("cancelled", "the operation was cancelled")
+
+
+def _unknown(cause: str) -> OutcomeUnknown:
+    return OutcomeUnknown(
+        "outcome_unknown",
+        f"the call may or may not have taken effect: {cause}",
+        "the broker will not send it again; check its effect before you ask for it anew",
+    )
+
+
+def guarded(call: Call, step: Any, *arguments: Any) -> object:
+    """Runs a tool's handler under a savepoint, so that one that fails leaves nothing behind."""
+    try:
+        with call.core.database:
+            return step(call, *arguments)
+    except Refusal:
+        raise
+    except Failure as failure:
+        outcome = failure
+    except Exception:
+        log.exception("%s failed", call.row.tool)
+        outcome = Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
+    call.named.clear()
+    call.detail, call.runs_file = Detail(), None
+    return outcome
+
+
+class Running:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._jobs: dict[Key, _Job] = {}
+        self._counts: Counter[str] = Counter()
+        self._uncommitted: Counter[str] = Counter()
+        self._closing = False
+        core.database.on_rollback.append(self._uncommitted.clear)
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def count(self, client_id: str) -> int:
+        return self._counts[client_id] + self._uncommitted[client_id]
+
+    def start(self, row: OperationRow, tool: Tool, arguments: Any) -> None:
+        """No effect starts before its admission is on disk."""
+        self._uncommitted[row.client_id] += 1
+        self._core.database.after_commit(
+            partial(self._launch, _Job(Work(self._core, row.key), tool, arguments))
+        )
+
+    def stop(self, row: OperationRow, by: str, reason: str | None = None) -> None:
+        """An operation that only waits is cancelled at once; one at work, when the work has ceased."""
+        core = self._core
+        if row.finished or row.status == "cancelling":
+            return
+        call = Call(core, row, core.clock.now())
+        if core.inbox.close(row.key, "cancelled", by):
+            if row.submission:
+                core.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
+            call.detail = Detail(by=by, reason=reason)
+            settle(call, _cancelled(), cancelled=True)
+            return
+        row.become("cancelling", call.now)
+        core.record(row, "system", call.now, detail=Detail(event="cancel_requested", by=by, reason=reason))
+        core.save(row)
+        core.database.after_commit(partial(self._interrupt, row.key))
+
+    def recover(self) -> None:
+        """Takes up what the last run of the host left unfinished."""
+        core = self._core
+        for row in core.store.operations.unfinished():
+            if row.submission is None or core.store.items.get(row.key):
+                continue
+            call = Call(core, row, core.clock.now())
+            if row.submission.outside:
+                settle(call, _unknown("the host stopped while it ran"))
+                continue
+            try:
+                tool = core.tools[row.tool]
+                arguments = tool.parse(row.submission.arguments).value
+            except (KeyError, Refusal):
+                settle(call, Failure("tool_changed", "the tool changed while the host was stopped"))
+                continue
+            self.start(row, tool, arguments)
+            if row.status == "cancelling":
+                core.database.after_commit(partial(self._interrupt, row.key))
+            elif any(grant.state(call.now) != "live" for grant in call.chain):
+                self.stop(row, "host", "its grant has ended, so it does not resume")
+            else:
+                core.record(row, "system", call.now, detail=Detail(event="resumed"))
+                core.save(row)
+
+    async def close(self) -> None:
+        """Outside effects get a moment to answer. All other work is left to resume."""
+        self._closing = True
+        for outside in (False, True):
+            jobs = [job for job in self._jobs.values() if (job.tool.effect == "outside") == outside]
+            tasks = [job.task for job in jobs if job.task]
+            if outside and tasks:
+                await asyncio.wait(tasks, timeout=_SHUTDOWN_GRACE_S)
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _launch(self, job: _Job) -> None:
+        self._uncommitted.clear()
+        self._jobs[job.work.key] = job
+        self._counts[job.work.client_id] += 1
+        job.task = asyncio.create_task(self._run(job))
+
+    def _interrupt(self, key: Key) -> None:
+        if job := self._jobs.get(key):
+            job.work.stop.set()
+            if job.task and job.working and job.tool.effect != "resumable":
+                job.task.cancel()
+
+    async def _run(self, job: _Job) -> None:
+        try:
+            outcome = await self._perform(job)
+            # The outcome is known only here, so it is kept until the disk takes it.
+            while not await self._record(job, outcome) and not self._closing:
+                await asyncio.sleep(_RETRY_S)
+        finally:
+            del self._jobs[job.work.key]
+            self._counts[job.work.client_id] -= 1
+
+    async def _perform(self, job: _Job) -> object:
+        tool = job.tool
+        assert tool.work is not None
+        assert job.task is not None
+        if job.work.stop.is_set() and tool.effect != "resumable":
+            return Stopped(_cancelled())
+        job.working = True
+        try:
+            return await tool.work(job.work, job.arguments)
+        except (Failure, OutcomeUnknown) as error:
+            return Stopped(error) if job.work.stop.is_set() and tool.effect != "outside" else error
+        except asyncio.CancelledError:
+            if self._closing and tool.effect != "outside":
+                raise
+            job.task.uncancel()
+            cause = "the host stopped while it ran" if self._closing else "it was cancelled while it ran"
+            return _unknown(cause) if tool.effect == "outside" else Stopped(_cancelled())
+        except Exception:
+            log.exception("%s failed", tool.spec.id)
+            if tool.effect == "outside":
+                return _unknown("the tool failed unexpectedly")
+            return Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
+        finally:
+            job.working = False
+
+    async def _record(self, job: _Job, outcome: object) -> bool:
+        core = self._core
+        cancelled = isinstance(outcome, Stopped)
+        value = outcome.value if isinstance(outcome, Stopped) else outcome
+        try:
+            with core.database:
+                row = core.store.operations[job.work.key]
+                if not row.finished:
+                    call = Call(core, row, core.clock.now())
+                    if not isinstance(value, Exception | Marker):
+                        value = guarded(call, job.tool.finish, job.arguments, value)
+                    settle(call, value, cancelled=cancelled)
+            await core.database.durable()
+        except Refusal:
+            return False
+        return True

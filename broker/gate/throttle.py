@@ -1,0 +1,51 @@
+"""Keeps one noisy client from starving the others, or filling the disk with denials."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from broker.domain.bounds import Bounds
+from broker.domain.errors import Refusal
+from broker.gate.clock import Clock
+
+_BYTES_PER_REFUSAL = 4096
+
+
+class Throttle:
+    def __init__(self, bounds: Bounds, clock: Clock) -> None:
+        self._bounds = bounds
+        self._clock = clock
+        self._open: Counter[str] = Counter()
+        self._allowances: dict[tuple[str, bool], tuple[float, int]] = {}
+
+    @contextmanager
+    def request(self, subject: str) -> Iterator[None]:
+        if self._open[subject] >= self._bounds.open_requests_per_client:
+            raise Refusal(
+                "rate_limited",
+                f"this client already has {self._bounds.open_requests_per_client} requests open",
+                "wait for their replies",
+            )
+        self._open[subject] += 1
+        try:
+            yield
+        finally:
+            self._open[subject] -= 1
+
+    def spend(self, client_id: str, size_bytes: int = 0, *, waits: bool = False) -> None:
+        """Pays for a call that is written down at no cost to a grant: one that is denied, or `waits`.
+
+        Each kind has an allowance of its own, so that denials do not keep a call from its approver.
+        """
+        bounds, now_ms = self._bounds, self._clock.now_ms()
+        burst = bounds.refusal_burst + (bounds.waiting_per_client if waits else 0)
+        allowance, since_ms = self._allowances.get((client_id, waits), (burst, now_ms))
+        allowance = min(burst, allowance + (now_ms - since_ms) / 60_000 * bounds.refusals_per_minute)
+        if allowance < 1:
+            raise Refusal(
+                "rate_limited",
+                f"too many calls of this client were {'put to a person' if waits else 'refused'},"
+                " and this one would be too",
+                "stop repeating them; calls that are allowed still run",
+            )
+        self._allowances[client_id, waits] = (allowance - 1 - size_bytes // _BYTES_PER_REFUSAL, now_ms)

@@ -1,0 +1,145 @@
+"""The one definition from which a tool's schema, Cedar action, MCP tool and reference follow."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from broker.domain.decoding import convert
+from broker.domain.errors import Failure, invalid, quoted
+from broker.domain.facts import Resource
+from broker.domain.grants import Usage
+from broker.domain.tools import Band, ToolSpec
+from broker.gate.call import Call, Work
+from broker.gate.core import digest
+
+ONE_CALL = Usage(tool_calls=1)
+
+
+class Marker(Enum):
+    LATER = "from `begin`: the result comes from `work`, or from a person"
+    TOO_LARGE = "from `work`: it was done, but the result passed `result_bytes` and was dropped"
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """From `work` that ended early because it was asked to, with what it has to show."""
+
+    value: object
+
+
+class ToolError(Failure):
+    """A tool's own report of failure, which is passed on whole as the operation's result."""
+
+    def __init__(self, message: str, result: object) -> None:
+        super().__init__("tool_error", message)
+        self.result = result
+
+
+class Parsed(NamedTuple):
+    """One validated value, in the forms that the tool, Cedar and the receipt take."""
+
+    value: Any
+    input: dict[str, Any]
+    """As JSON, with defaults and redacted arguments."""
+    paths: tuple[str, ...] = ()
+
+
+def _nothing_named(call: Call, arguments: Any) -> Iterable[Resource]:
+    return ()
+
+
+def _one_call(call: Call, arguments: Any) -> Usage:
+    return ONE_CALL
+
+
+def _later(call: Call, arguments: Any) -> object:
+    return Marker.LATER
+
+
+def _as_it_is(call: Call, arguments: Any, value: Any) -> object:
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    """A handler reports failure by raising `Failure`; `work` may also raise `OutcomeUnknown`."""
+
+    spec: ToolSpec
+    parse: Callable[[dict[str, Any]], Parsed]
+    """Raises a Refusal for bad arguments."""
+    names: Callable[[Call, Any], Iterable[Resource]] = _nothing_named
+    """What the call is about, for Cedar. A Failure raised here is reported only if the call is allowed."""
+    cost: Callable[[Call, Any], Usage] = _one_call
+    begin: Callable[[Call, Any], object] = _later
+    """Runs in the admitting transaction, and returns the result or `Marker.LATER`."""
+    work: Callable[[Work, Any], Awaitable[object]] | None = None
+    """Starts once the admission is on disk."""
+    finish: Callable[[Call, Any, Any], object] = _as_it_is
+    """Makes the result from what `work` returned, in the outcome's transaction."""
+    effect: Literal["none", "resumable", "outside"] = "outside"
+    """What `work` does. `none`: it may be dropped or repeated. `resumable`: it watches `stop`, and carries on
+    after a restart. `outside`: it is never repeated, and if interrupted its outcome is unknown."""
+    answer_within_s: float = 25
+    """How long `execute` waits for `work` before it answers `running`."""
+    origin: object = field(default=None)
+    """Whatever else, as JSON, makes this the tool that a person approved: an upstream's address, say."""
+
+    @cached_property
+    def definition(self) -> str:
+        return digest([self.spec, self.origin])
+
+
+def define(
+    tool_id: str,
+    description: str,
+    arguments: type[msgspec.Struct],
+    result: type[msgspec.Struct],
+    *,
+    writes: bool = False,
+    discloses: bool = False,
+    band: Band | None = None,
+    labels: tuple[str, ...] = (),
+    camel_case: bool = False,
+    **handlers: Any,
+) -> Tool:
+    """A tool whose arguments and result are msgspec Structs. `handlers` are fields of `Tool`."""
+    spellings = {_camel(name): name for name in arguments.__struct_fields__ if camel_case and "_" in name}
+
+    def parse(sent: dict[str, Any]) -> Parsed:
+        for other, name in spellings.items():
+            if other in sent and name in sent:
+                raise invalid(f"{quoted(name)} and {quoted(other)} are one argument", "send only one")
+        if spellings:
+            sent = {spellings.get(name, name): value for name, value in sent.items()}
+        value = convert(sent, arguments, "arguments")
+        return Parsed(value, msgspec.json.decode(msgspec.json.encode(value)))
+
+    spec = ToolSpec(
+        id=tool_id,
+        description=" ".join(inspect.cleandoc(description).split()),
+        input_schema=object_schema(arguments),
+        output_schema=object_schema(result),
+        band=band or ("standard" if writes else "read_only"),
+        writes=writes,
+        discloses=discloses,
+        labels=labels,
+    )
+    return Tool(spec=spec, parse=parse, **handlers)
+
+
+def object_schema(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    """The JSON Schema with the object at its root, as MCP clients need, and not behind a `$ref`."""
+    whole = msgspec.json.schema(kind)
+    definitions = whole["$defs"]
+    schema: dict[str, Any] = definitions.pop(whole["$ref"].rpartition("/")[2])
+    return {**schema, "$defs": definitions} if definitions else schema
+
+
+def _camel(name: str) -> str:
+    return re.sub(r"_(\w)", lambda letter: letter[1].upper(), name)

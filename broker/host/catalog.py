@@ -1,0 +1,78 @@
+"""Which tools and tasks a workspace has. Works with no host."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from msgspec import structs
+
+from broker.config import Config, load_config
+from broker.domain.errors import SetupError, nearest, quoted
+from broker.domain.tools import BANDS, Catalog
+from broker.gate.tool import Tool
+from broker.host.people import people_tools
+from broker.host.upstreams import OutsideTools
+from broker.simulation.experiment import SimulationError
+from broker.simulation.runner import Runner
+from broker.simulation.tasks import Task, builtin_tasks, own_task
+from broker.state.offline import read_state
+from broker.tools.evidence import evidence_tools
+from broker.tools.experiments import experiment_tools
+from broker.tools.grants import DELEGATE
+from broker.tools.simulation import simulation_tools
+from broker.workspace import Workspace
+
+
+def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, Task]:
+    tasks = dict(builtin_tasks())
+    for name, own in (config or load_config(workspace)).tasks.items():
+        place = f"{workspace.config}: the task {quoted(name)}"
+        if name in tasks:
+            raise SetupError("invalid_config", f"{place} is built in", "give yours another name")
+        mjcf = workspace.root / own.mjcf.expanduser()
+        try:
+            tasks[name] = own_task(
+                name, mjcf, own.tip_site, own.joints, own.start, own.sha256, own.description
+            )
+        except SimulationError as error:
+            raise SetupError(error.code, f"{place}: {error.message}", error.hint) from None
+    return tasks
+
+
+def builtin_tools(
+    workspace: Workspace, config: Config, tasks: Mapping[str, Task], runner: Runner
+) -> list[Tool]:
+    defined = [
+        *experiment_tools(tasks),
+        *simulation_tools(workspace, tasks, runner),
+        *evidence_tools(workspace, runner),
+        DELEGATE,
+        *people_tools(),
+    ]
+    tools = {tool.spec.id: tool for tool in defined}
+    for name, settings in config.tools.items():
+        place = f"{workspace.config}: `tools`"
+        if name not in tools:
+            raise SetupError(
+                "invalid_config", f"{place} has no built-in {quoted(name)}", nearest(name, tools)
+            )
+        spec = tools[name].spec
+        band = settings.band or spec.band
+        if BANDS.index(band) < BANDS.index(spec.band):
+            raise SetupError("invalid_config", f"{place} cannot lower {quoted(name)} below `{spec.band}`")
+        tools[name] = replace(tools[name], spec=structs.replace(spec, band=band, labels=settings.labels))
+    return list(tools.values())
+
+
+def catalog_of(tools: Iterable[Tool], tasks: Iterable[str], groups: Iterable[str]) -> Catalog:
+    return Catalog(tools=tuple(tool.spec for tool in tools), tasks=tuple(tasks), groups=tuple(groups))
+
+
+def load_catalog(workspace: Workspace) -> Catalog:
+    config = load_config(workspace)
+    tasks = load_tasks(workspace, config)
+    tools = [*builtin_tools(workspace, config, tasks, Runner(1)), *OutsideTools(workspace, config).tools()]
+    groups: tuple[str, ...] = ()
+    if workspace.state.exists():
+        with read_state(workspace) as store:
+            groups = store.people.groups()
+    return catalog_of(tools, tasks, groups)

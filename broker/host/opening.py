@@ -1,0 +1,91 @@
+"""Takes a workspace for this process, making it on first use."""
+
+import fcntl
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+
+import msgspec
+
+from broker.audit import archive
+from broker.connection import read_token
+from broker.domain.errors import SetupError
+from broker.domain.receipts import Detail
+from broker.domain.tokens import new_token
+from broker.gate.clock import Clock
+from broker.gate.ledger import Ledger
+from broker.host import identity
+from broker.state import database
+from broker.state.parties import OWNER
+from broker.state.store import Store
+from broker.workspace import Workspace, write_private
+
+
+@contextmanager
+def locked(workspace: Workspace) -> Iterator[None]:
+    """The kernel drops the lock with the process, so a killed host leaves none behind."""
+    workspace.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor = os.open(workspace.lock, os.O_CREAT | os.O_RDWR, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"a host is already running on the workspace {workspace.root}"
+            raise SetupError("host_running", message, "stop it first, or name another --root") from None
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def make_if_new(workspace: Workspace) -> None:
+    """The state comes last. Until it exists the workspace is unfinished, and this can run again."""
+    workspace.root.chmod(0o700)
+    if workspace.state.exists():
+        return
+    archive.create(workspace)
+    workspace.policies.mkdir(mode=0o700, exist_ok=True)
+    if not workspace.certificate.exists():
+        identity.create(workspace)
+    database.create(workspace.state)
+
+
+def check_identity(workspace: Workspace, store: Store) -> None:
+    pinned = store.settings.get(identity.PIN)
+    certificate = identity.check(workspace, pinned)
+    if pinned is None:
+        store.settings.set(identity.PIN, identity.fingerprint(certificate))
+
+
+def ensure_owner(workspace: Workspace, store: Store, ledger: Ledger, now: str) -> None:
+    """Deleting owner.json is how the owner changes their token: whoever can do that owns the workspace."""
+    path = workspace.owner_credential
+    if path.exists() and store.credentials.fingerprint(OWNER):
+        if store.credentials.holder(read_token(path)) != OWNER:
+            message = f"{path} does not hold this workspace's owner credential"
+            raise SetupError("owner_credential", message, "remove it, and the host will issue a new one")
+        return
+    token = new_token()
+    store.credentials.withdraw(OWNER)
+    write_private(path, msgspec.json.format(msgspec.json.encode({"token": token, "role": "owner"})) + b"\n")
+    with store.database:
+        store.credentials.issue(OWNER, token)
+        ledger.append("system", now, detail=Detail(event="owner_credential_issued"))
+
+
+@asynccontextmanager
+async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
+    """One change to a workspace whose host is stopped, with its receipt."""
+    with locked(workspace.require()), closing(Store(workspace.state)) as store:
+        clock = Clock()
+        ledger, detail = Ledger(store, clock), Detail(event=event, by="owner")
+        with store.database:
+            yield store, detail
+            ledger.append("system", clock.now(), detail=detail)
+        await store.database.durable()
+
+
+async def renew_certificate(workspace: Workspace) -> None:
+    async with maintenance(workspace, "certificate_renewed") as (store, detail):
+        pin = identity.fingerprint(identity.create(workspace))
+        store.settings.set(identity.PIN, pin)
+        detail.arguments = {identity.PIN: pin}

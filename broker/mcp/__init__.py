@@ -1,0 +1,1 @@
+"""MCP for agents: the stdio proxy and the HTTP endpoint."""

@@ -1,0 +1,1 @@
+"""Serves a host over the network."""

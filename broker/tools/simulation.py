@@ -1,0 +1,139 @@
+"""simulation.start: reserves the runs, runs them, and files the evidence."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from broker.domain.errors import Failure
+from broker.domain.grants import Usage
+from broker.domain.receipts import EvidenceNote
+from broker.gate.call import Call, Work
+from broker.gate.tool import Marker, Stopped, Tool, define
+from broker.simulation.experiment import Experiment, Job, Runs, Seed, Sweep
+from broker.simulation.results import RUNS_JSONL, Evidence
+from broker.simulation.runner import Runner
+from broker.simulation.tasks import Task
+from broker.state.operations import Key
+from broker.state.records import Record, Records
+from broker.tools.experiments import Arguments, Handle, as_failure, known_task
+from broker.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 1
+
+
+class Start(Arguments, kw_only=True):
+    preparation: Handle
+    runs: Runs
+    seed: Seed
+    sweep: Sweep | None = None
+
+
+class Started(Struct):
+    evidence: str
+
+
+def _job(records: Records, preparation: Record, arguments: Start) -> Job:
+    experiment = msgspec.convert(records[preparation.parent_id].body, Experiment)
+    return Job(experiment, arguments.runs, arguments.seed, preparation.body["model_digest"], arguments.sweep)
+
+
+def _job_of(call: Call, arguments: Start) -> Job:
+    return _job(call.store.records, call.record(arguments.preparation, "preparation"), arguments)
+
+
+def _cost(call: Call, arguments: Start) -> Usage:
+    seconds = 0
+    with suppress(Failure):  # A wrong handle is reported once the call is allowed.
+        seconds = _job_of(call, arguments).simulated_seconds
+    return Usage(tool_calls=1, simulation_runs=arguments.runs, simulated_seconds=seconds)
+
+
+def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Runner) -> list[Tool]:
+    def folder_of(key: Key) -> Path:
+        return workspace.evidence / "_".join(key)
+
+    def begin(call: Call, arguments: Start) -> Marker:
+        job = _job_of(call, arguments)
+        with as_failure():
+            known_task(tasks, job.experiment.task).check(job)
+        return Marker.LATER
+
+    async def work(work: Work, arguments: Start) -> Evidence | Stopped:
+        records = work.core.store.records
+        preparation = records.by_handle(work.client_id, arguments.preparation)
+        assert preparation is not None
+        job = _job(records, preparation, arguments)
+        task = known_task(tasks, job.experiment.task)
+        work.report(0, job.runs)
+        while True:
+            try:
+                with as_failure():
+                    evidence = await runner.run(
+                        task,
+                        job,
+                        folder_of(work.key),
+                        client=work.client_id,
+                        progress=lambda done: work.report(done, job.runs),
+                        stop=work.stop,
+                    )
+                return evidence if evidence.runs == job.runs else Stopped(evidence)
+            except OSError as error:
+                log.warning("a simulation waits, because its results cannot be written: %s", error)
+                await asyncio.sleep(_RETRY_S)
+
+    def finish(call: Call, arguments: Start, evidence: Evidence) -> Started:
+        preparation, job = call.record(arguments.preparation), _job_of(call, arguments)
+        folder = folder_of(call.row.key).relative_to(workspace.root)
+        summary = msgspec.to_builtins(evidence)
+        body = {
+            "summary": summary,
+            "folder": str(folder),
+            "revision_id": preparation.parent_id,
+            "client_id": call.row.client_id,
+            "operation_id": call.row.operation_id,
+        }
+        record = call.add_record("evidence", body, preparation, preparation.task)
+        for file in summary["files"]:
+            call.add_record("artifact", {**file, "folder": str(folder)}, record, record.task)
+        finished = msgspec.structs.replace(job, runs=evidence.runs)
+        call.returned = Usage(
+            simulation_runs=job.runs - evidence.runs,
+            simulated_seconds=job.simulated_seconds - finished.simulated_seconds,
+        )
+        call.runs_file = str(folder / RUNS_JSONL)
+        call.detail.evidence = EvidenceNote(
+            record_id=record.record_id,
+            experiment_id=record.experiment_id,
+            revision_id=str(preparation.parent_id),
+            digest=evidence.digest,
+            runs=evidence.runs,
+            job=msgspec.to_builtins(job),
+            summary=summary,
+        )
+        return Started(call.handle(record))
+
+    return [
+        define(
+            "simulation.start",
+            """Run a prepared experiment `runs` times under randomized conditions, optionally over a grid of
+            values. It answers `running` at once: inspect the operation for progress and the evidence's handle.
+            `succeeded` means that the batch ran; evidence.read says whether the arm did the task.""",
+            Start,
+            Started,
+            writes=True,
+            names=lambda call, arguments: [call.record(arguments.preparation, "preparation").resource],
+            cost=_cost,
+            begin=begin,
+            work=work,
+            finish=finish,
+            effect="resumable",
+            answer_within_s=0,
+        )
+    ]
