@@ -5,7 +5,11 @@
 @approval("user")
 @message("`{tool}` is an elevated tool, and needs a person's approval")
 @hint("wait for the decision with `inspect`; do not send the call again")
-forbid (principal, action in Action::"band:elevated", resource)
+forbid (
+  principal,
+  action in Action::"band:elevated",
+  resource
+)
 unless { context.approvals.contains("band-elevated") };
 
 // This approval is never extended.
@@ -13,5 +17,9 @@ unless { context.approvals.contains("band-elevated") };
 @approval("user")
 @message("`{tool}` is a critical tool, and needs a person's approval every time")
 @hint("wait for the decision with `inspect`; do not send the call again")
-forbid (principal, action in Action::"band:critical", resource)
+forbid (
+  principal,
+  action in Action::"band:critical",
+  resource
+)
 unless { context.approvals.contains("band-critical") };

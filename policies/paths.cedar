@@ -4,9 +4,10 @@
 @id("workspace-paths")
 @message("`{path}` would reach the broker's own workspace")
 @hint("name a path that is not inside the workspace and, to write, not above it")
-forbid (principal, action in Action::"call", resource)
+forbid (
+  principal,
+  action in Action::"call",
+  resource
+)
 when
-{
-  context has path &&
-  (context.path_in_workspace || (action in Action::"writes" && context.path_above_workspace))
-};
+{ context has path && (context.path_in_workspace || (action in Action::"writes" && context.path_above_workspace)) };

@@ -2,7 +2,11 @@
 @id("user-required")
 @message("the grant requires a user context, and the call has none")
 @hint("send the call with the signed user context that the front end gave you")
-forbid (principal, action in Action::"call", resource)
+forbid (
+  principal,
+  action in Action::"call",
+  resource
+)
 when { context.grant.require_user }
 unless { context has user };
 
@@ -10,10 +14,19 @@ unless { context has user };
 @id("session-scope")
 @message("the session belongs to someone else")
 @hint("use a session of the user that this call is made for")
-forbid (principal, action in Action::"call", resource is Session)
+forbid (
+  principal,
+  action in Action::"call",
+  resource is Session
+)
 unless
 {
-  if resource has user
-  then context has user && context.user.id == resource.user.id && context.user.tenant == resource.user.tenant
-  else !(context has user)
+  if
+    resource has user
+  then
+    context has user &&
+    context.user.id == resource.user.id &&
+    context.user.tenant == resource.user.tenant
+  else
+    !(context has user)
 };

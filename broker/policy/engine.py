@@ -42,7 +42,7 @@ class _Document(msgspec.Struct):
 
 def load_policy(folder: Path | None, catalog: Catalog) -> "Policy":
     """The shipped rules and those of `folder`, validated strictly. Raises SetupError."""
-    return Policy.from_files(read_files(folder), catalog)
+    return Policy.validated(read_files(folder), actions_of(catalog))
 
 
 class Policy:
@@ -61,8 +61,7 @@ class Policy:
         self._specializer = lru_cache(None)(Specializer)
 
     @classmethod
-    def from_files(cls, files: Files, catalog: Catalog) -> "Policy":
-        actions = actions_of(catalog)
+    def validated(cls, files: Files, actions: dict[str, Action]) -> "Policy":
         rules, errors = parse_files(files)
         if errors := errors + validate(rules, actions):
             raise InvalidPolicy(errors)
@@ -79,7 +78,7 @@ class Policy:
 
     def with_catalog(self, catalog: Catalog) -> "Policy":
         """The same rules for other tools. Raises SetupError if a rule no longer validates."""
-        return self.from_files(self.files, catalog)
+        return self.validated(self.files, actions_of(catalog))
 
     @cached_property
     def document(self) -> str:
@@ -147,7 +146,9 @@ class Policy:
                         if not answer.diagnostics.reason and not answer.diagnostics.errors:
                             applied[NO_PERMIT.id] = NO_PERMIT
                     if shadow:
-                        shadowed.update(shadow.ask(facts, link, resource, path, arguments).diagnostics.reason)
+                        # One that fails would deny if it were live, so it counts as applied.
+                        outcome = shadow.ask(facts, link, resource, path, arguments).diagnostics
+                        shadowed.update(outcome.reason, outcome.failed())
         if not (applied or errors or shadowed):
             return _ALLOW
         rules = tuple(applied[name] for name in self._in_order(applied))
@@ -185,11 +186,10 @@ class Policy:
         return Situation(tool, self.actions[tool].groups, tool, resource_type, has_path)
 
     def _slice(self, situation: Situation, wanted: Callable[[SourceRule], bool]) -> Slice:
-        names = {situation.action, *situation.groups}
         residues = [
             residue
             for rule in self.rules
-            if (rule.scope is None or not names.isdisjoint(rule.scope))
+            if rule.covers(situation)
             and wanted(rule)
             and (residue := self._specializer(rule).residue(situation))
         ]

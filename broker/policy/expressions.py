@@ -14,6 +14,13 @@ Oracle = Callable[[Expr], bool | None]
 TRUE: Expr = {"Value": True}
 FALSE: Expr = {"Value": False}
 
+RESOURCE_ATTRIBUTES = {
+    "Workspace": (),
+    "Task": ("task",),
+    "Record": ("task", "kind", "scopes"),
+    "Session": ("user",),
+}
+
 _OPERANDS = ("left", "right", "arg", "in", "if", "then", "else")
 _TOTAL = frozenset(
     {"Value", "Var", "Set", "Record", "has", "is", "in", "like", "!", "&&", "||", "if-then-else"}
@@ -86,6 +93,10 @@ def entity_of(expr: Expr) -> tuple[str, str] | None:
     return (uid["type"], uid["id"]) if uid else None
 
 
+def named_actions(expr: Expr) -> frozenset[str]:
+    return frozenset(name for kind, name in filter(None, map(entity_of, walk(expr))) if kind == "Action")
+
+
 def strings_of(expr: Expr) -> list[str] | None:
     """A literal string, or the members of a literal set of strings."""
     values = [member.get("Value") for member in expr.get("Set", [expr])]
@@ -150,7 +161,7 @@ class Situation(Struct, frozen=True):
     """What is known of a request from its kind alone. None is unknown."""
 
     action: str
-    groups: tuple[str, ...]
+    groups: tuple[str, ...] | None
     tool: str | None = None
     resource_type: str | None = None
     has_path: bool | None = None
@@ -163,7 +174,7 @@ class Situation(Struct, frozen=True):
         if operator == "contains" or (operator in ("==", "!=") and "Value" in left):
             left, right = right, left
         subject = path_of(left)
-        if subject == ("action",) and operator in ("==", "!=", "in", "contains"):
+        if subject == ("action",) and self.groups is not None and operator in ("==", "!=", "in", "contains"):
             named = [entity_of(member) for member in right.get("Set", [right])]
             own = (self.action, *self.groups) if operator == "in" else (self.action,)
             found = any(("Action", name) in named for name in own)
@@ -176,7 +187,7 @@ class Situation(Struct, frozen=True):
         if subject == ("resource",) and self.resource_type:
             if operator == "is" and "in" not in body:
                 return bool(body["entity_type"] == self.resource_type)
-            if operator == "has" and self.resource_type == "Workspace":
+            if operator == "has" and body["attr"] not in RESOURCE_ATTRIBUTES[self.resource_type]:
                 return False
         if subject == ("context",) and operator == "has" and body["attr"] == "path":
             return self.has_path

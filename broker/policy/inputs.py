@@ -111,9 +111,17 @@ class _Reader:
 
     def read(self, schema: Any, depth: int, trail: tuple[int, ...]) -> Type | None:
         self._steps_left -= 1
-        exhausted = self._steps_left < 0 or depth > MAX_DEPTH or len(trail) > MAX_NESTING
-        if exhausted or not isinstance(schema, dict) or id(schema) in trail:
+        if (
+            depth > MAX_DEPTH
+            or len(trail) > MAX_NESTING
+            or not isinstance(schema, dict)
+            or id(schema) in trail
+        ):
             return None
+        if self._steps_left < 0:
+            # One huge argument should not cost the plain ones after it their types.
+            name = schema.get("type")
+            return Type(_SCALARS[name]) if isinstance(name, str) and name in _SCALARS else None
         trail = (*trail, id(schema))
         parts = [self._declared(schema, depth, trail)]
         if "$ref" in schema:

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from broker.domain.errors import quoted
 from broker.domain.facts import Facts, GrantFacts, Link, Resource
+from broker.domain.grants import Limits, Usage, User
 from broker.policy.inputs import Misfit
 
 Json = dict[str, Any]
@@ -31,6 +32,7 @@ def grant_record(grant: GrantFacts) -> Json:
         "revoked": grant.revoked,
         "transmission": grant.transmission,
         "require_user": grant.require_user,
+        "delegates": grant.delegates,
         "limits": asdict(grant.limits),
     }
 
@@ -95,6 +97,31 @@ CONTEXT: dict[str, Getter] = {
     "user": lambda facts, link, path: facts.user and asdict(facts.user),
 }
 """Every attribute of the context but `input`. None is absent."""
+
+_GRANT = (
+    "id",
+    "capabilities",
+    "tasks",
+    "resources",
+    "expires_at",
+    "revoked",
+    "transmission",
+    "require_user",
+    "delegates",
+)
+ATTRIBUTES: Json = {
+    "principal": dict.fromkeys(("name", "read_only")),
+    "action": None,
+    "resource": dict.fromkeys(("task", "kind", "scopes")) | {"user": dict.fromkeys(("id", "tenant"))},
+    "context": dict.fromkeys((*CONTEXT, "input"))
+    | {
+        "grant": dict.fromkeys(_GRANT) | {"limits": dict.fromkeys(Limits.__struct_fields__)},
+        "used": dict.fromkeys(Usage.__struct_fields__),
+        "cost": dict.fromkeys(Usage.__struct_fields__),
+        "user": dict.fromkeys(User.__struct_fields__),
+    },
+}
+"""The schema's attributes, as a tree of names."""
 
 
 def whole_context(facts: Facts, link: Link, path: str | None, arguments: Json | None) -> Json:

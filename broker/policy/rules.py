@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,18 +11,19 @@ import cedarpy
 import msgspec
 
 from broker.domain.errors import SetupError, nearest, quoted
-from broker.policy.expressions import Expr, depth, joined, simplify
+from broker.policy.expressions import Expr, Situation, depth, joined, named_actions, simplify
 from broker.shipped import POLICIES
 
 SHIPPED = "shipped/"
 OVERRIDES = "overrides/"
+LINE_WIDTH = 120
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 48
-MAX_OPERATORS = 800
+MAX_OPERATORS = 1_000
 """In one rule. Cedar's parser recurses, and would overflow the stack on far more."""
 
 _TOKEN = re.compile(r'//[^\n]*|"(?:[^"\\]|\\.)*"|&&|\|\||\w+|\S', re.DOTALL)
-_NESTING = frozenset({"&&", "||", "+", "-", "*", "if"})
+_NESTING = frozenset({"&&", "||", "+", "-", "*", "if", ".", "["})
 _PARSE_HINTS = (
     (r"[“”‘’]|'", 'strings take straight double quotes: "text"'),  # noqa: RUF001
     (r"\d\.\d", 'write a fraction as decimal("0.5"), and compare it with .lessThan or .greaterThan'),
@@ -36,10 +37,13 @@ Files = Mapping[str, str]
 """Texts by name: `shipped/limits.cedar`, `overrides/limits.cedar`, or the reviewer's `refunds.cedar`."""
 
 
-class Finding(msgspec.Struct, frozen=True):
-    """`error` stops a set from loading; `fault` and `warning` do not, but a fault fails `policy check`."""
+Severity = Literal["error", "fault", "alarm", "warning"]
+"""An error stops a set from loading. A fault does not, but fails `policy check`. An alarm is the warning
+that a shipped guard no longer holds."""
 
-    severity: Literal["error", "fault", "warning"]
+
+class Finding(msgspec.Struct, frozen=True):
+    severity: Severity
     file: str
     line: int
     message: str
@@ -82,13 +86,23 @@ class SourceRule:
     def shipped(self) -> bool:
         return self.file.startswith(SHIPPED)
 
-    def finding(
-        self, severity: Literal["error", "fault", "warning"], message: str, hint: str | None, near: str = ""
-    ) -> Finding:
+    @cached_property
+    def actions(self) -> frozenset[str]:
+        """Every action and group that the rule names."""
+        return named_actions(self.condition)
+
+    def covers(self, situation: Situation) -> bool:
+        return (
+            self.scope is None
+            or situation.action in self.scope
+            or not self.scope.isdisjoint(situation.groups or ())
+        )
+
+    def finding(self, severity: Severity, message: str, hint: str | None, near: str = "") -> Finding:
         """A finding on the line where the word `near` first stands, outside comments and messages."""
         line = self.line
         for token in _TOKEN.finditer(self.source):
-            in_message = self.source[: token.start()].endswith(("@message(", "@hint(", "@id("))
+            in_message = self.source.endswith(("@message(", "@hint(", "@id("), 0, token.start())
             if near and not in_message and token[0].strip('"') == near:
                 line += self.source.count("\n", 0, token.start())
                 break
@@ -96,24 +110,26 @@ class SourceRule:
         return Finding(severity, self.file, line, subject + message, hint, self.id or None)
 
 
-def cedar_files(folder: Path) -> list[Path]:
+def files_in(folder: Path, suffix: str = ".cedar") -> list[Path]:
     """Hidden files are editors' locks and backups."""
     if not folder.exists():
         return []
-    return sorted(path for path in folder.iterdir() if path.suffix == ".cedar" and path.name[0] != ".")
+    return sorted(path for path in folder.iterdir() if path.suffix == suffix and path.name[0] != ".")
 
 
 def read_files(folder: Path | None) -> dict[str, str]:
     """The shipped files, less those that `folder` overrides, and then the folder's own."""
+    if folder and folder.resolve() == POLICIES.resolve():
+        folder = None
     try:
-        paths = {SHIPPED + path.name: path for path in cedar_files(POLICIES)}
+        paths = {SHIPPED + path.name: path for path in files_in(POLICIES)}
         names = [path.name for path in paths.values()]
-        for path in cedar_files(folder / OVERRIDES) if folder else []:
+        for path in files_in(folder / OVERRIDES) if folder else []:
             if paths.pop(SHIPPED + path.name, None) is None:
                 hint = f"{nearest(path.name, names)} Rules of your own go in the folder above"
                 raise _unusable(OVERRIDES + path.name, "this override replaces no shipped file", hint)
             paths[OVERRIDES + path.name] = path
-        paths |= {path.name: path for path in (cedar_files(folder) if folder else [])}
+        paths |= {path.name: path for path in (files_in(folder) if folder else [])}
         return {name: read_text(path, name) for name, path in paths.items()}
     except OSError as error:
         raise _unusable(str(error.filename), f"cannot be read: {error.strerror}", None) from None
@@ -143,6 +159,17 @@ def parse_files(files: Files) -> tuple[list[SourceRule], list[Finding]]:
             else:
                 rules.append(parsed)
     return rules, findings
+
+
+def formatted(name: str, text: str) -> str:
+    """In Cedar's standard layout, comments kept. Raises SetupError unless the text parses."""
+    rules, errors = parse_files({name: text})
+    if errors:
+        raise InvalidPolicy(errors)
+    try:
+        return cedarpy.format_policies(text, LINE_WIDTH, 2) if rules else text
+    except ValueError as error:
+        raise _unusable(name, f"Cedar cannot format the file: {error}", None) from None
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:

@@ -8,16 +8,18 @@ slice, made in two steps:
    value. A rule that is then false, and cannot fail, is left out.
 2. What remains is rewritten to read each fact from where it is cheapest:
 
-   - `context.grant` from the principal, an entity that is parsed once for each grant;
+   - `context.grant` from entities that are parsed once for each grant;
    - `context.now` from a string, which the rule hands to `datetime`;
-   - `context.used.tool_calls` and its like from flat numbers, which are not sent when zero.
+   - `context.used.tool_calls` and its like from flat numbers, sent unless they have their usual value.
 
 No verdict is kept: Cedar evaluates every request. tests/policy/test_slices.py holds the results equal
 to those of the rules as written, with the whole context and the schema.
 """
 
+import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import getitem
 
 import msgspec
 
@@ -30,22 +32,26 @@ from broker.policy.expressions import (
     TRUE,
     Expr,
     Situation,
-    entity_of,
+    named_actions,
     path_of,
     reads,
     rebuilt,
     simplify,
     walk,
 )
-from broker.policy.request import CONTEXT, Json, client_entity, grant_record, resource_entity, uid
+from broker.policy.request import ATTRIBUTES, CONTEXT, Json, client_entity, grant_record, resource_entity, uid
 from broker.policy.rules import SourceRule
 from broker.policy.schema import Actions
 
-MAX_GRANTS = 16_384
+MAX_GRANTS = 12_000
+MAX_TERMS = 256
 MAX_RESOURCES = 2_048
 MAX_RULE_SETS = 512
 
-_CONTEXT: Expr = {"Var": "context"}
+_FLATTENED = (("context", "grant"), ("context", "used"), ("context", "cost"))
+_OWN = ("id", "resources", "expires_at")
+_TERMS = uid("Terms", "")
+_USUAL = {"cost.tool_calls": 1}
 _ANY = {"op": "All"}
 _encode = msgspec.json.Encoder().encode
 
@@ -53,6 +59,10 @@ _encode = msgspec.json.Encoder().encode
 class Diagnostics(msgspec.Struct):
     reason: list[str]
     errors: list[str]
+
+    def failed(self) -> list[str]:
+        """The rules that ended in an error."""
+        return [found[1] for error in self.errors if (found := re.search(r"policy `(\S+)`:", error))]
 
 
 class Answer(msgspec.Struct):
@@ -90,29 +100,37 @@ class Specializer:
         return self._residues[key]
 
     def _lowered(self, condition: Expr) -> Residue:
-        clauses = [] if condition == TRUE else [{"kind": "when", "body": _lower(condition)}]
+        lowered = _lower(condition)
+        clauses = [] if lowered == TRUE else [{"kind": "when", "body": lowered}]
         head = {"effect": self.rule.effect, "principal": _ANY, "action": _ANY, "resource": _ANY}
-        named = filter(None, map(entity_of, walk(condition)))
         return Residue(
             _encode(self.rule.id) + b":" + _encode(head | {"conditions": clauses}),
-            frozenset(reads(condition)),
-            frozenset(name for kind, name in named if kind == "Action"),
+            frozenset(reads(lowered)),
+            named_actions(condition),
         )
 
 
 def _lower(expr: Expr) -> Expr:
-    match path_of({".": expr["has"]}) if "has" in expr else None:
-        case ("context", "grant" | "used" | "cost") | ("context", "used" | "cost", _):
-            return TRUE
-    match path_of(expr):
-        case ("context", "grant"):
-            return {".": {"left": {"Var": "principal"}, "attr": "grant"}}
-        case ("context", "now"):
-            return {"datetime": [expr]}
-        case ("context", "used" | "cost" as usage, figure):
-            slot = {"left": _CONTEXT, "attr": f"{usage}.{figure}"}
-            return {"if-then-else": {"if": {"has": slot}, "then": {".": slot}, "else": {"Value": 0}}}
+    path = path_of({".": expr["has"]} if "has" in expr else expr)
+    if path == ("context", "now") and "has" not in expr:
+        return {"datetime": [expr]}
+    if path and path[:2] in _FLATTENED:
+        # No attribute of these records is optional.
+        return TRUE if "has" in expr else _flat(path)
     return rebuilt(expr, _lower)
+
+
+def _flat(path: tuple[str, ...]) -> Expr:
+    if members := reduce(getitem, path, ATTRIBUTES):
+        return {"Record": {name: _flat((*path, name)) for name in members}}
+    name = ".".join(path[1:])
+    if path[1] == "grant":
+        holder = {"Var": "principal"} if path[2] in _OWN else {"Value": {"__entity": _TERMS}}
+        return {".": {"left": holder, "attr": path[-1]}}
+    slot = {"left": {"Var": "context"}, "attr": name}
+    return {
+        "if-then-else": {"if": {"has": slot}, "then": {".": slot}, "else": {"Value": _USUAL.get(name, 0)}}
+    }
 
 
 class Slice:
@@ -128,13 +146,12 @@ class Slice:
             named.add(situation.action)
         self._hierarchy = _hierarchy(sorted(named & actions.keys()), actions)
 
-        context = sorted(path[1:] for path in wanted if path[0] == "context")
-        self._used = [(f"used.{path[1]}", path[1]) for path in context if path[0] == "used" and path[1:]]
-        self._cost = [(f"cost.{path[1]}", path[1]) for path in context if path[0] == "cost" and path[1:]]
-        self._now = ("now",) in context
-        whole = {path[0] for path in context if not (path[0] in ("used", "cost") and path[1:])}
-        self._others = [(name, get) for name, get in CONTEXT.items() if name in whole - {"grant", "now"}]
-        self._reads_input = "input" in whole
+        context = {path[1:] for path in wanted if path[0] == "context"}
+        names = {path[0] for path in context}
+        self._now = "now" in names
+        self._used, self._cost = _figures("used", names), _figures("cost", names)
+        self._others = [(name, get) for name, get in CONTEXT.items() if name in names and name != "now"]
+        self._reads_input = "input" in names
         self._arguments = (
             None if ("input",) in context else {path[1] for path in context if path[0] == "input"}
         )
@@ -143,11 +160,11 @@ class Slice:
         self, facts: Facts, link: Link, resource: Resource, path: str | None, arguments: Json | None
     ) -> Answer:
         context: Json = {"now": facts.now} if self._now else {}
-        for slot, figure in self._used:
-            if value := getattr(link.used, figure):
+        for slot, figure, usual in self._used:
+            if (value := getattr(link.used, figure)) != usual:
                 context[slot] = value
-        for slot, figure in self._cost:
-            if value := getattr(facts.cost, figure):
+        for slot, figure, usual in self._cost:
+            if (value := getattr(facts.cost, figure)) != usual:
                 context[slot] = value
         for name, get in self._others:
             if (value := get(facts, link, path)) is not None:
@@ -169,6 +186,11 @@ class Slice:
         return _decode(is_authorized_batch([request], self._policies, entities, None, False)[0])
 
 
+def _figures(usage: str, names: set[str]) -> list[tuple[str, str, int]]:
+    slots = {f"{usage}.{figure}": figure for figure in ATTRIBUTES["context"][usage]}
+    return [(slot, figure, _USUAL.get(slot, 0)) for slot, figure in slots.items() if slot in names]
+
+
 @lru_cache(maxsize=MAX_RULE_SETS)
 def _policy_set(members: bytes) -> PolicySet:
     """Most tools have the same rules, and share one handle."""
@@ -179,24 +201,26 @@ def _policy_set(members: bytes) -> PolicySet:
 
 def _hierarchy(names: Iterable[str], actions: Actions) -> bytes:
     """The groups of these actions, for a rule that tests one in a way that no situation settles."""
-    return b"".join(
-        b","
-        + _encode(
-            {
-                "uid": uid("Action", name),
-                "attrs": {},
-                "parents": [uid("Action", group) for group in actions[name].groups],
-            }
-        )
-        for name in names
+    parents = {name: [uid("Action", group) for group in actions[name].groups] for name in names}
+    entities = (
+        {"uid": uid("Action", name), "attrs": {}, "parents": above} for name, above in parents.items()
     )
+    return b"".join(b"," + _encode(entity) for entity in entities)
 
 
 @lru_cache(maxsize=MAX_GRANTS)
 def _grant_entities(grant: GrantFacts) -> Entities:
-    client = client_entity(grant)
-    client["attrs"]["grant"] = grant_record(grant)
-    return Entities.from_json_str(_encode([client]).decode())
+    terms, client = grant_record(grant), client_entity(grant)
+    client["attrs"] |= {name: terms.pop(name) for name in _OWN}
+    terms |= terms.pop("limits")
+    return _terms(_encode(terms)).with_added_json_str(_encode([client]).decode())
+
+
+@lru_cache(maxsize=MAX_TERMS)
+def _terms(attributes: bytes) -> Entities:
+    """Most grants have the same terms as others, and share one parsed copy."""
+    entity = {"uid": _TERMS, "attrs": msgspec.Raw(attributes), "parents": []}
+    return Entities.from_json_str(_encode([entity]).decode())
 
 
 @lru_cache(maxsize=MAX_RESOURCES)

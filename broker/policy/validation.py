@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
-from typing import Any
 
 import cedarpy
 
 from broker.domain.errors import nearest, quoted
-from broker.domain.grants import Limits, Usage, User
 from broker.policy import messages
 from broker.policy.expressions import (
     FALSE,
     Expr,
     Oracle,
+    Situation,
     entity_of,
     path_of,
     reads,
@@ -23,7 +22,7 @@ from broker.policy.expressions import (
     walk,
 )
 from broker.policy.inputs import Type
-from broker.policy.request import CONTEXT
+from broker.policy.request import ATTRIBUTES
 from broker.policy.rules import Finding, SourceRule
 from broker.policy.schema import (
     PLACEHOLDER,
@@ -31,6 +30,7 @@ from broker.policy.schema import (
     RESOURCE_TYPES,
     Actions,
     groups_of,
+    literal,
     partial_schema,
     with_placeholder,
 )
@@ -38,23 +38,8 @@ from broker.policy.schema import (
 ANNOTATIONS = ("id", "message", "hint", "approval", "shadow")
 _ID = re.compile(r"[^\s,]{1,100}")
 
-_Shape = dict[str, Any]
-_GRANT = ("id", "capabilities", "tasks", "resources", "expires_at", "revoked", "transmission", "require_user")
-ATTRIBUTES: _Shape = {
-    "principal": dict.fromkeys(("name", "read_only")),
-    "action": None,
-    "resource": dict.fromkeys(("task", "kind", "scopes")) | {"user": dict.fromkeys(("id", "tenant"))},
-    "context": dict.fromkeys((*CONTEXT, "input"))
-    | {
-        "grant": dict.fromkeys(_GRANT) | {"limits": dict.fromkeys(Limits.__struct_fields__)},
-        "used": dict.fromkeys(Usage.__struct_fields__),
-        "cost": dict.fromkeys(Usage.__struct_fields__),
-        "user": dict.fromkeys(User.__struct_fields__),
-    },
-}
-"""The schema's attributes. Cedar accepts any name after `has`, and the rule then silently never applies."""
-
 _TYPE_HINTS = (
+    ("applicable action", "a group is tested with `action in`, not `action ==`"),
     ("optional attribute", "test it first, as in `context has user && …` or `context.input has name && …`"),
     ("saw decimal", 'a `number` is a decimal: compare it as in `.greaterThan(decimal("100.0"))`'),
     ("Long and decimal", 'a `number` is a decimal: compare it with `decimal("100.0")`'),
@@ -85,6 +70,15 @@ class Vocabulary:
         if rule.scope is None:
             return list(self.actions)
         return sorted({tool for name in rule.scope for tool in self.members.get(name, ())})
+
+    def distinct(self, rule: SourceRule) -> tuple[str, ...]:
+        """One of each kind of covered tool. Rules tell them apart by the actions named, and by `input`."""
+        reads_input = any(path[:2] == ("context", "input") for path in reads(rule.condition))
+        kinds: dict[object, str] = {}
+        for tool in self.covered(rule):
+            kind = tool if reads_input else rule.actions.intersection((tool, *self.actions[tool].groups))
+            kinds.setdefault(kind, tool)
+        return tuple(kinds.values())
 
 
 def validate(rules: Sequence[SourceRule], actions: Actions) -> list[Finding]:
@@ -142,10 +136,10 @@ def _approval(rule: SourceRule) -> Iterator[Finding]:
         hint = "a release cannot wait for a person: put the rule on the call"
         yield rule.finding("error", "approval cannot lift it", hint, "approval")
         return
-    approved, unapproved = (
+    after, before = (
         simplify(rule.condition, _approved(rule.id, given), keep_errors=False) for given in (True, False)
     )
-    if approved == rule.condition or unapproved == FALSE:
+    if after == rule.condition or before == FALSE:
         hint = f'end it with: unless {{ context.approvals.contains("{rule.id}") }}'
         yield rule.finding("error", "approval cannot lift it", hint, "approval")
 
@@ -177,6 +171,7 @@ def _names(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
 
 
 def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
+    """Cedar accepts any name after `has`, and the rule then silently never applies."""
     if rule.scope and not rule.scope <= vocabulary.members.keys():
         return
     for path in dict.fromkeys(reads(rule.condition)):
@@ -184,7 +179,9 @@ def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
         if path == ("context",):
             problem = "`context` cannot be used as a whole", "name one of its attributes"
         elif path[:2] == ("context", "input"):
-            problem = _unknown_argument(path[2:], rule, vocabulary)
+            problem = _unknown_argument(path[2:], rule, vocabulary) or _hidden_argument(
+                path, rule, vocabulary
+            )
         else:
             shape = ATTRIBUTES
             for index, step in enumerate(path):
@@ -217,6 +214,25 @@ def _unknown_argument(
     return None
 
 
+def _hidden_argument(
+    path: tuple[str, ...], rule: SourceRule, vocabulary: Vocabulary
+) -> tuple[str, str] | None:
+    """An argument that some tools show to rules and one does not would slip past the rule on that one."""
+    for tool in vocabulary.covered(rule):
+        action = vocabulary.actions[tool]
+        record, steps = action.input, list(path[2:])
+        while steps and steps[0] in record.fields:
+            record = record.fields[steps.pop(0)]
+        if steps and steps[0] in record.hidden:
+            situation = Situation(tool, action.groups, tool)
+            if path in reads(simplify(rule.condition, situation.oracle, keep_errors=False)):
+                hint = (
+                    f"it is redacted or untyped there: add `unless {{ action == Action::{literal(tool)} }}`"
+                )
+                return f"rules cannot see the argument {quoted('.'.join(path[2:]))} of {quoted(tool)}", hint
+    return None
+
+
 def _placeholders(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
     for annotation in ("message", "hint"):
         for name in messages.PLACEHOLDER.findall(rule.annotations.get(annotation) or ""):
@@ -234,14 +250,13 @@ def _placeholders(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]
 
 
 def _typecheck(rules: Sequence[SourceRule], vocabulary: Vocabulary) -> Iterator[tuple[SourceRule, Finding]]:
-    """Cedar checks every rule against every action of a schema, so each gets a schema of its own scope."""
+    """Cedar checks every rule against every action of a schema, so each gets only those that matter to it."""
     batches: dict[tuple[str, ...], list[SourceRule]] = {}
     for rule in rules:
-        batches.setdefault(tuple(vocabulary.covered(rule)), []).append(rule)
+        batches.setdefault(vocabulary.distinct(rule), []).append(rule)
     for tools, batch in batches.items():
         actions = {tool: vocabulary.actions[tool] for tool in tools}
-        named = {entity for rule in batch for entity in map(entity_of, walk(rule.condition)) if entity}
-        bare = {name for kind, name in named if kind == "Action"} | {"call", *groups_of(actions)}
+        bare = {"call", *groups_of(actions)}.union(*(rule.actions for rule in batch))
         schema = partial_schema(actions, sorted(bare - {RELEASE, *actions}))
         result = cedarpy.validate_policies("\n".join(rule.source for rule in batch), schema)
         for error in sorted(result.errors, key=str):

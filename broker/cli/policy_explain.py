@@ -1,0 +1,186 @@
+"""`broker policy explain`: a past operation, an imagined call, or a grant."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import click
+import msgspec
+
+from broker.cli.common import json_option, print_json, print_table
+from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
+from broker.domain import times
+from broker.domain.errors import invalid, quoted
+from broker.domain.facts import Link
+from broker.domain.grants import User
+from broker.policy import explain as explaining
+from broker.policy.engine import Policy
+from broker.policy.explain import Explanation
+from broker.policy.rules import read_text
+from broker.policy.testing import merged, read_table
+from broker.state.offline import grant_chain, read_state
+from broker.workspace import Workspace
+
+_COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
+
+
+@click.command()
+@click.argument("operation", required=False)
+@candidate_options
+@click.option("--client", help="The operation's client, if several used its id.")
+@click.option(
+    "--file", "audit_file", type=READABLE_FILE, help="An exported audit file that holds the operation."
+)
+@click.option("--grant", help="A grant's id: alone, for its tools; with --tool, for a call under it.")
+@click.option("--tool", help="The tool of an imagined call.")
+@click.option("--arguments", metavar="JSON", help="Its arguments.")
+@click.option(
+    "--set",
+    "settings",
+    metavar="TOML",
+    multiple=True,
+    help="Any other field, as in a test: used.tool_calls=12",
+)
+@click.option(
+    "--call", "call_file", type=READABLE_FILE, help="A TOML file with the fields of an imagined call."
+)
+@json_option
+def explain(
+    candidate: Candidate,
+    operation: str | None,
+    client: str | None,
+    audit_file: Path | None,
+    grant: str | None,
+    tool: str | None,
+    arguments: str | None,
+    settings: tuple[str, ...],
+    call_file: Path | None,
+    as_json: bool,
+) -> None:
+    """Show the facts that Cedar saw and the rules that applied.
+
+    \b
+    broker policy explain OPERATION_ID
+    broker policy explain --tool simulation.start --arguments '{"runs": 600}'
+    broker policy explain --grant GRANT_ID
+
+    A past operation is explained under the rules that decided it, or under --policies.
+    """
+    table = _table(call_file, settings, tool, arguments)
+    if operation and not (table or grant):
+        _past(candidate, operation, client, audit_file, as_json)
+    elif operation or client or audit_file or not (table or grant):
+        raise click.UsageError("give either an operation's id, or --tool, --call or --grant")
+    elif table:
+        _imagined(candidate, table, grant, as_json)
+    elif grant:
+        _grant(candidate, grant, as_json)
+
+
+def _table(
+    call_file: Path | None, settings: tuple[str, ...], tool: str | None, arguments: str | None
+) -> dict[str, Any]:
+    table = read_table(read_text(call_file, str(call_file))) if call_file else {}
+    for setting in settings:
+        table = merged(table, read_table(setting))
+    if arguments is not None:
+        try:
+            table = merged(table, {"arguments": msgspec.json.decode(arguments, type=dict[str, Any])})
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"--arguments is not a JSON object: {error}") from None
+    return table | ({"tool": tool} if tool else {})
+
+
+def _past(candidate: Candidate, operation: str, client: str | None, file: Path | None, as_json: bool) -> None:
+    from broker.audit import reading
+
+    with reading.open_record(candidate.workspace, file) as record:
+        receipts = [
+            (receipt, receipt.facts, receipt.policy_digest)
+            for receipt in reading.operation_receipts(record, operation, client)
+            if receipt.facts and receipt.policy_digest
+        ]
+        documents = {digest: reading.policy_document(record, digest) for _, _, digest in receipts}
+    if not receipts:
+        raise invalid(
+            f"no rule decided {quoted(operation)}", "Cedar decides agents' calls, not the owner's actions"
+        )
+    other = candidate.load() if candidate.policies else None
+    decisions = []
+    for receipt, facts, digest in receipts:
+        explanation = explaining.explain(other or Policy.from_document(documents[digest]), facts)
+        recorded = receipt.release if facts.action == "release" else receipt.decision
+        decisions.append(
+            {"seq": receipt.seq, "recorded": recorded, "policy_digest": digest, "explanation": explanation}
+        )
+        if not as_json:
+            under = f"now under {candidate.policies}" if other else f"rules {digest[:12]}"
+            say(f"receipt {receipt.seq}, {receipt.recorded_at}: recorded as {recorded}; {under}", dim=True)
+            _print(explanation)
+            say()
+    if as_json:
+        print_json(decisions)
+
+
+def _imagined(candidate: Candidate, table: dict[str, Any], grant: str | None, as_json: bool) -> None:
+    chain = None
+    defaults: dict[str, Any] = {"now": datetime.now(UTC), "workspace": str(candidate.workspace.root)}
+    if grant:
+        if fixed := sorted(table.keys() & {"grant", "client", "used", "ancestors"}):
+            raise invalid(f"--grant already gives {quoted(fixed[0])}", "leave one of them out")
+        chain, user, seen = _live(candidate.workspace, grant)
+        defaults |= {"user": user and msgspec.structs.asdict(user), "seen": seen}
+    facts = explaining.imagined_facts(defaults | table, candidate.catalog, chain)
+    explanation = explaining.explain(candidate.load(), facts)
+    (print_json if as_json else _print)(explanation)
+
+
+def _grant(candidate: Candidate, grant: str, as_json: bool) -> None:
+    chain, user, seen = _live(candidate.workspace, grant)
+    now = times.to_text(times.from_datetime(datetime.now(UTC)))
+    outlooks = explaining.explain_grant(candidate.load(), candidate.catalog, chain, now, user=user, seen=seen)
+    if as_json:
+        print_json(outlooks)
+        return
+    rows = [(each.tool, each.outlook, ", ".join(each.rules), ", ".join(each.depends_on)) for each in outlooks]
+    print_table(("Tool", "Outlook", "Rules that apply", "Rules that depend on the call"), rows)
+    say("As of now, for a client that is present and names only the grant's own tasks and records.", dim=True)
+
+
+def _live(workspace: Workspace, grant_id: str) -> tuple[tuple[Link, ...], User | None, tuple[str, ...]]:
+    """A grant's chain, the person that it acts for, and the labels that it has seen."""
+    links = grant_chain(workspace, grant_id.strip())
+    with read_state(workspace) as store:
+        grants = store.grants.chain(links[0].grant.grant_id)
+        person = store.people.get(name) if (name := grants[0].on_behalf_of) else None
+        user = person and User(id=person.name, tenant=person.tenant, groups=person.groups)
+        return links, user, store.seen.of(grants)
+
+
+def _print(explanation: Explanation) -> None:
+    colour = _COLOURS[explanation.decision]
+    say(f"{explanation.action} of {explanation.tool}: {explanation.decision}", fg=colour, bold=True)
+    for error in explanation.errors:
+        say(f"\nerror, which denies: {error}", fg="red")
+    for rule in explanation.rules:
+        kind = (
+            " (shadow: changes nothing)"
+            if rule.shadow
+            else f" (approver: {rule.approver})"
+            if rule.approver
+            else ""
+        )
+        say(f"\n{rule.id}{kind}: {rule.message}", bold=True)
+        if rule.hint:
+            say(f"hint: {rule.hint}", indent=2)
+        if rule.source:
+            say(f"// {rule.file}:{rule.line}\n{rule.source}", indent=2)
+    first: dict[str, str] = {}
+    for request in explanation.requests:
+        outcome = request.decision + (f" by {', '.join(request.rules)}" if request.rules else "")
+        say(f"\n{'Then, with these changed' if first else 'Cedar saw'} ({outcome}):", bold=True)
+        width = max(map(len, request.facts))
+        for name, value in (dict.fromkeys(first, "absent") | request.facts).items():
+            if first.get(name) != value:
+                say(f"{name:{width}}  {value}", indent=2)
+        first = first or request.facts

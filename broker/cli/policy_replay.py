@@ -1,0 +1,122 @@
+"""`broker policy replay`: what a candidate set would have changed."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import msgspec
+
+from broker.cli.common import json_option, print_json
+from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, counted, say
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.receipts import Receipt
+from broker.policy import replay as replaying
+from broker.policy.engine import Policy
+from broker.policy.rules import read_files
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
+
+_GATES = ("denied", "allowed", "gated", "unjudged", "any")
+CAVEAT = (
+    "Each decision is judged alone, on its recorded facts. "
+    "A change is not carried forward to budgets, `seen`, or what the agent would have done next."
+)
+
+
+def _gates(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> set[str]:
+    names = {name.strip().removeprefix("newly-") for value in values for name in value.split(",")}
+    for name in sorted(names.difference(_GATES)):
+        raise click.BadParameter(f"{quoted(name)} is no kind of change; {nearest(name, _GATES)}")
+    return names | ({"denied", "allowed", "gated"} if "any" in names else set())
+
+
+@click.command()
+@candidate_options
+@click.option(
+    "--file", type=READABLE_FILE, help="An exported audit file, in place of the workspace's record."
+)
+@click.option(
+    "--fail-on",
+    multiple=True,
+    callback=_gates,
+    metavar="KINDS",
+    help="Exit 1 on: denied, allowed, gated, any (those three) or unjudged. Separate with commas.",
+)
+@click.option("--workers", type=click.IntRange(1, 256), help="Processes. Default: one for each core.")
+@json_option
+def replay(
+    candidate: Candidate, file: Path | None, fail_on: set[str], workers: int | None, as_json: bool
+) -> None:
+    """Decide recorded calls again under other rules, and report what changes.
+
+    With --file and no --catalog, the tools are those last recorded in the file.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from broker.audit import reading
+
+    policy, paths = None, {}
+    if file is None or candidate.catalog_file:
+        policy, paths = candidate.load(), {tool.id: tool.paths for tool in candidate.catalog.tools}
+    with (
+        reading.open_record(candidate.workspace, file) as record,
+        Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar,
+    ):
+        policy = policy or Policy.validated(read_files(candidate.folder), _last_policy(record).actions)
+        task = bar.add_task("Replaying", total=reading.record_size(record))
+        report = replaying.replay(
+            policy,
+            reading.receipt_bodies(record),
+            paths=paths,
+            workers=workers,
+            progress=lambda receipts: bar.advance(task, receipts),
+        )
+    if as_json:
+        print_json(msgspec.structs.asdict(report) | {"note": CAVEAT})
+    else:
+        _print(report)
+    found = report.changed | {"unjudged": sum(report.unjudged.values())}
+    sys.exit(1 if any(found.get(name) for name in fail_on) else 0)
+
+
+def _last_policy(record: "DuckDBPyConnection") -> Policy:
+    from broker.audit import reading
+
+    for seq in reversed(range(reading.record_size(record))):
+        try:
+            digest = msgspec.json.decode(reading.receipt_body(record, seq), type=Receipt).policy_digest
+        except msgspec.DecodeError:
+            continue
+        if digest:
+            return Policy.from_document(reading.policy_document(record, digest))
+    raise invalid("the file records no set of rules", "name the tools with --catalog")
+
+
+def _print(report: replaying.Replay) -> None:
+    heading = None
+    for group in report.groups:
+        if heading != (heading := (group.change, group.rule)):
+            cause = "no longer stopped by" if group.change == "allowed" else "by"
+            say(f"newly {group.change}, {cause} {group.rule}", bold=True)
+        say(f"{group.tool}: {counted(group.count, group.action)}", indent=2)
+        for example in group.examples:
+            arguments = "" if example.input is None else msgspec.json.encode(example.input).decode()
+            shown = arguments if len(arguments) <= 120 else arguments[:120] + "…"
+            say(
+                f"{example.operation_id}  {example.recorded_at}  was {example.was}  {shown}".rstrip(),
+                indent=4,
+            )
+    for rule, count in sorted(report.shadow.items()):
+        say(f"the shadow rule {rule} applies to {counted(count, 'decision')}")
+    for reason, count in sorted(report.unjudged.items()):
+        say(f"{counted(count, 'decision')} cannot be judged: {reason}", fg="yellow")
+    changes = ", ".join(f"{count:,} newly {change}" for change, count in report.changed.items())
+    say(
+        f"{counted(report.calls, 'call')} and {counted(report.releases, 'release')} judged: {changes}; "
+        f"{sum(report.unjudged.values()):,} cannot be judged",
+        bold=True,
+    )
+    say(CAVEAT, dim=True)

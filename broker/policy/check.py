@@ -1,0 +1,219 @@
+"""`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from broker.domain.errors import nearest, quoted
+from broker.domain.tools import Catalog
+from broker.policy.engine import Policy
+from broker.policy.expressions import Expr, Situation, entity_of, path_of, simplify, split, strings_of, walk
+from broker.policy.logic import satisfiable
+from broker.policy.rules import (
+    OVERRIDES,
+    SHIPPED,
+    Finding,
+    InvalidPolicy,
+    SourceRule,
+    files_in,
+    parse_files,
+    read_files,
+)
+from broker.policy.schema import PLACEHOLDER, RECORD_KINDS, RELEASE, RESOURCE_TYPES, actions_of
+from broker.policy.testing import TESTS, guards_of, run_file
+from broker.policy.validation import Vocabulary, validate
+from broker.shipped import POLICIES
+
+_STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
+
+
+class Review(Struct, frozen=True):
+    rules: int
+    findings: list[Finding]
+
+
+def check(folder: Path | None, catalog: Catalog) -> Review:
+    try:
+        files = read_files(folder)
+    except InvalidPolicy as error:
+        return Review(0, error.findings)
+    actions = actions_of(catalog)
+    rules, errors = parse_files(files)
+    errors += validate(rules, actions)
+    findings = [*errors, *_unread(folder)]
+    faulty = {(error.file, error.rule) for error in errors}
+    linter = _Linter(rules, catalog, Vocabulary(actions))
+    for rule in rules:
+        if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
+            findings += linter.lint(rule)
+    if not errors:
+        findings += _replaced_guards(Policy(files, actions), catalog)
+    return Review(len(rules), sorted(findings, key=lambda finding: (finding.file, finding.line)))
+
+
+def _unread(folder: Path | None) -> Iterator[Finding]:
+    if folder is None or folder.resolve() == POLICIES.resolve():
+        return
+    read = {*files_in(folder), *files_in(folder / OVERRIDES)}
+    for path in sorted({*folder.glob("*"), *folder.glob("*/*")} - read):
+        name = path.relative_to(folder).as_posix()
+        if ".cedar" in map(str.lower, path.suffixes) and not (name[0] == "." or path.name[0] == "."):
+            hint = "rules are read from `*.cedar` and `overrides/*.cedar` alone"
+            yield Finding("warning", name, 1, "this file is not loaded", hint)
+
+
+class _Linter:
+    def __init__(self, rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocabulary) -> None:
+        self._catalog = catalog
+        self._vocabulary = vocabulary
+        self._with_paths = {tool.id for tool in catalog.tools if tool.paths}
+        labels = {name.removeprefix("label:") for name in vocabulary.members if name.startswith("label:")}
+        tools, tasks = {tool.id for tool in catalog.tools}, set(catalog.tasks)
+        self._names: dict[tuple[str, ...], tuple[str, set[str]]] = {
+            ("context", "tool"): ("tool", tools),
+            ("context", "grant", "capabilities"): ("tool", tools),
+            ("context", "seen"): ("label", labels),
+            ("context", "approvals"): ("`@approval` rule", {rule.id for rule in rules if rule.approver}),
+            ("context", "grant", "tasks"): ("task", tasks),
+            ("resource", "task"): ("task", tasks),
+            ("resource", "kind"): ("kind of record", set(RECORD_KINDS)),
+        }
+        """The facts that hold only certain names."""
+
+    def lint(self, rule: SourceRule) -> Iterator[Finding]:
+        approvers = ("owner", "user", *self._catalog.groups)
+        if rule.approver and rule.approver not in approvers:
+            hint = f"{nearest(rule.approver, approvers)} Until someone is in it, only the owner can approve"
+            yield rule.finding(
+                "fault", f"no person is in the group {quoted(rule.approver)}", hint, "approval"
+            )
+        if rule.effect == "permit" and not rule.file.startswith(OVERRIDES):
+            hint = "to make an exception, add an `unless` to the `forbid`"
+            yield rule.finding(
+                "warning", "a `permit` cannot lift a `forbid`, so it adds nothing", hint, "permit"
+            )
+        if rule.scope is None:
+            message = "`action` is unscoped, so the rule also applies when a result is released"
+            if rule.approver:
+                message += ", where no approval can lift it"
+            hint = 'write `action in Action::"call"`, or `action in [Action::"call", Action::"release"]`'
+            yield rule.finding("warning", message, hint, "action")
+        unknown = [found for node in walk(rule.condition) for found in self._unknown_names(node)]
+        if not self._can_apply(rule):
+            yield self._never(rule, unknown)
+            return
+        for message, hint, name in unknown:
+            yield rule.finding("warning", message, hint, name)
+        if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
+            message = f"no tool is in {quoted(min(rule.scope))} yet, so the rule applies to nothing"
+            yield rule.finding("warning", message, "the owner sets bands and labels in broker.toml", "action")
+
+    def _never(self, rule: SourceRule, unknown: list[tuple[str, str, str]]) -> Finding:
+        if unknown:
+            message, hint, name = unknown[0]
+            return rule.finding("fault", f"it can never apply: {message}", hint, name)
+        if self._can_apply(rule, any_tool_has_paths=True):
+            # A rule on a group may be waiting for its tools; one that names its tools has missed them.
+            message, hint = "no tool in its scope declares `paths`", "the owner declares them in broker.toml"
+            if rule.scope and rule.scope <= self._vocabulary.actions.keys():
+                return rule.finding("fault", f"it can never apply: {message}", hint, "path")
+            return rule.finding("warning", f"it applies to nothing yet: {message}", hint, "path")
+        hint = "no request meets its scope and all of its conditions at once"
+        return rule.finding("fault", "it can never apply", hint)
+
+    def _can_apply(self, rule: SourceRule, *, any_tool_has_paths: bool = False) -> bool:
+        condition = simplify(rule.condition, self._oracle, keep_errors=False)
+        return any(
+            satisfiable(simplify(condition, situation.oracle, keep_errors=False))
+            for situation in self._situations(rule, any_tool_has_paths)
+        )
+
+    def _situations(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[Situation]:
+        actions = self._vocabulary.actions
+        for resource_type in RESOURCE_TYPES:
+            for tool in self._vocabulary.covered(rule):
+                if tool != PLACEHOLDER:
+                    has_path = None if any_tool_has_paths or tool in self._with_paths else False
+                    yield Situation(tool, actions[tool].groups, tool, resource_type, has_path)
+            # A rule that names an empty group is waiting for tools, of which nothing is known yet.
+            if any(self._vocabulary.members.get(name) == [PLACEHOLDER] for name in rule.actions):
+                yield Situation(PLACEHOLDER, None, None, resource_type)
+            if rule.scope is None or RELEASE in rule.scope:
+                for spec in self._catalog.tools:
+                    yield Situation(RELEASE, (), spec.id, resource_type, False)
+
+    def _oracle(self, expr: Expr) -> bool | None:
+        """Settles a comparison with names that do not exist, and a pattern that fits no absolute path."""
+        operator, body = split(expr)
+        if operator == "like" and path_of(body["left"]) == ("context", "path"):
+            return False if self._unknown_names(expr) else None
+        if operator not in ("==", "!=", "in", "contains", "containsAny", "containsAll"):
+            return None
+        named = max(len(side.get("Set", [side])) for side in (body["left"], body["right"]))
+        unknown = len(self._unknown_names(expr))
+        return operator == "!=" if unknown and unknown == named else None
+
+    def _unknown_names(self, expr: Expr) -> list[tuple[str, str, str]]:
+        """A message, a hint and the name, for each name that this one test gets wrong."""
+        operator, body = split(expr)
+        if operator == "like" and path_of(body["left"]) == ("context", "path"):
+            first = body["pattern"][0] if body["pattern"] else None
+            absolute = first == "Wildcard" or (first and first["Literal"].startswith("/"))
+            return (
+                []
+                if absolute
+                else [("`context.path` is absolute", "start the pattern with `/` or `*`", "like")]
+            )
+        if operator not in ("==", "!=", "in", "contains", "containsAny", "containsAll"):
+            return []
+        for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
+            path = path_of(subject)
+            if path in self._names:
+                (noun, known), names = self._names[path], strings_of(other) or []
+            elif path == ("resource",):
+                entities = filter(None, map(entity_of, other.get("Set", [other])))
+                noun, known = "task", set(self._catalog.tasks)
+                names = [name for kind, name in entities if kind == "Task"]
+            else:
+                continue
+            return [
+                (f"there is no {noun} {quoted(name)}", nearest(name, known), name)
+                for name in names
+                if name not in known
+            ]
+        return []
+
+
+def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:
+    """A guard holds while every shipped test that it should stop is still stopped."""
+    shipped = parse_files(read_files(None))[0]
+    changed = [
+        (guard, now)
+        for guard in shipped
+        if (now := policy.rule(guard.id)) is None
+        or (now.effect, now.condition, now.approver, now.shadow)
+        != (guard.effect, guard.condition, guard.approver, guard.shadow)
+    ]
+    if not changed:
+        return
+    guards = guards_of(policy)
+    lets_through: dict[str, str] = {}
+    for path in files_in(POLICIES / TESTS, ".toml"):
+        for outcome in run_file(guards, catalog, path, path.name):
+            got, expected = outcome.verdict and outcome.verdict.decision, outcome.expected
+            if got and expected and _STRICTNESS[got] < _STRICTNESS[expected]:
+                for name in outcome.expected_rules:
+                    lets_through.setdefault(name, f"the shipped test “{outcome.name}” now gets {got}")
+    for guard, now in changed:
+        override = OVERRIDES + guard.file.removeprefix(SHIPPED)
+        file, line = (now.file, now.line) if now else (override, 1)
+        if guard.id in lets_through:
+            message = f"the shipped guard `{guard.id}` NO LONGER HOLDS: {lets_through[guard.id]}"
+            yield Finding("alarm", file, line, message, f"remove {override} to have it back", guard.id)
+        else:
+            message = f"the shipped rule `{guard.id}` is {'rewritten' if now else 'gone'}"
+            hint = (
+                "no shipped test gets through, but tests do not cover every call, and upgrades skip this file"
+            )
+            yield Finding("warning", file, line, message, hint, guard.id)
