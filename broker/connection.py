@@ -76,7 +76,7 @@ class Endpoint:
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        """Trusts the one certificate. A `url` with neither `ca` nor a workspace is checked as a browser would."""
+        """Trusts the one certificate. With a `url` alone, it trusts what the system does."""
         certificate = self.ca or self.workspace.certificate
         if self.url and not self.ca and not self.workspace.certificate.exists():
             return ssl.create_default_context()

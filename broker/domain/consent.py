@@ -30,7 +30,8 @@ def size_in_words(count: int) -> str:
 
 def time_in_words(seconds: float) -> str:
     """The two largest units: `7h 59m`."""
-    parts, left = [], int(seconds)
+    parts: list[str] = []
+    left = max(0, int(seconds))
     for unit, scale in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
         count, left = divmod(left, scale)
         if count or parts:

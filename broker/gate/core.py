@@ -15,7 +15,7 @@ from broker.domain.inbox import is_user
 from broker.domain.operations import Progress
 from broker.domain.receipts import Attachment, Detail, Kind
 from broker.gate.clock import Clock
-from broker.gate.inbox import Inbox
+from broker.gate.inbox import DEADLINES, Inbox
 from broker.gate.ledger import Ledger
 from broker.gate.signals import Signals
 from broker.policy.engine import Policy
@@ -92,6 +92,10 @@ class Core:
                 "use the `grant_id` that was delegated to this credential's client",
             )
         return grant
+
+    def add_grant(self, grant: Grant) -> None:
+        self.store.grants.add(grant)
+        self.database.after_commit(partial(self.signals.send, DEADLINES))
 
     def operation(self, client_id: str, operation_id: str) -> OperationRow:
         if found := self.store.operations.find((client_id, operation_id)):

@@ -79,7 +79,8 @@ class Records:
     ) -> Iterator[Record]:
         """Oldest first, starting past the record `after`."""
         rows = self._execute(
-            f"SELECT data FROM records WHERE experiment_id = :id AND kind = :kind AND {_PAST} ORDER BY position",
+            "SELECT data FROM records"
+            f" WHERE experiment_id = :id AND kind = :kind AND {_PAST} ORDER BY position",
             {"id": experiment_id, "kind": kind, "after": after},
         )
         return (_decode(data) for (data,) in rows)

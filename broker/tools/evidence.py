@@ -157,8 +157,8 @@ def evidence_tools(workspace: Workspace, runner: Runner) -> list[Tool]:
         ),
         define(
             "evidence.read",
-            """Read what a simulation found: success rate, errors, torques, why runs failed, and the handles of
-            its per-run table and trajectories.""",
+            """Read what a simulation found: success rate, errors, torques, why runs failed, and the
+            handles of its per-run table and trajectories.""",
             Read,
             Findings,
             discloses=True,

@@ -12,10 +12,9 @@ from msgspec import Meta, Struct
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, quoted
 from broker.domain.facts import Resource
-from broker.domain.grants import MAX_COUNT, Grant, Limits
+from broker.domain.grants import MAX_COUNT, Grant, Limits, expand_tools
 from broker.domain.times import from_text, to_text
 from broker.gate.call import Call
-from broker.gate.terms import add_grant, expand_tools
 from broker.gate.tool import define
 from broker.tools.experiments import Arguments, Handle
 
@@ -100,7 +99,7 @@ def _delegate(call: Call, arguments: Delegate) -> Delegated:
         expires_at=min(parent.expires_at, to_text(from_text(call.now) + terms.duration_seconds * 1000)),
     )
     _require_narrower(child, parent, terms.duration_seconds)
-    add_grant(call.core, child)
+    call.core.add_grant(child)
     call.detail.grant = child
     handles = {h: records.handle(recipient.client_id, r.record_id, r.kind) for h, r in shared.items()}
     return Delegated(child.grant_id, child.expires_at, handles)

@@ -9,12 +9,11 @@ from pydantic import Field, StrictBool, StrictInt, StringConstraints, model_vali
 
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
-from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, grant_scope
+from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
 from broker.domain.times import from_text, to_text
 from broker.domain.written import Written
 from broker.gate.actions import Act, Action
 from broker.gate.owner.credentials import CredentialFile, issue
-from broker.gate.terms import add_grant, expand_tools
 from broker.state.parties import Principal
 
 Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT)]
@@ -114,7 +113,7 @@ def _person(act: Act, name: str) -> str:
 
 
 def _give(act: Act, grant: Grant) -> dict[str, object]:
-    add_grant(act.core, grant)
+    act.core.add_grant(grant)
     act.client_id, act.grant_id, act.detail.grant = grant.client_id, grant.grant_id, grant
     return {"grant_id": grant.grant_id, "expires_at": grant.expires_at}
 

@@ -1,0 +1,161 @@
+"""`broker connect`: from a list of tools to an `mcpServers` entry, with the owner's consent between."""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+import msgspec
+
+from broker.cli.common import note, print_json
+from broker.cli.owning import EVERYTHING, Row, as_owner
+from broker.cli.values import DURATION, SIZE
+from broker.client import Owner, result_of
+from broker.domain.consent import disclosure, time_in_words
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.grants import Limits, expand_tools, grant_scope
+from broker.domain.requests import ToolDescription
+
+_CALLS_PER_HOUR = 250
+_BYTES_PER_CALL = 16 << 10
+_RUNS = 10_000
+_TASK_DOMAINS = {"tasks", "experiments", "simulation", "evidence", "artifacts"}
+
+
+def _split(values: tuple[str, ...]) -> list[str]:
+    return [name for value in values for name in value.replace(",", " ").split()]
+
+
+def _propose(
+    tools: list[ToolDescription], duration_s: int, calls: int | None, size: int | None, runs: int | None
+) -> Limits:
+    if calls is None:
+        calls = min(max(100, duration_s * _CALLS_PER_HOUR // 3600), 10_000)
+    if size is None:
+        size = max(1 << 20, calls * _BYTES_PER_CALL) if any(tool.discloses for tool in tools) else 0
+    if runs is None:
+        runs = _RUNS if any(tool.id == "simulation.start" for tool in tools) else 0
+    return Limits(calls, size, runs)
+
+
+def _enrolled(credential: Path, clients: list[Row]) -> Row | None:
+    """The client whose credential an earlier `connect` of this name left."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        client_id = json.loads(credential.read_text("utf-8-sig"))["id"]
+        return next((client for client in clients if client["client_id"] == client_id), None)
+    return None
+
+
+def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], limits: Limits) -> list[str]:
+    lines = [f"For {time_in_words(policy['duration_seconds'])}, {quoted(name)} may call:"]
+    for tool in tools:
+        approval = {"elevated": "needs approval", "critical": "needs approval every time"}.get(tool.band)
+        traits = ["writes" if tool.writes else "reads", "discloses" if tool.discloses else None, approval]
+        lines.append(f"  {tool.id:<36} {', '.join(filter(None, traits))}")
+    lines.append(
+        f"Limits: {limits.tool_calls:,} calls (--calls), {limits.transmission_bytes:,} bytes (--bytes),"
+        f" {limits.simulation_runs:,} simulation runs (--runs)."
+    )
+    if policy["tasks"]:
+        lines.append(f"Tasks: {', '.join(policy['tasks'])} (--task).")
+    if policy["on_behalf_of"]:
+        lines.append(f"It acts for {quoted(policy['on_behalf_of'])}.")
+    return lines + disclosure(tools, policy["transmission"], limits)
+
+
+def _consent() -> None:
+    try:
+        agreed = click.confirm("Give this grant?", err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise invalid("no consent was given, so nothing was changed", "answer `y`, or pass --yes")
+
+
+@click.command()
+@click.argument("name")
+@click.option(
+    "--allow", multiple=True, required=True, help="Tools, such as 'files.*,git.git_log'. Repeatable."
+)
+@click.option(
+    "--for", "duration_s", type=DURATION, default="1h", show_default=True, help="How long it lasts."
+)
+@click.option("--calls", type=click.IntRange(0), help="The most tool calls. Default: 250 for each hour.")
+@click.option("--bytes", "size", type=SIZE, help="The most data sent to it. Default: 16 KiB for each call.")
+@click.option(
+    "--runs", type=click.IntRange(0), help="The most simulation runs. Default: 10,000 if it simulates."
+)
+@click.option("--task", "tasks", multiple=True, help="Default: every task, if a tool needs one. Repeatable.")
+@click.option(
+    "--resource", "resources", multiple=True, help="An existing record that it may reach. Repeatable."
+)
+@click.option("--on-behalf-of", help="The person that it acts for, who then approves its calls.")
+@click.option("--yes", "-y", is_flag=True, help="Consent without being asked.")
+@click.option("--json", is_flag=True, hidden=True, expose_value=False)
+@as_owner
+def connect(
+    owner: Owner,
+    name: str,
+    allow: tuple[str, ...],
+    duration_s: int,
+    calls: int | None,
+    size: int | None,
+    runs: int | None,
+    tasks: tuple[str, ...],
+    resources: tuple[str, ...],
+    on_behalf_of: str | None,
+    yes: bool,
+) -> None:
+    """Give the MCP client NAME a grant, and print its `mcpServers` entry.
+
+    Connecting NAME again replaces its grant, and keeps its credential and its records.
+    """
+    workspace = owner.connection.endpoint.workspace.require()
+    offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))
+    known = {tool.id: tool for tool in msgspec.convert(offer["tools"], list[ToolDescription])}
+    patterns = [f"{p}.*" if "." not in p and p != "*" else p for p in _split(allow)]
+    tools = [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
+    for task in _split(tasks):
+        if task not in offer["tasks"]:
+            raise invalid(f"there is no task {quoted(task)}", nearest(task, offer["tasks"]))
+
+    credential = workspace.credentials / f"{quote(name, safe='')}.json"
+    client = _enrolled(credential, listed["clients"])
+    reused = client["client_id"] if client and not client["revoked"] else None
+    earlier = [
+        g for g in listed["grants"] if g["client_id"] == reused and not (g["revoked"] or g["parent_id"])
+    ]
+    kept = [scope for grant in earlier for scope in (grant_scope(grant["grant_id"]), *grant["resources"])]
+    limits = _propose(tools, duration_s, calls, size, runs)
+    policy = {
+        "capabilities": [tool.id for tool in tools],
+        "tasks": _split(tasks) or (offer["tasks"] if _TASK_DOMAINS & {tool.domain for tool in tools} else []),
+        "resources": [*_split(resources), *kept],
+        "duration_seconds": duration_s,
+        "transmission": limits.transmission_bytes > 0,
+        "limits": msgspec.structs.asdict(limits),
+        "on_behalf_of": on_behalf_of,
+    }
+    note("\n".join(_explain(name, tools, policy, limits)))
+    if earlier:
+        note("This replaces its earlier grant, whose records it keeps and whose unfinished work stops.")
+    if not yes:
+        _consent()
+
+    if reused is None:
+        workspace.credentials.mkdir(mode=0o700, exist_ok=True)
+        if client:  # It was revoked, so its token is worthless.
+            credential.unlink()
+        reused = result_of(owner.act("enroll", {"name": name, "credential_file": str(credential)}))[
+            "client_id"
+        ]
+    grant = result_of(owner.act("delegate", {"client_id": reused, "policy": policy}))
+    for old in earlier:
+        result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
+    note(f"Granted {grant['grant_id']} until {grant['expires_at']}. Put this in the client's configuration:")
+    # -P keeps the folder that the MCP client starts in from supplying modules.
+    arguments = ["-P", "-m", "broker", "mcp", "--root", str(workspace.root), "--credential", str(credential)]
+    print_json({"mcpServers": {name: {"command": sys.executable, "args": arguments}}})

@@ -1,0 +1,258 @@
+"""The owner's everyday commands."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import click
+import msgspec
+
+from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
+from broker.cli.connecting import FILE, endpoint_options, located_at
+from broker.cli.values import DURATION
+from broker.client import Owner, result_of
+from broker.connection import Endpoint
+from broker.domain.consent import size_in_words, time_in_words
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.times import from_text
+
+Row = dict[str, Any]
+
+EVERYTHING = {"limit": 100_000}
+_request_id = click.option("--request-id", type=click.UUID, help="Makes the request safe to send again.")
+
+
+def as_owner(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options that find the host, and passes the command an `owner`."""
+
+    @click.option("--credential", type=FILE, help="Default: the workspace's owner.json.")
+    @endpoint_options
+    @wraps(command)
+    def connected(endpoint: Endpoint, credential: Path | None, **rest: Any) -> Any:
+        with Owner(credential, **located_at(endpoint)) as owner:
+            return command(owner=owner, **rest)
+
+    return connected
+
+
+def _pick(rows: list[Row], wanted: str, id_field: str, name_field: str, what: str) -> Row:
+    """The one row with that id, the start of that id, or that name."""
+    found = [row for row in rows if len(wanted) >= 4 and row[id_field].startswith(wanted.lower())]
+    found = found or [row for row in rows if row[name_field] == wanted]
+    if len(found) > 1:
+        ids = ", ".join(row[id_field] for row in found[:5])
+        raise invalid(f"{quoted(wanted)} fits {len(found)} {what}s", f"name one by its id: {ids}")
+    if not found:
+        raise invalid(f"no {what} fits {quoted(wanted)}", nearest(wanted, {row[name_field] for row in rows}))
+    return found[0]
+
+
+def _grant_id(owner: Owner, wanted: str) -> str:
+    with suppress(ValueError):
+        return str(UUID(wanted))
+    unrevoked = [
+        grant for grant in result_of(owner.act("list", EVERYTHING))["grants"] if not grant["revoked"]
+    ]
+    # A client's expired grants count only if it has no live one.
+    have_live = {grant["client_id"] for grant in unrevoked if grant["state"] == "live"}
+    candidates = [
+        grant
+        for grant in unrevoked
+        if grant["state"] == "live" or grant["client_id"] not in have_live or grant["client_name"] != wanted
+    ]
+    return str(_pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
+
+
+def _problems(name: str, health: object) -> list[str]:
+    if not isinstance(health, dict):
+        return []
+    own = [f"{name}: {health['problem']}"] if health.get("problem") else []
+    return own + [line for key, part in health.items() for line in _problems(f"{name} {key}".strip(), part)]
+
+
+@click.command()
+@json_option
+@as_owner
+def status(owner: Owner, as_json: bool) -> None:
+    """Show the host's health and what is under way."""
+    health, listed = result_of(owner.act("status")), result_of(owner.act("list"))
+    url = owner.connection.endpoint.address()
+    if as_json:
+        return print_json({"url": url, **health, "operations": listed["operations"]})
+    archive, clients = health["archive"], [client for client in listed["clients"] if not client["revoked"]]
+    lines = [
+        ("host", url),
+        ("rules", health["policy_digest"][:16]),
+        ("clients", f"{len(clients)}, of which {sum(client['present'] for client in clients)} present"),
+        ("grants", f"{sum(grant['state'] == 'live' for grant in listed['grants'])} live"),
+        ("operations", f"{health['running']} running, {health['waiting']} waiting for a person"),
+        ("record", f"{archive['receipts']:,} receipts, a backlog of {archive['backlog']:,} for audit.duckdb"),
+        *(("upstream", f"{name}: {state['state']}") for name, state in health.get("upstreams", {}).items()),
+        *(("PROBLEM", problem) for problem in _problems("", health)),
+    ]
+    for name, text in lines:
+        click.echo(f"{name:<12}{printable(text)}")
+    if listed["operations"]:
+        click.echo()
+        print_table(
+            ["operation", "client", "tool", "status", "progress"],
+            [
+                (o["operation_id"], o["client_name"], o["tool"], o["status"], _progress(o.get("progress")))
+                for o in listed["operations"][:20]
+            ],
+        )
+    return None
+
+
+def _progress(progress: Row | None) -> str:
+    return f"{progress['done']:,} of {progress['total']:,}" if progress else ""
+
+
+@click.command()
+@json_option
+@as_owner
+def clients(owner: Owner, as_json: bool) -> None:
+    """List the clients."""
+    found = result_of(owner.act("list", {"limit": 1}))["clients"]
+    if as_json:
+        print_json(found)
+    elif not found:
+        note("no clients yet; `broker connect` makes one")
+    else:
+        print_table(
+            ["client", "name", "state", "access", "has seen"],
+            [
+                (
+                    client["client_id"],
+                    client["name"],
+                    "revoked" if client["revoked"] else "present" if client["present"] else "away",
+                    "read only" if client["read_only"] else "read and write",
+                    ", ".join(client["seen"]),
+                )
+                for client in found
+            ],
+        )
+
+
+def _grant_row(grant: Row) -> list[str]:
+    used, limits, tools = grant["used"], grant["limits"], grant["capabilities"]
+    left = time_in_words(from_text(grant["expires_at"]) / 1000 - time.time())
+    return [
+        grant["grant_id"][:8] + (f" (under {grant['parent_id'][:8]})" if grant["parent_id"] else ""),
+        grant["client_name"],
+        f"{left} left" if grant["state"] == "live" else grant["state"],
+        f"{used['tool_calls']:,}/{limits['tool_calls']:,}",
+        f"{size_in_words(used['transmission_bytes'])}/{size_in_words(limits['transmission_bytes'])}",
+        f"{used['simulation_runs']:,}/{limits['simulation_runs']:,}",
+        ", ".join(tools[:2]) + (f" and {len(tools) - 2} more" if len(tools) > 2 else ""),
+    ]
+
+
+@click.command()
+@click.option("--all", "ended_too", is_flag=True, help="Also those that have expired or were revoked.")
+@json_option
+@as_owner
+def grants(owner: Owner, ended_too: bool, as_json: bool) -> None:
+    """List the live grants, with what each has used of its limits."""
+    everything = result_of(owner.act("list", EVERYTHING))["grants"]
+    found = [grant for grant in everything if ended_too or grant["state"] == "live"]
+    if as_json:
+        print_json(found)
+    elif found:
+        print_table(["grant", "client", "state", "calls", "sent", "runs", "tools"], map(_grant_row, found))
+    else:
+        note("no live grants; " + ("--all shows ended ones" if everything else "`broker connect` gives one"))
+
+
+@click.command()
+@click.argument("grant")
+@click.option("--for", "duration_s", type=DURATION, help="Such as 8h. Default: as long as before.")
+@_request_id
+@json_option
+@as_owner
+def renew(owner: Owner, grant: str, duration_s: int | None, request_id: UUID | None, as_json: bool) -> None:
+    """Replace GRANT with a fresh one on the same terms. GRANT is an id, its start or a client's name."""
+    arguments = {"grant_id": _grant_id(owner, grant), "duration_seconds": duration_s}
+    result = result_of(owner.act("renew", arguments, request_id=request_id))
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(f"renewed as {result['grant_id']}, until {result['expires_at']}")
+
+
+@click.command()
+@click.argument("target")
+@click.option(
+    "--client", "whole_client", is_flag=True, help="End the client's credential and all its grants."
+)
+@_request_id
+@json_option
+@as_owner
+def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | None, as_json: bool) -> None:
+    """End a grant and its sub-grants, and stop their work. TARGET is an id, its start or a client's name."""
+    arguments: Row
+    if whole_client:
+        enrolled = [c for c in result_of(owner.act("list", {"limit": 1}))["clients"] if not c["revoked"]]
+        client = _pick(enrolled, target, "client_id", "name", "client")
+        arguments = {"client_id": client["client_id"], "expected_revision": client["revision"]}
+    else:
+        arguments = {"grant_id": _grant_id(owner, target)}
+    result = result_of(owner.act("revoke", arguments, request_id=request_id))
+    if as_json:
+        print_json(result)
+    else:
+        ended = ", ".join(result["revoked_grants"]) or "none was left"
+        click.echo(("client revoked; " if whole_client else "") + f"grants revoked: {ended}")
+
+
+@click.command()
+@click.argument("operation")
+@json_option
+@as_owner
+def stop(owner: Owner, operation: str, as_json: bool) -> None:
+    """Stop OPERATION, named by its id or its id's start. `broker status` lists them."""
+    unfinished = result_of(owner.act("list", EVERYTHING))["operations"]
+    found = _pick(unfinished, operation, "operation_id", "operation_id", "unfinished operation")
+    result = result_of(owner.act("stop", {name: found[name] for name in ("client_id", "operation_id")}))
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(f"{result['operation_id']} is {result['status']}")
+
+
+@click.command()
+@click.option("--all", "every_kind", is_flag=True, help="Also successful outcomes and the owner's actions.")
+@click.option("--follow/--no-follow", default=True, help="Keep waiting for more. Ctrl-C ends it.")
+@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each receipt.")
+@as_owner
+def tail(owner: Owner, every_kind: bool, follow: bool, as_json: bool) -> None:
+    """Show the latest decisions, and follow new ones as they are made."""
+    page, following = owner.receipts(), None
+    with suppress(KeyboardInterrupt):
+        while True:
+            if following is not None and page.receipts and (missed := page.receipts[0].seq - following - 1):
+                note(f"… {missed:,} receipts went by too quickly; `broker audit sql` has them")
+            for line in page.receipts:
+                went_wrong = line.kind == "outcome" and (line.status != "succeeded" or line.rules)
+                if not (every_kind or went_wrong or line.kind in ("call", "approval")):
+                    continue
+                name = page.client_names.get(line.client_id or "", "")
+                if as_json:
+                    text = msgspec.json.encode({**msgspec.structs.asdict(line), "client_name": name}).decode()
+                    click.echo(json_printable(text))
+                    continue
+                what = line.decision or ("withheld" if line.kind == "outcome" and line.rules else None)
+                what = what or (line.status if line.kind == "outcome" else line.kind)
+                text = (
+                    f"{line.recorded_at[11:19]}Z {line.seq:>6}  {what:<9} {name:<16} {line.tool or '':<24} "
+                )
+                colour = {"deny": "red", "pending": "yellow"}.get(what or "")
+                click.secho(printable(text + ", ".join(line.rules)).rstrip(), fg=colour)
+            if not follow:
+                return
+            following = page.position
+            page = owner.receipts(page.position, 30)

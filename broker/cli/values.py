@@ -1,0 +1,38 @@
+"""Durations and sizes as people type them."""
+
+import re
+from decimal import Decimal
+
+import click
+
+_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_BYTES = {
+    "": 1,
+    "b": 1,
+    "kb": 10**3,
+    "mb": 10**6,
+    "gb": 10**9,
+    "kib": 1 << 10,
+    "mib": 1 << 20,
+    "gib": 1 << 30,
+}
+_AMOUNT = r"(\d{1,15}(?:\.\d{1,2})?)\s*([a-z]*)\s*"
+
+
+class Quantity(click.ParamType[int]):
+    def __init__(self, name: str, units: dict[str, int], examples: str) -> None:
+        self.name, self._units, self._examples = name, units, examples
+
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text, total = str(value).strip().lower(), Decimal(0)
+        parts = re.findall(_AMOUNT, text)
+        whole = re.sub(_AMOUNT, "", text) == "" and parts and all(unit in self._units for _, unit in parts)
+        if not whole or (len(parts) > 1 and not all(unit for _, unit in parts)):
+            self.fail(f"{value!r} is not a {self.name} such as {self._examples}", param, ctx)
+        for number, unit in parts:
+            total += Decimal(number) * self._units[unit]
+        return int(total)
+
+
+DURATION = Quantity("duration", _SECONDS, "90s, 15m, 8h or 1d12h")
+SIZE = Quantity("size", _BYTES, "4096, 500kB or 10MiB")
