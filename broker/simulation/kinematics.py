@@ -2,11 +2,11 @@
 
 Runs are the last axis of every array. Sums are written out term by term, because `matmul`, `einsum` and
 `linalg.solve` round differently with the array's size and the processor, and a run's result must not
-depend on which chunk or machine it fell to. Sines come from the C library for the same reason.
+depend on which chunk or machine it fell to. For the same reason sines come from the complex
+exponential, which NumPy leaves to the C library.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 _IDENTITY = np.eye(3)[:, :, None]
+# With rows and columns in this order, each cofactor is the determinant of adjacent entries.
+_WRAP = np.ix_([1, 2, 0, 1], [1, 2, 0, 1])
 
 
 def total(terms: Array) -> Array:
@@ -25,14 +27,6 @@ def total(terms: Array) -> Array:
 
 def length(vectors: Array) -> Array:
     return np.sqrt(total(vectors * vectors))
-
-
-def _each(function: Callable[[float], float], values: Array) -> Array:
-    return np.array(list(map(function, values.tolist())))
-
-
-def _cross(a: Array, b: Array) -> Array:
-    return np.array([a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]])
 
 
 @dataclass(frozen=True)
@@ -50,40 +44,55 @@ class Chain:
 
     def __init__(self, links: list[Link], home: Array, home_tip: Array, steered: list[int]) -> None:
         self.home, self.home_tip = home, home_tip
-        self._unsteered = [joint for joint in range(len(home)) if joint not in steered]
-        self._inward = []
-        for link in reversed(links):
-            x, y, z = link.axis
-            skew = np.array([[0, -z, y], [z, 0, -x], [-y, x, 0]])[:, :, None]
-            self._inward.append((link, skew, np.outer(link.axis, link.axis)[:, :, None] - _IDENTITY))
+        self._inward = links[::-1]
+        self._joints = [link.joint for link in self._inward]
+        self._steered = [joint for joint in self._joints if joint in steered]
+        axes = [link.axis for link in self._inward]
+        self._skew = np.array([[[0, -z, y], [z, 0, -x], [-y, x, 0]] for x, y, z in axes])[..., None]
+        self._along = np.array([np.outer(axis, axis) for axis in axes])[..., None]
+        self._across = _IDENTITY - self._along
 
     def locate(self, qpos: Array) -> tuple[Array, Array]:
         """From positions (joints, runs): the tip (3, runs) and its Jacobian (3, joints, runs)."""
-        moved = qpos - self.home[:, None]
+        moved = (qpos - self.home[:, None])[self._joints]
+        phase = np.exp(1j * moved)[:, None, None]
+        turns = self._across * phase.real.copy() + self._skew * phase.imag.copy() + self._along
         # Every joint turns the tip and the columns of the joints beyond it alike, so they share an array.
-        carried = np.zeros((3, len(qpos) + 1, qpos.shape[1]))
-        carried[:, -1] = self.home_tip[:, None]
-        for link, skew, skew_squared in self._inward:
-            axis, anchor, amount = link.axis[:, None], link.anchor[:, None], moved[link.joint]
+        carried, filled = np.empty((1 + len(self._steered), 3, qpos.shape[1])), 1
+        tip = carried[0]
+        tip[:] = self.home_tip[:, None]
+        for link, amount, turn, skew in zip(self._inward, moved, turns, self._skew, strict=True):
             if link.slides:
-                carried[:, -1] += axis * amount
-                carried[:, link.joint] = axis
-                continue
-            turn = _IDENTITY + _each(math.sin, amount) * skew + (1 - _each(math.cos, amount)) * skew_squared
-            carried[:, -1] -= anchor
-            carried = total(turn.swapaxes(0, 1)[:, :, None] * carried[:, None])
-            carried[:, link.joint] = total(skew.swapaxes(0, 1) * carried[:, None, -1])
-            carried[:, -1] += anchor
-        carried[:, self._unsteered] = 0
-        return carried[:, -1], carried[:, :-1]
+                column = link.axis[:, None]
+                tip += column * amount
+            else:
+                tip -= link.anchor[:, None]
+                carried[:filled] = _times(turn, carried[:filled])
+                column = _times(skew, tip)
+                tip += link.anchor[:, None]
+            if link.joint in self._steered:
+                carried[filled] = column
+                filled += 1
+        jacobian = np.zeros((3, *qpos.shape))
+        jacobian[:, self._steered] = carried[1:].swapaxes(0, 1)
+        return tip, jacobian
+
+
+def _times(matrix: Array, vectors: Array) -> Array:
+    """A matrix (3, 3, runs) times vectors (…, 3, runs)."""
+    product: Array = matrix[:, 0] * vectors[..., :1, :]
+    product += matrix[:, 1] * vectors[..., 1:2, :]
+    product += matrix[:, 2] * vectors[..., 2:, :]
+    return product
 
 
 def damped_least_squares(jacobian: Array, error: Array, damping: Array | float) -> Array:
     """The joint motion Jᵀ (J Jᵀ + λ² I)⁻¹ e, by Cramer's rule."""
-    columns = jacobian.swapaxes(0, 1)
-    a, b, c = total(columns[:, :, None] * columns[:, None]) + damping * damping * _IDENTITY
-    adjugate = np.array([_cross(b, c), _cross(c, a), _cross(a, b)])
-    weights = total(adjugate * error[:, None]) / total(a * adjugate[0])
+    columns = np.ascontiguousarray(jacobian.swapaxes(0, 1))
+    square = total(columns[:, :, None] * columns[:, None]) + damping * damping * _IDENTITY
+    wrapped = square[_WRAP]
+    adjugate = wrapped[:3, :3] * wrapped[1:, 1:] - wrapped[:3, 1:] * wrapped[1:, :3]
+    weights = _times(adjugate, error) / total(square[0] * adjugate[0])
     return total(jacobian * weights[:, None])
 
 

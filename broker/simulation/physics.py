@@ -73,14 +73,14 @@ class _World:
         self._scene, self._conditions, self._periods = scene, conditions, periods
         model, runs, joints = scene.model, len(conditions.indexes), len(scene.start)
         self._batch = _randomized(scene, conditions)
-        self._ctrl = np.tile(scene.rest_ctrl, (runs, scene.substeps, 1))
+        self._positions = self._batch.qpos
         self._recorded = {
             "sensordata": np.zeros((runs, scene.substeps, model.nsensordata)),
             "qfrc_actuator": np.zeros((runs, scene.substeps, model.nv)),
         }
         # Row 0 is what a servo holds until its first command arrives.
-        self._targets = np.empty((periods + 1, runs, joints))
-        self._targets[0] = conditions.start_qpos.T
+        self._targets = np.tile(scene.rest_ctrl, (periods + 1, runs, 1))
+        self._targets[0][:, scene.ctrl_at] = conditions.start_qpos.T * scene.gear
         self._lag = (np.arange(scene.substeps) - conditions.delay_steps[:, None]) // scene.substeps
         self._rows = np.arange(runs)[:, None]
 
@@ -94,7 +94,7 @@ class _World:
         self._sound_samples = np.full(runs, periods + 1)
 
     def observe(self, period: int) -> tuple[Array, Array]:
-        scene, qpos = self._scene, self._batch.qpos
+        scene, qpos = self._scene, self._positions
         self._qpos[period] = qpos[:, scene.qpos_at].T
         if scene.object_at is not None:
             self._cube[period] = qpos[:, scene.object_at : scene.object_at + 3].T
@@ -103,11 +103,13 @@ class _World:
     def advance(self, period: int, command: Array) -> None:
         scene = self._scene
         # A servo drives its encoder to the command, so the joint itself ends off by the calibration error.
-        self._targets[period + 1] = (command - self._conditions.encoder_offset).T
-        arrived = self._targets[np.maximum(period + 1 + self._lag, 0), self._rows]
-        self._ctrl[:, :, scene.ctrl_at] = arrived * scene.gear
+        target = (command - self._conditions.encoder_offset) * scene.gear[:, None]
+        self._targets[period + 1].T[scene.ctrl_at] = target
+        _, runs, controls = self._targets.shape
+        arrived = np.maximum(period + 1 + self._lag, 0) * runs + self._rows
+        ctrl = self._targets.reshape(-1, controls).take(arrived, axis=0)
         with suppress(mjbatch.SimulationError):  # It leaves a status on the runs at fault.
-            self._batch.rollout(scene.substeps, self._ctrl, record=tuple(self._recorded), out=self._recorded)
+            self._batch.rollout(scene.substeps, ctrl, record=tuple(self._recorded), out=self._recorded)
         self._retire_diverged(period)
 
         # What is recorded for a step describes the state before it.
@@ -117,7 +119,7 @@ class _World:
         if touching.any():
             step = np.where(touching.any(axis=1), period * scene.substeps + touching.argmax(axis=1), np.inf)
             np.minimum(self._first_contact_step, step, out=self._first_contact_step)
-        torque = self._recorded["qfrc_actuator"].transpose(1, 2, 0)[:, scene.dof_at]
+        torque = self._recorded["qfrc_actuator"].transpose(1, 2, 0).take(scene.dof_at, axis=1)
         self._torque[period] = total(torque) / scene.substeps
         effort = abs(torque)
         np.maximum(self._peak_torque, effort.max(axis=(0, 1)), out=self._peak_torque)
@@ -125,6 +127,8 @@ class _World:
 
     def _retire_diverged(self, period: int) -> None:
         batch = self._batch
+        if abs(batch.state).max() < mujoco.mjMAXVAL and not batch.status.any() and not batch.warning.any():
+            return
         bounded = (abs(batch.qpos) < mujoco.mjMAXVAL).all(axis=1) & (abs(batch.qvel) < mujoco.mjMAXVAL).all(
             axis=1
         )

@@ -9,7 +9,7 @@ import mujoco
 import numpy as np
 
 from broker.simulation.experiment import Obstacle, SimulationError
-from broker.simulation.kinematics import Array, Chain, Link
+from broker.simulation.kinematics import Array, Chain, Link, total
 from broker.simulation.robot import Robot
 
 CONTROL_PERIOD_S = 0.02
@@ -68,8 +68,9 @@ class Scene:
         return sensordata[..., self._tip_sensor : self._tip_sensor + 3]
 
     def forbidden_contacts(self, sensordata: Array) -> Array:
-        # The contact counters come last, and hold whole numbers: their sum is exact in any order.
-        return sensordata[..., -len(self._contact_signs) :] @ self._contact_signs
+        # The contact counters come last.
+        counters = np.moveaxis(sensordata, -1, 0)[-len(self._contact_signs) :]
+        return total(counters * self._contact_signs[:, None, None])
 
     def planes(self) -> list[tuple[Array, Array]]:
         """A point on each solid plane, and its normal."""

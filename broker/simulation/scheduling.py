@@ -8,9 +8,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-CHUNK_RUNS = 128
-CHUNK_STEPS = 51_200
-"""About a second of one core: the longest that another client waits, and what a crash costs a core."""
+CHUNK_RUNS = 256
+CHUNK_STEPS = 102_400
+"""A second or two of a core: the longest that another client waits, and what a crash costs a core."""
 LEAST_CHUNK_RUNS = 4
 
 

@@ -89,13 +89,13 @@ async def test_the_evidence_agrees_with_its_private_artifacts(runner, tmp_path):
 
 
 async def test_a_cancelled_job_resumes_to_the_same_files(runner, tmp_path):
-    wanted, seen = job(1000, **SHORT), []
+    wanted, seen = job(2000, **SHORT), []
     running = await under_way(runner, wanted, tmp_path / "a")
     running.cancel()
     await asyncio.wait([running])
     kept = sum(map(len, Folder(tmp_path / "a").finished()))
     resumed = await start(runner, wanted, tmp_path / "a", progress=seen.append)
-    assert 0 < kept == seen[0] < seen[-1] == 1000
+    assert 0 < kept == seen[0] < seen[-1] == 2000
     assert resumed == await start(runner, wanted, tmp_path / "b")
 
 
@@ -119,7 +119,7 @@ async def test_a_stop_does_not_wait_for_a_long_chunk(runner, tmp_path):
 
 
 async def test_dead_workers_are_replaced(runner, tmp_path):
-    wanted = job(700, **SHORT)
+    wanted = job(1500, **SHORT)
     running = await under_way(runner, wanted, tmp_path)
     for pid in runner.pids:
         os.kill(pid, signal.SIGKILL)
@@ -151,7 +151,7 @@ async def test_a_full_disk_is_an_oserror_and_the_job_resumes(runner, tmp_path, m
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    wanted = job(700, **SHORT)
+    wanted = job(1500, **SHORT)
     running = await under_way(runner, wanted, tmp_path)
     with monkeypatch.context() as disk:
         disk.setattr(os, "fsync", full)
