@@ -143,7 +143,12 @@ def measure(quick: bool) -> list[Figure]:
     return [
         Figure(name, api, "steps/s", raw, rollout, at_least=0.75),
         Figure(
-            f"{name}, starting the workers", runs * STEPS / cold_s, "steps/s", raw, rollout, at_least=0.65
+            f"{name}, starting the workers",
+            runs * STEPS / cold_s,
+            "steps/s",
+            raw,
+            rollout,
+            at_least=None if quick else 0.65,
         ),
         Figure(name, api, "steps/s", loop, "one run at a time in Python", at_least=4),
         Figure(

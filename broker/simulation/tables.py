@@ -1,8 +1,8 @@
 """Runs and trajectories as CSV: one header line, numbers and fixed words only, and empty for null."""
 
-import math
 from collections.abc import Iterable
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -26,24 +26,19 @@ def runs_header(joints: int, axes: Iterable[str]) -> bytes:
 
 
 def runs_rows(runs: Iterable[Run], joints: int) -> bytes:
-    blanks = {field: [""] * len(_suffixes(field, joints, ())) for field in Run.__struct_fields__}
-    lines = []
+    blanks = [[None] * len(_suffixes(field, joints, ())) for field in Run.__struct_fields__]
+    rows = []
     for run in runs:
-        cells: list[object] = []
-        for field, blank in blanks.items():
-            match getattr(run, field):
-                case None:
-                    cells += blank
-                case list(values):
-                    cells += values
-                case dict(swept):
-                    cells += swept.values()
-                case bool(truth):
-                    cells.append("true" if truth else "false")
-                case value:
-                    cells.append(value)
-        lines.append(_line(map(str, cells)))
-    return b"".join(lines)
+        row: list[object] = []
+        for value, blank in zip(msgspec.structs.astuple(run), blanks, strict=True):
+            if value is None:
+                row += blank
+            elif isinstance(value, dict):
+                row += value.values()
+            else:
+                row.append(value)
+        rows.append(row)
+    return _rows(rows)
 
 
 def trajectory_columns(joints: int) -> list[str]:
@@ -60,10 +55,12 @@ def trajectory_header(joints: int) -> bytes:
 
 
 def trajectory_rows(run_index: int, samples: NDArray[np.float64]) -> bytes:
-    return b"".join(
-        _line([str(run_index), *("" if math.isnan(value) else str(value) for value in row)])
-        for row in (samples.round(6) + 0.0).tolist()
-    )
+    return _rows([[run_index, row] for row in (samples.round(6) + 0.0).tolist()])
+
+
+def _rows(rows: Iterable[list[object]]) -> bytes:
+    """JSON less its punctuation: several times quicker than `csv`, and the same digits as runs.jsonl."""
+    return msgspec.json.Encoder().encode_lines(rows).translate(None, b'[]"').replace(b"null", b"")
 
 
 def _line(cells: Iterable[str]) -> bytes:
