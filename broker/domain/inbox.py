@@ -8,6 +8,8 @@ from broker.domain.facts import Rule
 from broker.domain.grants import Limits, Person, User
 
 EXTENDABLE_RULE = "band-elevated"
+OWNER_NAME = "owner"
+"""Stands for the owner among assignees. No person can have this name."""
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -45,11 +47,14 @@ class Item(Struct, frozen=True, kw_only=True):
         return tuple(rule for rule in self.rules if rule.approver in groups)
 
     def is_for(self, person: Person | None) -> bool:
-        """Whether `person` may see and settle this. The owner sees everything."""
+        """Whether `person` may see this. The owner sees everything, but handles only their own tasks."""
         if person is None:
             return True
-        if self.kind == "approval":
-            return bool(self.rules_for(person))
+        return bool(self.rules_for(person)) if self.kind == "approval" else self.is_assigned(person)
+
+    def is_assigned(self, person: Person | None) -> bool:
+        if person is None:
+            return OWNER_NAME in self.assigned_people
         return person.name in self.assigned_people or not set(person.groups).isdisjoint(self.assigned_groups)
 
 

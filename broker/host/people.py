@@ -1,19 +1,35 @@
 """Connects the tools for people, their conversations and their webhooks to a host."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from broker.gate.tool import Tool
+from broker.tools.answering import answer_action, post_if_unhandled
+from broker.tools.conversation import CONVERSATION_TOOLS
+from broker.tools.conversing import CONVERSATION_ACTIONS
+from broker.tools.people import PEOPLE_TOOLS
+from broker.tools.sessions import Conversations
 
 if TYPE_CHECKING:
     from broker.host.host import Host
 
 
 def people_tools() -> list[Tool]:
-    return []
+    return [*PEOPLE_TOOLS, *CONVERSATION_TOOLS]
 
 
 @asynccontextmanager
 async def attach_people(host: "Host") -> AsyncIterator[None]:
-    yield
+    core = host.core
+    host.actions.add([answer_action(core), *CONVERSATION_ACTIONS])
+    core.inbox.on_closed.append(partial(post_if_unhandled, core))
+    tasks = [asyncio.create_task(Conversations(core).lapse_claims())]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,60 @@
+"""Conversation sessions and their events."""
+
+from collections.abc import Iterator
+
+from msgspec import json
+
+from broker.domain.conversation import Event, Report, Session
+from broker.state.database import Database
+
+_session = json.Decoder(Session).decode
+_event = json.Decoder(Event).decode
+
+
+class Sessions:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def get(self, session_id: str) -> Session | None:
+        row = self._execute("SELECT data FROM sessions WHERE session_id = ?", (session_id,)).fetchone()
+        return _session(row[0]) if row else None
+
+    def newest(self) -> Iterator[Session]:
+        return (
+            _session(data) for (data,) in self._execute("SELECT data FROM sessions ORDER BY updated_at DESC")
+        )
+
+    def held_by(self, client_id: str) -> list[Session]:
+        rows = self._execute("SELECT data FROM sessions WHERE holder = ?", (client_id,))
+        return [_session(data) for (data,) in rows]
+
+    def holders(self) -> dict[str, str | None]:
+        """Each client that holds a session, and when its presence lapses without another heartbeat."""
+        return dict(
+            self._execute(
+                "SELECT holder, (SELECT max(lapses_at) FROM presence WHERE client_id = holder)"
+                " FROM sessions WHERE holder IS NOT NULL GROUP BY holder"
+            )
+        )
+
+    def append(self, session: Session, event: Event) -> Session:
+        session = session.after(event)
+        self._execute(
+            "INSERT INTO session_events VALUES (?, ?, ?, ?)",
+            (session.session_id, event.seq, event.message_seq, json.encode(event)),
+        )
+        holder = session.holder.client_id if session.holder else None
+        self._execute(
+            "REPLACE INTO sessions VALUES (?, ?, ?, ?)",
+            (session.session_id, holder, session.updated_at, json.encode(session)),
+        )
+        return session
+
+    def events(self, session_id: str, after: int, limit: int) -> list[Event]:
+        query = "SELECT data FROM session_events WHERE session_id = ? AND seq > ? ORDER BY seq LIMIT ?"
+        return [_event(data) for (data,) in self._execute(query, (session_id, after, limit))]
+
+    def reports(self, session_id: str, message_seq: int) -> list[Report]:
+        query = "SELECT data FROM session_events WHERE session_id = ? AND message_seq = ? ORDER BY rowid"
+        events = [_event(data) for (data,) in self._execute(query, (session_id, message_seq))]
+        return [event.state for event in events if event.state]

@@ -1,0 +1,13 @@
+-- `data` is what replaying the session's events gives. `holder` is the client that holds it now.
+CREATE TABLE sessions (
+    session_id TEXT PRIMARY KEY, holder TEXT, updated_at TEXT NOT NULL, data BLOB NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX sessions_by_holder ON sessions (holder) WHERE holder IS NOT NULL;
+CREATE INDEX sessions_by_time ON sessions (updated_at);
+
+-- Rows are only ever added. `message_seq` is the message that a delivery report is about.
+CREATE TABLE session_events (
+    session_id TEXT NOT NULL, seq INTEGER NOT NULL, message_seq INTEGER, data BLOB NOT NULL,
+    UNIQUE (session_id, seq)
+);
+CREATE INDEX session_reports ON session_events (session_id, message_seq) WHERE message_seq IS NOT NULL;
