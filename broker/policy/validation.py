@@ -199,6 +199,8 @@ def _unknown_argument(
     tools = vocabulary.covered(rule)
     if not tools:
         return "a release has no `input`", "put the rule on the call, or test `context.tool`"
+    if tools == [PLACEHOLDER]:
+        return None  # The names are checked when the group gets its first tool.
     types: list[Type] = [vocabulary.actions[tool].input for tool in tools]
     for index, step in enumerate(steps):
         name = quoted(".".join(steps[: index + 1]))
