@@ -5,21 +5,19 @@ import resource
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from itertools import cycle
-from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
 
 import cedarpy
-import msgspec
 from msgspec.structs import replace
 
+from benchmarks.audit import Traffic, alone
 from benchmarks.report import Figure, main
+from broker.audit.reading import open_record, receipt_bodies
 from broker.domain.facts import Facts, Link
 from broker.domain.grants import Usage
-from broker.domain.receipts import RECEIPT_VERSION, Receipt
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
 from broker.policy.explain import imagined_facts
@@ -27,6 +25,8 @@ from broker.policy.replay import replay, usable_cores
 from broker.policy.request import client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of, schema_text
+from broker.workspace import Workspace
+from tests.audit.ledger import CATALOG
 
 READ = "experiments.read"
 ARGUMENTS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -138,71 +138,38 @@ def decisions(quick: bool) -> Iterator[Figure]:
         )
 
 
-def write_record(path: Path, receipts: int) -> None:
-    """A hundred grants that read in turn. Every receipt holds a decision."""
-    from broker.audit import appending, database
-
-    reads, digest = [governed_read(number) for number in range(100)], policy_of(0, 1).digest
-
-    def body(seq: int) -> str:
-        facts = reads[seq // 2 % 100][seq % 2]
-        facts = replace(facts, chain=(Link(facts.chain[0].grant, Usage(seq // 200, seq * 3)),))
-        receipt = Receipt(
-            version=RECEIPT_VERSION,
-            seq=seq,
-            recorded_at=facts.now,
-            kind="outcome" if seq % 2 else "call",
-            operation_id=f"{seq // 2:036}",
-            tool=READ,
-            decision=None if seq % 2 else "allow",
-            release="allow" if seq % 2 else None,
-            policy_digest=digest,
-            facts=facts,
-        )
-        return msgspec.json.encode(receipt).decode()
-
-    with database.new_archive(path) as connection:
-        connection.execute("INSERT INTO archive_info VALUES (?, '')", (database.FORMAT_VERSION,))
-        for start in range(0, receipts, 10_000):
-            lines = "\n".join(map(body, range(start, min(receipts, start + 10_000))))
-            connection.execute(f"INSERT INTO receipts BY NAME {appending._RECEIPTS}", (lines.encode(),))
-
-
-def replay_record(path: Path, receipts: int) -> tuple[float, float]:
-    """Seconds, and the peak megabytes of this process and its workers together."""
-    from broker.audit.reading import open_record, receipt_bodies
-
-    policy = policy_of(0, 50)
-    started = time.perf_counter()
-    with open_record(file=path) as record:
+def replay_record(workspace: Workspace) -> tuple[int, float]:
+    """How many decisions were judged under one more rule, and the peak megabytes of the workers."""
+    rule = '@id("large") forbid (principal, action == Action::"release", resource)'
+    rule += " when { context.cost.transmission_bytes > 100000 };"
+    policy = Policy.validated(read_files(None) | {"candidate.cedar": rule}, actions_of(CATALOG))
+    with open_record(file=workspace.archive) as record:
         report = replay(policy, receipt_bodies(record))
-    seconds = time.perf_counter() - started
-    assert report.calls + report.releases == receipts
-    assert not report.groups
-    own, worker = (
-        resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
-    return seconds, (own + worker * usable_cores()) / (2**20 if sys.platform == "darwin" else 2**10)
+    assert not report.unjudged
+    peaks = [resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss] * usable_cores()
+    return report.calls + report.releases, sum(peaks) / (1e6 if sys.platform == "darwin" else 1e3)
 
 
 def replays(quick: bool) -> Iterator[Figure]:
-    bare, previous = bare_cedarpy(policy_of(0, 50), governed_read()), None
-    for receipts in [10_000] if quick else [100_000, 1_000_000]:
-        # A process for each step, so that the peak memory is the replay's alone.
-        with (
-            TemporaryDirectory() as folder,
-            ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
-        ):
-            path = Path(folder) / "audit.duckdb"
-            pool.submit(write_record, path, receipts).result()
-            seconds, megabytes = pool.submit(replay_record, path, receipts).result()
-        baseline = 2e6 / microseconds({"bare": bare}, 20)["bare"]
-        name, per_core = f"Replay {receipts:,} receipts", receipts / seconds / usable_cores()
-        yield Figure(f"{name}, per core", per_core, "decisions/s", baseline, "bare cedarpy", at_least=0.7)
-        yield Figure(f"{name}, memory", megabytes, "MB", at_most=500)
-        if previous:
-            yield Figure(f"{name}, time", seconds, "s", previous, "a tenth as many", at_most=11)
-        previous = seconds
+    bare, rates = bare_cedarpy(policy_of(0, 50), governed_read()), []
+    with TemporaryDirectory() as folder:
+        traffic = Traffic(Path(folder))
+        for receipts in [10_000] if quick else [100_000, 1_000_000]:
+            traffic.write_until(receipts)
+            traffic.ledger.archive()
+            seconds, own_mb, (judged, workers_mb) = alone(replay_record, traffic.ledger.workspace)
+            baseline = 2e6 / microseconds({"bare": bare}, 20)["bare"]
+            name = f"Replay {receipts:,} receipts"
+            rates.append(judged / seconds / usable_cores())
+            yield Figure(
+                f"{name}, per core", rates[-1], "decisions/s", baseline, "bare cedarpy", at_least=0.7
+            )
+            yield Figure(f"{name}, peak memory with workers", own_mb + workers_mb, "MB", at_most=500)
+        traffic.ledger.close()
+    if len(rates) == 2:
+        yield Figure(
+            "Replay is linear: 1,000,000", rates[1], "decisions/s", rates[0], "at 100,000", at_least=0.8
+        )
 
 
 def measure(quick: bool) -> list[Figure]:

@@ -1,6 +1,7 @@
 """`broker policy`: the reviewer's commands. All but `reload` work with no host."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import click
@@ -190,7 +191,8 @@ def reload(workspace: Workspace, as_json: bool) -> None:
     """Make the running host use the workspace's rules. A set that does not load changes nothing."""
     from broker.client import Owner
 
-    operation = Owner(root=workspace.root).act("reload_policy")
+    with closing(Owner(root=workspace.root)) as owner:
+        operation = owner.act("reload_policy")
     if as_json:
         print_json(operation)
     if problem := operation.error:

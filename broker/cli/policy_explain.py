@@ -153,7 +153,7 @@ def _live(workspace: Workspace, grant_id: str) -> tuple[tuple[Link, ...], User |
     with read_state(workspace) as store:
         grants = store.grants.chain(links[0].grant.grant_id)
         person = store.people.get(name) if (name := grants[0].on_behalf_of) else None
-        user = person and User(id=person.name, tenant=person.tenant, groups=person.groups)
+        user = User(id=person.name, tenant=person.tenant, groups=person.groups) if person else None
         return links, user, store.seen.of(grants)
 
 

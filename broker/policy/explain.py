@@ -1,7 +1,7 @@
 """Why a call got its decision, and what a grant can do. Data, for the command line and the pages alike."""
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, Decision, Facts, Link, Resource, Rule, Verdict
+from broker.domain.facts import WORKSPACE, Decision, Facts, GrantFacts, Link, Resource, Rule, Verdict
 from broker.domain.grants import User
 from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
 from broker.domain.written import validate
@@ -208,53 +208,58 @@ def _remainders(
     """Each live rule that may apply, less every test that Cedar can already answer."""
     has_path = None if tool.paths and facts.action == "call" else False
     builtin = tool.domain in BUILTIN_DOMAINS
-    unknown = {"input"} | (
-        {"path", "path_in_workspace", "path_above_workspace"} if has_path is None else set()
-    )
+    unknown = {"action", "context.input"}
+    if has_path is None:
+        unknown |= {"context.path", "context.path_in_workspace", "context.path_above_workspace"}
     if link.grant.require_user:
-        unknown.add("user")
-    # The guards on scope and budget are judged on the least call, in a task of the grant if it has one.
+        unknown.add("context.user")
+    # The shipped guards are judged on the least call, in a task of the grant if it has one.
+    # For the reviewer's own rules, the resource and the cost stay open.
+    open_to_own_rules = {"resource"} if builtin else set()
+    if facts.action == RELEASE or tool.domain == "simulation":
+        open_to_own_rules.add("context.cost")
+    tasks = set(link.grant.tasks).intersection(*(other.grant.tasks for other in facts.chain))
     names_task = builtin and "task" in policy.actions[tool.id].input.required
-    shared = set(link.grant.tasks).intersection(*(other.grant.tasks for other in facts.chain))
-    resource = Resource("Task", min(shared, default="")) if names_task else WORKSPACE
-    request = msgspec.json.encode(
-        [whole_context(facts, link, None, None), client_entity(link.grant), resource_entity(resource)]
-    )
+    resource = Resource("Task", min(tasks, default="")) if names_task else WORKSPACE
+    context = whole_context(facts, link, None, None)
+    any_resource = policy.situation(facts.action, tool.id, None, has_path)
     for rule in policy.rules:
-        guard = rule.file.startswith((SHIPPED, OVERRIDES))
-        open_resource = builtin and not guard
-        open_cost = not guard and (facts.action == RELEASE or tool.domain == "simulation")
-        situation = policy.situation(
-            facts.action, tool.id, None if open_resource else resource.type, has_path
-        )
-        if rule.shadow or not rule.covers(situation):
+        if rule.shadow or not rule.covers(any_resource):
             continue
-        hidden = {("action",), *(("context", name) for name in unknown)}
-        hidden |= {("resource",)} if open_resource else set()
-        hidden |= {("context", "cost")} if open_cost else set()
-
-        def ask(expr: Expr, hidden: set[tuple[str, ...]] = hidden) -> bool | None:
-            paths = list(reads(expr))
-            if not paths or any(path[:1] in hidden or path[:2] in hidden for path in paths):
-                return None
-            return _ask_cedar(msgspec.json.encode(expr), request)
-
-        left = simplify(simplify(rule.condition, situation.oracle, keep_errors=False), ask, keep_errors=False)
+        hidden = unknown if rule.file.startswith((SHIPPED, OVERRIDES)) else unknown | open_to_own_rules
+        situation = replace(any_resource, resource_type=None if "resource" in hidden else resource.type)
+        left = simplify(rule.condition, situation.oracle, keep_errors=False)
+        left = simplify(left, partial(_known, hidden, context, link.grant, resource), keep_errors=False)
         if left != FALSE:
             yield rule, left
 
 
-@lru_cache(maxsize=1024)
-def _test_policy(test: bytes) -> cedarpy.PolicySet:
-    head = dict.fromkeys(("principal", "action", "resource"), {"op": "All"})  # noqa: RUF024
+def _known(hidden: set[str], context: Json, grant: GrantFacts, resource: Resource, test: Expr) -> bool | None:
+    paths = list(reads(test))
+    if not paths or any(path[0] in hidden or ".".join(path[:2]) in hidden for path in paths):
+        return None
+    # Given only what it reads, a test is the same question for most tools.
+    read = {
+        name: value for name, value in context.items() if any(path[:2] == ("context", name) for path in paths)
+    }
+    return _ask_cedar(msgspec.json.encode(test), msgspec.json.encode(read), grant, resource)
+
+
+@lru_cache(maxsize=4096)
+def _ask_cedar(test: bytes, context: bytes, grant: GrantFacts, resource: Resource) -> bool | None:
+    """None if `test` is not true or false, such as a number."""
+    head = {variable: {"op": "All"} for variable in ("principal", "action", "resource")}
     permit = {"effect": "permit", **head, "conditions": [{"kind": "when", "body": msgspec.Raw(test)}]}
     document = {"staticPolicies": {"test": permit}, "templates": {}, "templateLinks": []}
-    return cedarpy.PolicySet.from_json_str(msgspec.json.encode(document).decode())
-
-
-def _ask_cedar(test: bytes, request: bytes) -> bool | None:
-    """None if `test` is not true or false, such as a number."""
-    context, principal, resource = msgspec.json.decode(request)
-    question = {"principal": principal["uid"], "action": uid("Action", RELEASE), "resource": resource["uid"]}
-    answer = cedarpy.is_authorized(question | {"context": context}, _test_policy(test), [principal, resource])
+    principal, target = client_entity(grant), resource_entity(resource)
+    answer = cedarpy.is_authorized(
+        {
+            "principal": principal["uid"],
+            "action": uid("Action", RELEASE),
+            "resource": target["uid"],
+            "context": context.decode(),
+        },
+        cedarpy.PolicySet.from_json_str(msgspec.json.encode(document).decode()),
+        [principal, target],
+    )
     return None if answer.diagnostics.errors else answer.allowed

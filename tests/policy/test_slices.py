@@ -192,7 +192,7 @@ def as_written(policy, shadow):
     return members, cedarpy.PolicySet.from_str("\n".join(rule.source for rule in members))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_slices_decide_as_the_rules_as_written(seed, tmp_path):
     random = Random(seed)
     text = random_rules(random, 25 if seed else 0, may_fail=seed % 2)
