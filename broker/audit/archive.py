@@ -23,6 +23,8 @@ from broker.workspace import Workspace, sync_folder, write_private
 __all__ = ["ArchiveBusy", "Archiver", "create", "workspace_key"]
 
 MEMORY_MB = 96
+_LONG_TAIL_BYTES = 8 * 2**20
+_MOVES_PER_MERGE = 64
 
 
 def create(workspace: Workspace) -> None:
@@ -104,6 +106,7 @@ class Archiver:
         with self._open(write=True) as connection:
             connection.execute(set_memory_limit)
             tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
+            _spare_long_bodies(connection, tree.size)
             with read_outbox(self._workspace.state) as outbox:
                 appending.append(connection, tree, outbox, self._workspace.root, key)
             # Closing would hide a failure of this step, which makes the file whole without its WAL.
@@ -118,6 +121,17 @@ class Archiver:
                 yield connection
         except duckdb.Error as error:
             raise database.explain(path, error) from error
+
+
+def _spare_long_bodies(connection: Connection, size: int) -> None:
+    """DuckDB merges new rows with the last ones. While those are very long, it should seldom do so."""
+    query = """
+        SELECT coalesce(sum(body_bytes), 0), (SELECT count(*) FROM checkpoints)
+        FROM receipts WHERE seq >= ? AND body_bytes > 65536
+    """
+    long_bytes, moves = database.one_row(connection, query, size - database.ROW_GROUP_SIZE)
+    if long_bytes > _LONG_TAIL_BYTES and moves % _MOVES_PER_MERGE:
+        connection.execute("SET max_vacuum_tasks = 0")
 
 
 def _check_length(connection: Connection, path: Path) -> None:

@@ -24,7 +24,8 @@ RESTORE_HINT = (
 )
 
 # Closing rewrites the last row group, so a small one keeps an append's cost the same whatever the history.
-WRITE_OPTIONS = "ROW_GROUP_SIZE 8192"
+ROW_GROUP_SIZE = 8192
+WRITE_OPTIONS = f"ROW_GROUP_SIZE {ROW_GROUP_SIZE}"
 _OLDEST_CLIENT = "STORAGE_VERSION 'v1.4.0'"
 _RETRY_S = 0.02
 
@@ -105,7 +106,13 @@ def open_archive(
     with closing(new_engine(threads)) as connection:
         _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
         _check_format(connection, path)
-        yield connection
+        try:
+            yield connection
+        except RuntimeError as error:
+            # This is how DuckDB passes on a Ctrl-C.
+            if str(error) == "Query interrupted":
+                raise KeyboardInterrupt from None
+            raise
 
 
 def _attach(connection: Connection, path: Path, options: str, deadline: float) -> None:

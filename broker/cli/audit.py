@@ -46,7 +46,8 @@ def audit() -> None:
     """Query, export and verify the record, whether the host runs or not."""
 
 
-@audit.command()
+# A query may start with a comment, which looks like an option.
+@audit.command(context_settings={"ignore_unknown_options": True})
 @click.argument("query")
 @click.option("--format", "style", type=click.Choice(["table", "json", "csv"]), default="table")
 @file_option

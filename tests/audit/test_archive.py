@@ -92,6 +92,18 @@ def test_agents_text_arrives_byte_for_byte(ledger, monkeypatch):
     assert verify(ledger.workspace, deep=True).root == ledger.tree.root()
 
 
+def test_bodies_too_long_for_the_memory_limit_are_archived_and_then_left_alone(ledger, monkeypatch):
+    monkeypatch.setattr(archive, "MEMORY_MB", 8)
+    monkeypatch.setattr(archive, "_LONG_TAIL_BYTES", 2**20)
+    ledger.read(ledger.delegate(ledger.enroll("agent")), arguments={"text": "x" * 2_000_000})
+    for _ in range(2):
+        ledger.start()
+        ledger.archive()
+    assert bodies(ledger.workspace.archive) == ledger.bodies
+    groups = "SELECT count(DISTINCT row_group_id) FROM pragma_storage_info('receipts')"
+    assert query(ledger.workspace.archive, groups) == [(2,)]
+
+
 def test_moving_again_before_the_outbox_is_cleared_adds_nothing_twice(ledger):
     grant = ledger.delegate(ledger.enroll("agent"))
     ledger.simulate(grant)

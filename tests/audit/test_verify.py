@@ -1,11 +1,15 @@
+import lzma
+from pathlib import Path
+
 import pytest
 from msgspec.structs import replace
 
 from broker.audit import deep, reading, tables
 from broker.audit.archive import workspace_key
-from broker.audit.checkpoints import SigningKey
+from broker.audit.checkpoints import SigningKey, read_verifier_key
 from broker.audit.findings import Step
 from broker.audit.merkle import Frontier
+from broker.audit.proofs import check_proof, read_proof
 from broker.audit.verify import VerificationFailed, last_verification, verify
 from broker.domain.errors import SetupError
 from broker.domain.facts import Link
@@ -222,3 +226,13 @@ def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(l
 
     assert verify(ledger.workspace).decisions is None
     assert findings(ledger.workspace, deep=True) == sorted(expected)
+
+
+def test_what_the_first_release_wrote_still_verifies(tmp_path):
+    """If this fails, the format has changed: give it a new version, and keep reading this one."""
+    released = Path(__file__).with_name("format-1")
+    snapshot = tmp_path / "snapshot.duckdb"
+    snapshot.write_bytes(lzma.decompress((released / "snapshot.duckdb.xz").read_bytes()))
+    key = read_verifier_key(released / "audit.vkey")
+    assert verify(file=snapshot, key=key, against=[released / "checkpoint.txt"]).size == 26
+    assert check_proof(read_proof(released / "proof.json"), key).size == 26

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from broker.cli.main import main
 from tests.audit.ledger import Ledger, alter
+from tests.harness import HostProcess, prepared
 
 NAMES = ["=1+1", "+1", "-1", "@SUM(A1)", " \t=1", "\uff1d1", 'a,"b"\nc', "\x1b[2J\x9b\0\u202e", "[red]é😀[/]"]
 
@@ -68,7 +69,7 @@ def test_json_has_a_value_for_every_type_and_a_name_for_every_column(audit):
             "receipts": 13,
         }
     ]
-    assert json.loads(audit("sql", "FROM approvals", "--format", "json").stdout) == []
+    assert json.loads(audit("sql", "-- who? a = b\nFROM approvals", "--format", "json").stdout) == []
 
 
 def test_a_table_is_cut_and_the_other_formats_are_whole(audit):
@@ -150,3 +151,48 @@ def test_a_proof_holds_offline_and_no_part_of_it_can_be_changed(audit, ledger, t
         {"version": 2},
     ):
         assert "does not hold" in check(change, 1).stderr
+
+
+def test_a_real_hosts_record_verifies_while_it_runs_once_killed_and_after_a_restart(audit, tmp_path):
+    rules = """
+        @id("big-batch") @approval("owner")
+        forbid (principal, action == Action::"simulation.start", resource)
+        when { context.input.runs > 2 } unless { context.approvals.contains("big-batch") };
+    """
+    with HostProcess(tmp_path, rules=rules) as host:
+
+        def ask(query):
+            return json.loads(audit("sql", query, "--format", "json", root=host.root).stdout)
+
+        agent = host.agent(name="planner", calls=4)
+        handles = prepared(agent, name="\0 é")
+        arguments = {"preparation": handles["preparation"], "runs": 4, "seed": 1}
+        waiting = agent.call("simulation.start", arguments)
+        host.act("resolve", client_id=agent.client_id, operation_id=waiting.operation_id, decision="approve")
+        assert agent.wait(waiting).status == "succeeded"
+        assert agent.call("experiments.list").status == "succeeded"
+        denied = agent.call("experiments.list")
+        (tmp_path / "kept.txt").write_bytes(audit("checkpoint", root=host.root).stdout_bytes)
+        audit("verify", root=host.root)
+
+        host.kill()
+        last = ask(f"SELECT leaf_hash, rules FROM receipts WHERE seq = {denied.receipt.seq}")
+        assert last == [{"leaf_hash": denied.receipt.hash, "rules": ["limit-tool-calls"]}]
+        assert ask("SELECT client, tool_calls, simulation_runs FROM grant_usage") == [
+            {"client": "planner", "tool_calls": 4, "simulation_runs": 4}
+        ]
+        assert ask("SELECT name, runs FROM simulation_success") == [{"name": "\0 é", "runs": 4}]
+        assert ask("SELECT actor, rules FROM approvals") == [{"actor": "owner", "rules": ["big-batch"]}]
+        host.start()
+
+    options = (
+        "--file",
+        host.workspace.archive,
+        "--key",
+        host.workspace.verifier_key,
+        "--against",
+        "kept.txt",
+    )
+    report = json.loads(audit("verify", "--deep", "--json", *options).stdout)
+    assert report["signed_size"] == report["size"] > denied.receipt.seq
+    assert (report["simulation_runs"], report["decisions"]) == (4, 7)
