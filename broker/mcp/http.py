@@ -1,13 +1,131 @@
-"""Streamable HTTP at /mcp."""
+"""Streamable HTTP at /mcp. It has no sessions, so every request is judged by its own credential."""
 
+import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cache, lru_cache
+from typing import Any
+from urllib.parse import parse_qsl
+from uuid import UUID
 
+from litestar import asgi
 from litestar.handlers import ASGIRouteHandler
+from litestar.types import Receive, Scope, Send
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.shared.inbound import x_mcp_header_map
+from msgspec import Struct
 
+from broker.api.wire import bearer_token, read_body, send_json
+from broker.domain.decoding import convert
+from broker.domain.errors import Refusal, invalid, quoted
+from broker.domain.requests import Short
 from broker.host.host import Host
+from broker.mcp.agent import Agent
+from broker.mcp.local import LocalBackend
+from broker.mcp.messages import error_message, parse_message
+from broker.mcp.names import mcp_name
+from broker.mcp.server import Context, make_server
+from broker.state.database import unavailable
+
+_AGENT = "broker.agent"
+_REMEMBERED_AGENTS = 1024
+_STATUS = {"wrong_host": 421, "wrong_origin": 403}
+
+
+class _Query(Struct, forbid_unknown_fields=True):
+    grant: UUID | None = None
+    domain: Short | None = None
+
+
+class McpEndpoint:
+    def __init__(self, host: Host, port: int) -> None:
+        self._gate, self._core = host.gate, host.core
+        self._authorities = _authorities(host, port)
+        self._origins = {b"https://" + authority for authority in self._authorities}
+        self._backend = cache(lambda client_id: LocalBackend(host.gate, client_id))
+        self._agent = lru_cache(_REMEMBERED_AGENTS)(self._new_agent)
+        self._mirroring: tuple[str, dict[str, dict[str, Any]]] = ("", {})
+        server = make_server(_agent_of)
+        server.get_tool_input_schema = self._mirroring_schema
+        # With event streams, a client that disconnects would cancel its request.
+        self.manager = StreamableHTTPSessionManager(
+            server, stateless=True, json_response=True, max_request_body_size=host.core.bounds.request_bytes
+        )
+
+    async def handle(self, scope: Any, receive: Any, send: Any) -> None:
+        bounds, body = self._core.bounds, b""
+        try:
+            self._check_addresses(scope)
+            client_id = self._gate.authenticate(bearer_token(scope), "client").subject
+            with self._gate.throttle.request(client_id):
+                scope[_AGENT] = self._agent(client_id, scope["query_string"])
+                body = (await read_body(receive, bounds.request_bytes)).removeprefix(b"\xef\xbb\xbf")
+                if scope["method"] == "POST":
+                    parse_message(body, bounds.nesting_depth)
+                await self._backend(client_id).keep_presence()
+                await self.manager.handle_request(scope, _replaying(body, receive), send)
+        except (Refusal, sqlite3.Error) as error:
+            refusal = error if isinstance(error, Refusal) else unavailable(error)
+            await send_json(
+                send, _STATUS.get(refusal.code, refusal.http_status), error_message(refusal, body)
+            )
+
+    def _check_addresses(self, scope: Any) -> None:
+        """Keeps out web pages, and names that were pointed at this machine."""
+        hosts = [value.lower() for name, value in scope["headers"] if name == b"host"]
+        if len(hosts) != 1 or hosts[0] not in self._authorities:
+            hint = "use the URL in host.json, or `host.url` of broker.toml"
+            raise Refusal("wrong_host", "the Host header does not name this host", hint)
+        if any(name == b"origin" and value.lower() not in self._origins for name, value in scope["headers"]):
+            raise Refusal("wrong_origin", "requests from another origin are refused")
+
+    def _new_agent(self, client_id: str, query: bytes) -> Agent:
+        fields: dict[str, str] = {}
+        for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
+            if fields.setdefault(name, value) != value:
+                raise invalid(f"the URL gives {quoted(name)} twice", "give it once")
+        chosen = convert(fields, _Query, "query")
+        return Agent(self._backend(client_id), chosen.grant, chosen.domain)
+
+    def _mirroring_schema(self, name: str) -> dict[str, Any] | None:
+        """The schema of a tool that mirrors arguments in headers, for the SDK to check that the two agree."""
+        if self._mirroring[0] != self._core.tools_digest:
+            specs = [tool.spec for tool in self._core.tools.values()]
+            schemas = {mcp_name(s.id): s.input_schema for s in specs if x_mcp_header_map(s.input_schema)}
+            self._mirroring = self._core.tools_digest, schemas
+        return self._mirroring[1].get(name)
+
+
+def _agent_of(context: Context) -> Agent:
+    assert context.request is not None
+    agent: Agent = context.request.scope[_AGENT]
+    return agent
+
+
+def _authorities(host: Host, port: int) -> set[bytes]:
+    places = [("127.0.0.1", port), ("localhost", port)]
+    if url := host.config.host.url:
+        places.append((url.host or "", url.port or 443))
+    names = [f"{name}:{port}" for name, port in places] + [name for name, port in places if port == 443]
+    return {name.lower().encode() for name in names}
+
+
+def _replaying(body: bytes, receive: Any) -> Any:
+    unread = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Any:
+        return unread.pop() if unread else await receive()
+
+    return replay
 
 
 @asynccontextmanager
 async def mcp_routes(host: Host, port: int) -> AsyncIterator[list[ASGIRouteHandler]]:
-    yield []
+    endpoint = McpEndpoint(host, port)
+
+    @asgi("/mcp", copy_scope=False)
+    async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
+        await endpoint.handle(scope, receive, send)
+
+    async with endpoint.manager.run():
+        yield [mcp]

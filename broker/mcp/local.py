@@ -1,0 +1,65 @@
+"""The backend of /mcp: the gate itself."""
+
+from contextlib import suppress
+
+import msgspec
+
+from broker.domain import requests as bodies
+from broker.domain.bounds import HEARTBEAT_S
+from broker.domain.errors import Refusal
+from broker.domain.operations import Operation
+from broker.gate.core import TOOLS_CHANGED
+from broker.gate.gate import Gate
+from broker.mcp.backend import WATCH_S
+
+_PRESENT = bodies.PresenceRequest(active=True, connection="mcp-http")
+
+
+class LocalBackend:
+    def __init__(self, gate: Gate, client_id: str) -> None:
+        self._gate = gate
+        self._core = gate.core
+        self._client_id = client_id
+        self._beat_at_ms = 0
+
+    async def keep_presence(self) -> None:
+        """A heartbeat is a commit, so it is not spent on every request."""
+        now_ms = self._core.clock.now_ms()
+        if now_ms - self._beat_at_ms >= HEARTBEAT_S * 1000:
+            with suppress(Refusal):  # Whatever needs the disk reports its fault, and the rest still works.
+                await self._gate.presence(self._client_id, _PRESENT)
+                self._beat_at_ms = now_ms
+
+    async def live_grants(self) -> list[str]:
+        live = self._core.store.grants.live(self._client_id, self._core.clock.now())
+        if len(live) != 1:
+            await self._core.database.durable()  # The client will be told of this.
+        return [grant.grant_id for grant in live]
+
+    async def readiness(self, request: bodies.ReadinessRequest) -> bodies.Readiness:
+        return await self._gate.readiness(self._client_id, request)
+
+    async def discover(self, request: bodies.DiscoverRequest) -> bodies.ToolPage:
+        return await self._gate.discover(self._client_id, request)
+
+    async def execute(self, request: bodies.ExecuteRequest) -> Operation:
+        return _decoded(await self._gate.execute(self._client_id, request))
+
+    async def inspect(self, request: bodies.InspectRequest) -> Operation:
+        return _decoded(await self._gate.inspect(self._client_id, request))
+
+    async def cancel(self, request: bodies.CancelRequest) -> Operation:
+        return _decoded(await self._gate.cancel(self._client_id, request))
+
+    async def ledger(self, request: bodies.LedgerRequest) -> bodies.Ledger:
+        return await self._gate.ledger(self._client_id, request)
+
+    async def pause(self) -> bool:
+        await self._core.signals.wait(TOOLS_CHANGED, WATCH_S)
+        return not self._core.signals.closed
+
+
+def _decoded(operation: Operation) -> Operation:
+    if operation.result is None:
+        return operation
+    return msgspec.structs.replace(operation, result=msgspec.json.decode(operation.result))

@@ -1,0 +1,127 @@
+"""`broker mcp`: a proxy from standard input and output to the running host."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+from uuid import UUID
+
+import anyio
+import mcp_types as types
+from anyio.abc import ObjectReceiveStream, ObjectSendStream
+from mcp.server import NotificationOptions
+from mcp.shared.message import SessionMessage
+from msgspec import json
+from pydantic import ValidationError
+
+from broker.connection import Endpoint
+from broker.domain.errors import BrokerError, Refusal, invalid
+from broker.mcp.agent import Agent
+from broker.mcp.messages import error_message, parse_message
+from broker.mcp.remote import RemoteBackend
+from broker.mcp.server import Context, make_server
+
+_LINE_BYTES = 64 << 20
+"""Only keeps the proxy's memory finite. The host applies its own, lower bound."""
+_LAST_ANSWERS_S = 1.0
+
+
+class Wire:
+    """Lines of JSON-RPC. The SDK's own transport leaves a batch unanswered, and repairs bad UTF-8."""
+
+    def __init__(self, source: BinaryIO, sink: BinaryIO) -> None:
+        self._source = source
+        self._sink = sink
+        self._unanswered: set[int | str] = set()
+
+    async def read(self, incoming: ObjectSendStream[SessionMessage | Exception]) -> None:
+        async with incoming:
+            while line := await anyio.to_thread.run_sync(self._line, abandon_on_cancel=True):
+                try:
+                    if not line.isspace():
+                        await incoming.send(SessionMessage(self._message(line)))
+                except Refusal as refusal:
+                    await self._write(json.encode(error_message(refusal, line)))
+            # A script that pipes in its requests closes the pipe before they are answered.
+            with anyio.move_on_after(_LAST_ANSWERS_S):
+                while self._unanswered:
+                    await anyio.sleep(0.01)
+
+    async def write(self, outgoing: ObjectReceiveStream[SessionMessage]) -> None:
+        async for sent in outgoing:
+            await self._write(sent.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
+            if isinstance(sent.message, types.JSONRPCResponse | types.JSONRPCError):
+                self._unanswered.discard(sent.message.id)
+
+    def _line(self) -> bytes:
+        """One line, cut off past the limit."""
+        line = rest = self._source.readline(_LINE_BYTES + 1)
+        while len(rest) > _LINE_BYTES and not rest.endswith(b"\n"):
+            rest = self._source.readline(_LINE_BYTES + 1)
+        return line
+
+    def _message(self, line: bytes) -> types.JSONRPCMessage:
+        if len(line) > _LINE_BYTES:
+            raise Refusal("too_large", f"the message is larger than {_LINE_BYTES} bytes", "send less")
+        fields = parse_message(line)
+        try:
+            if "id" not in fields or "method" not in fields:
+                return types.jsonrpc_message_adapter.validate_python(fields, by_name=False)
+            request = types.JSONRPCRequest.model_validate(fields, by_name=False)
+        except ValidationError:
+            raise invalid("this is not a JSON-RPC 2.0 message") from None
+        if request.method != "subscriptions/listen":
+            self._unanswered.add(request.id)
+        return request
+
+    async def _write(self, line: bytes) -> None:
+        await anyio.to_thread.run_sync(self._put, line, abandon_on_cancel=True)
+
+    def _put(self, line: bytes) -> None:
+        self._sink.write(line + b"\n")
+        self._sink.flush()
+
+
+async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None]) -> None:
+    async def announce_changes(context: Context, _: types.NotificationParams) -> None:
+        """In the `initialize` revisions. Later ones ask for changes with `subscriptions/listen`."""
+        await agent.watch(await agent.standing(), context.session.send_tool_list_changed)
+
+    async def check() -> None:
+        if problem := (await agent.standing()).problem:
+            warn(problem)
+
+    server = make_server(lambda _: agent)
+    server.add_notification_handler("notifications/initialized", types.NotificationParams, announce_changes)
+    options = server.create_initialization_options(NotificationOptions(tools_changed=True))
+    to_server, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
+    outgoing, from_server = anyio.create_memory_object_stream[SessionMessage]()
+    try:
+        async with anyio.create_task_group() as group:
+            group.start_soon(check)
+            group.start_soon(wire.read, to_server)
+            group.start_soon(wire.write, from_server)
+            await server.run(incoming, outgoing, options)
+            group.cancel_scope.cancel()
+    except* BrokenPipeError:
+        pass  # The client is gone, which is how every session ends.
+
+
+async def serve(
+    endpoint: Endpoint,
+    credential: Path,
+    grant_id: UUID | None,
+    domain: str | None,
+    wire: Wire,
+    warn: Callable[[BrokerError], None],
+) -> None:
+    """Until the client leaves or a signal comes. Operations that it started go on in the host."""
+    backend = RemoteBackend(endpoint, credential)
+    async with backend.present():
+        conversation = asyncio.create_task(_converse(Agent(backend, grant_id, domain), wire, warn))
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            asyncio.get_running_loop().add_signal_handler(number, conversation.cancel)
+        with suppress(asyncio.CancelledError):
+            await conversation
