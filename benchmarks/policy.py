@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from itertools import cycle
+from multiprocessing import active_children
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ from broker.domain.grants import Usage
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
 from broker.policy.explain import imagined_facts
-from broker.policy.replay import replay, usable_cores
+from broker.policy.replay import RECORD_MEMORY_MB, replay, usable_cores
 from broker.policy.request import client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of, schema_text
@@ -143,18 +144,26 @@ def replay_record(workspace: Workspace) -> tuple[int, float]:
     rule = '@id("large") forbid (principal, action == Action::"release", resource)'
     rule += " when { context.cost.transmission_bytes > 100000 };"
     policy = Policy.validated(read_files(None) | {"candidate.cedar": rule}, actions_of(CATALOG))
-    with open_record(file=workspace.archive) as record:
-        report = replay(policy, receipt_bodies(record))
+    peaks: dict[int | None, int] = {}
+
+    def note_peaks(_: int) -> None:
+        # On Linux, getrusage would count this process's memory at the time of the fork.
+        for worker in active_children() if sys.platform == "linux" else []:
+            status = Path(f"/proc/{worker.pid}/status").read_text()
+            peaks[worker.pid] = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+
+    with open_record(file=workspace.archive, memory_mb=RECORD_MEMORY_MB) as record:
+        report = replay(policy, receipt_bodies(record), progress=note_peaks)
     assert not report.unjudged
-    peaks = [resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss] * usable_cores()
-    return report.calls + report.releases, sum(peaks) / (1e6 if sys.platform == "darwin" else 1e3)
+    workers = sum(peaks.values()) or resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * usable_cores()
+    return report.calls + report.releases, workers / 1e6
 
 
-def replays(quick: bool) -> Iterator[Figure]:
+def replays(sizes: list[int]) -> Iterator[Figure]:
     bare, rates = bare_cedarpy(policy_of(0, 50), governed_read()), []
     with TemporaryDirectory() as folder:
         traffic = Traffic(Path(folder))
-        for receipts in [10_000] if quick else [100_000, 1_000_000]:
+        for receipts in sizes:
             traffic.write_until(receipts)
             traffic.ledger.archive()
             seconds, own_mb, (judged, workers_mb) = alone(replay_record, traffic.ledger.workspace)
@@ -173,7 +182,7 @@ def replays(quick: bool) -> Iterator[Figure]:
 
 
 def measure(quick: bool) -> list[Figure]:
-    return [*replays(quick), *decisions(quick)]
+    return [*replays([10_000] if quick else [100_000, 1_000_000]), *decisions(quick)]
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def replay(
     if file is None or candidate.catalog_file:
         policy, paths = candidate.load(), {tool.id: tool.paths for tool in candidate.catalog.tools}
     with (
-        reading.open_record(candidate.workspace, file) as record,
+        reading.open_record(candidate.workspace, file, memory_mb=replaying.RECORD_MEMORY_MB) as record,
         Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar,
     ):
         policy = policy or Policy.validated(read_files(candidate.folder), _last_policy(record).actions)

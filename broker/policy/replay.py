@@ -22,6 +22,8 @@ from broker.policy.inputs import Misfit
 
 CHUNK = 2_000
 EXAMPLES = 3
+RECORD_MEMORY_MB = 96
+"""For DuckDB. A replay reads each receipt once, so a larger cache would only take memory."""
 
 Change = Literal["denied", "allowed", "gated"]
 CHANGES: dict[Decision, Change] = {"deny": "denied", "allow": "allowed", "pending": "gated"}

@@ -114,7 +114,7 @@ def files_in(folder: Path, suffix: str = ".cedar") -> list[Path]:
     """Hidden files are editors' locks and backups."""
     if not folder.exists():
         return []
-    return sorted(path for path in folder.iterdir() if path.suffix == suffix and path.name[0] != ".")
+    return sorted(path for path in folder.iterdir() if path.suffix.lower() == suffix and path.name[0] != ".")
 
 
 def read_files(folder: Path | None) -> dict[str, str]:

@@ -194,6 +194,10 @@ def test_a_bom_and_crlf_change_nothing(tmp_path):
     assert (saved.rules[-1].file, saved.rules[-1].line) == ("x.cedar", 2)
 
 
+def test_a_file_named_in_capitals_is_loaded(tmp_path):
+    assert load_policy(write(tmp_path, {"RULES.CEDAR": forbid("true")}), CATALOG).rule("mine")
+
+
 def test_only_an_override_replaces_a_shipped_file(tmp_path):
     absent = facts("experiments.save", present=False)
     assert load_policy(tmp_path / "missing", CATALOG).decide(absent).rule_ids == ("presence",)
