@@ -147,6 +147,8 @@ class Traffic:
 
 def measure(quick: bool) -> list[Figure]:
     figures, rates = [], []
+    # The quick sizes mostly measure starting up.
+    target = None if quick else 1 / 3
     sizes = (5_000, 20_000) if quick else (100_000, 1_000_000)
     with TemporaryDirectory() as folder:
         traffic = Traffic(Path(folder))
@@ -158,7 +160,7 @@ def measure(quick: bool) -> list[Figure]:
             baseline = size / median(bare[0] for bare, _ in pairs)
             rates.append(size / median(ours[0] for _, ours in pairs))
             figures += [
-                Figure(f"verify, {at}", rates[-1], "receipts/s", baseline, "fetch and hash", at_least=1 / 3),
+                Figure(f"verify, {at}", rates[-1], "receipts/s", baseline, "fetch and hash", at_least=target),
                 Figure(f"verify, {at}, peak memory", max(ours[1] for _, ours in pairs), "MB", at_most=500),
                 Figure(f"archive on disk, {at}", workspace.archive.stat().st_size / size, "bytes each"),
             ]

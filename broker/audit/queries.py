@@ -5,6 +5,7 @@ import io
 import json
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -42,19 +43,31 @@ def run_query(connection: Connection, query: str) -> Answer:
             raise invalid(f"give one SQL statement, not {len(statements)}", "try `SHOW TABLES`")
         if statements[0].type not in _READING:
             raise invalid("the record is read-only, and this statement is not a query", "use SELECT")
-        connection.execute(statements[0].query)
+        first = _fetch(connection, statements[0].query)
         names = _distinct([column[0] for column in connection.description or ()])
-        first = connection.fetchmany(_ROWS_AT_ONCE)
     except duckdb.Error as error:
         raise _refusal(error) from error
     return Answer(names, _batches(connection, first))
+
+
+def _fetch(connection: Connection, query: str | None = None) -> list[Row]:
+    """The first rows of `query`, or the next. In a thread, as DuckDB can miss Ctrl-C in a long scan."""
+    with ThreadPoolExecutor(1) as thread:
+        rows = thread.submit(
+            lambda: (connection.execute(query) if query else connection).fetchmany(_ROWS_AT_ONCE)
+        )
+        try:
+            return rows.result()
+        except KeyboardInterrupt:
+            connection.interrupt()
+            raise
 
 
 def _batches(connection: Connection, rows: list[Row]) -> Iterator[list[Row]]:
     try:
         while rows:
             yield rows
-            rows = connection.fetchmany(_ROWS_AT_ONCE)
+            rows = _fetch(connection)
     except duckdb.Error as error:
         raise _refusal(error) from error
 

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 from hashlib import sha256
 
 import pytest
@@ -75,6 +77,26 @@ def test_json_has_a_value_for_every_type_and_a_name_for_every_column(audit):
 def test_a_table_is_cut_and_the_other_formats_are_whole(audit):
     assert "first 1,000 rows" in audit("sql", "FROM range(5000)").stderr
     assert len(json.loads(audit("sql", "FROM range(5000)", "--format", "json").stdout)) == 5000
+
+
+def test_ctrl_c_stops_a_long_query(ledger):
+    script = """
+import os, signal, threading
+from broker.audit import queries
+from broker.cli.main import main
+
+def interrupted(*arguments, run=queries.run_query):
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    return run(*arguments)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+queries.run_query = interrupted
+main()
+"""
+    query = "SELECT sum(hash(range)) FROM range(100_000_000_000)"
+    command = [sys.executable, "-c", script, "audit", "sql", query, "--root", ledger.workspace.root]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
+    assert (done.returncode, done.stderr.strip()) == (1, "Aborted!")
 
 
 @pytest.mark.parametrize(
