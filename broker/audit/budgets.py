@@ -83,6 +83,7 @@ class Budgets:
             transmission=grant.transmission,
             require_user=grant.require_user,
             limits=grant.limits,
+            delegates=grant.delegates,
         )
 
     def _check_charges(self, receipt: Receipt) -> None:

@@ -186,7 +186,7 @@ def test_a_real_hosts_record_verifies_while_it_runs_once_killed_and_after_a_rest
         def ask(query):
             return json.loads(audit("sql", query, "--format", "json", root=host.root).stdout)
 
-        agent = host.agent(name="planner", calls=4)
+        agent = host.agent(name="planner", calls=4, delegates=[host.enroll("helper")[0]])
         handles = prepared(agent, name="\0 é")
         arguments = {"preparation": handles["preparation"], "runs": 4, "seed": 1}
         waiting = agent.call("simulation.start", arguments)
