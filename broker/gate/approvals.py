@@ -30,6 +30,10 @@ class Approvals:
             raise Failure("not_waiting", message, "`broker inbox` lists what waits")
         if not item.is_for(person):
             raise Failure("not_yours", f"this {item.kind} waits for someone else")
+        if item.kind == "task" and not item.is_assigned(person):
+            raise Failure(
+                "not_yours", "only an assignee can handle a task", "`broker stop` ends it unhandled"
+            )
         if now >= item.expires_at:
             raise Failure("not_waiting", f"the {item.kind} lapsed at {item.expires_at}")
         return Call(core, row, now), item
@@ -72,7 +76,8 @@ class Approvals:
             error = Problem(code=refusal.code, message=refusal.message, hint="send the call anew")
             self._refuse(call, error, Detail(event="voided"))
 
-    def deny(self, call: Call, item: Item, person: Person | None, by: str, reason: str | None) -> None:
+    def deny(self, call: Call, item: Item, person: Person | None, by: str, reason: str | None) -> bool:
+        """Says whether the reason was withheld from the agent."""
         core, row = self._core, call.row
         core.inbox.close(row.key, "denied", by)
         remembered_until = core.clock.after(core.bounds.denial_memory_s)
@@ -87,6 +92,15 @@ class Approvals:
             hint=f"do not retry, and tell your user; the same call gets this answer until {remembered_until}",
         )
         self._refuse(call, error, Detail(event="denied", by=by, reason=reason))
+        return False
+
+    def decline(self, call: Call, item: Item, person: Person | None, by: str, reason: str | None) -> bool:
+        """Ends a question or a task with no answer. Says whether the reason was withheld from the agent."""
+        self._core.inbox.close(call.row.key, "denied", by)
+        self._core.record(call.row, "approval", call.now, detail=Detail(event="denied", by=by, reason=reason))
+        message = f"{_named(person)} declined this {item.kind}" + (f": {reason}" if reason else "")
+        settle(call, Failure("declined", message, "do not ask again; tell your user"))
+        return bool(reason and call.row.error and call.row.error.code == "withheld")
 
     def lapse(self, item: Item) -> None:
         core = self._core
@@ -107,6 +121,10 @@ class Approvals:
         call.row.become("denied", call.now)
         self._core.record(call.row, "approval", call.now, rules=error.rules, error=error, detail=detail)
         self._core.save(call.row)
+
+
+def _named(person: Person | None) -> str:
+    return quoted(person.name) if person else "the owner"
 
 
 def _submission(row: OperationRow) -> Submission:

@@ -6,7 +6,9 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from broker.gate.actions import Action
 from broker.gate.tool import Tool
+from broker.host.webhooks import RetryWebhooks, Webhooks
 from broker.tools.answering import answer_action, post_if_unhandled
 from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.conversing import CONVERSATION_ACTIONS
@@ -24,9 +26,15 @@ def people_tools() -> list[Tool]:
 @asynccontextmanager
 async def attach_people(host: "Host") -> AsyncIterator[None]:
     core = host.core
+    webhooks = Webhooks(host.workspace, host.config, core)
+    webhooks.listen()
+    await core.database.durable()
+    host.health_checks["webhooks"] = webhooks.health
     host.actions.add([answer_action(core), *CONVERSATION_ACTIONS])
+    host.actions.add([Action("retry_webhooks", RetryWebhooks, webhooks.retry)])
     core.inbox.on_closed.append(partial(post_if_unhandled, core))
-    tasks = [asyncio.create_task(Conversations(core).lapse_claims())]
+    chores = [Conversations(core).lapse_claims(), *(receiver.run() for receiver in webhooks.receivers)]
+    tasks = [asyncio.create_task(chore) for chore in chores]
     try:
         yield
     finally:

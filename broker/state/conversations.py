@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from msgspec import json
 
 from broker.domain.conversation import Event, Report, Session
+from broker.domain.grants import User
 from broker.state.database import Database
 
 _session = json.Decoder(Session).decode
@@ -24,18 +25,21 @@ class Sessions:
             _session(data) for (data,) in self._execute("SELECT data FROM sessions ORDER BY updated_at DESC")
         )
 
-    def held_by(self, client_id: str) -> list[Session]:
-        rows = self._execute("SELECT data FROM sessions WHERE holder = ?", (client_id,))
+    def held(self, client_id: str, spell: str | None) -> list[Session]:
+        rows = self._execute("SELECT data FROM sessions WHERE holder = ? AND spell = ?", (client_id, spell))
         return [_session(data) for (data,) in rows]
 
-    def holders(self) -> dict[str, str | None]:
-        """Each client that holds a session, and when its presence lapses without another heartbeat."""
-        return dict(
-            self._execute(
-                "SELECT holder, (SELECT max(lapses_at) FROM presence WHERE client_id = holder)"
-                " FROM sessions WHERE holder IS NOT NULL GROUP BY holder"
-            )
-        )
+    def only_one_held(self, client_id: str, spell: str | None, user: User | None) -> Session | None:
+        query = "SELECT data FROM sessions WHERE holder = ? AND spell = ? AND user = ? LIMIT 2"
+        rows = self._execute(query, (client_id, spell, json.encode(user).decode())).fetchall()
+        return _session(rows[0][0]) if len(rows) == 1 else None
+
+    def holders(self) -> list[tuple[str, str, str]]:
+        """Each client and spell that holds sessions, and when its presence lapses without another heartbeat."""
+        return self._execute(
+            "SELECT holder, spell, (SELECT max(lapses_at) FROM presence WHERE client_id = holder)"
+            " FROM sessions WHERE holder IS NOT NULL GROUP BY holder, spell"
+        ).fetchall()
 
     def append(self, session: Session, event: Event) -> Session:
         session = session.after(event)
@@ -44,9 +48,10 @@ class Sessions:
             (session.session_id, event.seq, event.message_seq, json.encode(event)),
         )
         holder = session.holder.client_id if session.holder else None
+        user = json.encode(session.user).decode()
         self._execute(
-            "REPLACE INTO sessions VALUES (?, ?, ?, ?)",
-            (session.session_id, holder, session.updated_at, json.encode(session)),
+            "REPLACE INTO sessions VALUES (?, ?, ?, ?, ?, ?)",
+            (session.session_id, user, holder, session.spell, session.updated_at, json.encode(session)),
         )
         return session
 

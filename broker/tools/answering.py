@@ -75,8 +75,6 @@ def _answered(act: Act, item: Item, answer: Answer) -> Answered:
 
 
 def _handled(act: Act, item: Item, answer: Answer) -> Handled:
-    if not item.is_assigned(act.person):
-        raise Failure("not_yours", "only an assignee can handle a task", "`broker stop` ends it unhandled")
     if answer.action is None:
         raise invalid("this is a task, not a question", "give `action`")
     _require_offered("action", answer.action, item.arguments["actions"])

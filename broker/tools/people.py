@@ -115,8 +115,7 @@ def _origin(call: Call, task: Task) -> Session | None:
     conversations, user = Conversations(call.core), call.row.user
     if task.session_id:
         return conversations.get(task.session_id, user)
-    held = conversations.held_with(call.row.client_id, user)
-    return held[0] if len(held) == 1 else None
+    return conversations.only_one_held(call.row.client_id, user)
 
 
 def _names(call: Call, task: Task) -> list[Resource]:

@@ -8,6 +8,7 @@ from typing import Any
 from broker.domain.conversation import Event, EventKind, Session, Summary, Transcript
 from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Person, User
+from broker.domain.inbox import is_user
 from broker.domain.times import from_text
 from broker.gate.core import Core
 from broker.state.conversations import Sessions
@@ -30,9 +31,9 @@ class Conversations:
         """The session as stored or, if there is none, as a call for `user` would start it."""
         return self.stored.get(session_id) or Session(session_id=session_id, user=_identity(user))
 
-    def held_with(self, client_id: str, user: User | None) -> list[Session]:
-        held = self.stored.held_by(client_id)
-        return [s for s in held if s.user == _identity(user) and self._claim_stands(client_id, s.spell)]
+    def only_one_held(self, client_id: str, user: User | None) -> Session | None:
+        spell = self._core.store.presence.spell(client_id, self._core.clock.now())
+        return self.stored.only_one_held(client_id, spell, _identity(user))
 
     def current(self, session: Session) -> Session:
         """The session, once a claim that has ended is written down as lapsed."""
@@ -51,7 +52,9 @@ class Conversations:
 
     def is_with(self, session: Session, person: Person | None) -> bool:
         """The owner, None, stands in for a user who is not one of the workspace's people."""
-        return self._core.person_for(session.user) == person
+        if person is None:
+            return self._core.person_for(session.user) is None
+        return session.user is not None and is_user(person, session.user)
 
     def open_to(self, session_id: str, person: Person | None) -> Session:
         """Another person's session looks the same as one that does not exist. The owner sees all."""
@@ -110,10 +113,13 @@ class Conversations:
         while not core.signals.closed:
             pause_s: float = _RETRY_S
             with suppress(Refusal), core.database:
-                for client_id in self.stored.holders():
-                    for session in self.stored.held_by(client_id):
-                        self.current(session)
-                ends = [from_text(end) for end in self.stored.holders().values() if end]
+                ends = []
+                for client_id, spell, lapses_at in self.stored.holders():
+                    if self._claim_stands(client_id, spell):
+                        ends.append(from_text(lapses_at))
+                    else:
+                        for session in self.stored.held(client_id, spell):
+                            self.current(session)
                 pause_s = (min(ends) - core.clock.now_ms()) / 1000 if ends else _UNTIL_WOKEN_S
             await core.signals.wait(PRESENCE_CHANGED, max(0.01, pause_s))
 

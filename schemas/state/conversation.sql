@@ -1,8 +1,9 @@
 -- `data` is what replaying the session's events gives. `holder` is the client that holds it now.
 CREATE TABLE sessions (
-    session_id TEXT PRIMARY KEY, holder TEXT, updated_at TEXT NOT NULL, data BLOB NOT NULL
+    session_id TEXT PRIMARY KEY, user TEXT NOT NULL, holder TEXT, spell TEXT, updated_at TEXT NOT NULL,
+    data BLOB NOT NULL
 ) WITHOUT ROWID;
-CREATE INDEX sessions_by_holder ON sessions (holder) WHERE holder IS NOT NULL;
+CREATE INDEX sessions_by_holder ON sessions (holder, spell, user) WHERE holder IS NOT NULL;
 CREATE INDEX sessions_by_time ON sessions (updated_at);
 
 -- Rows are only ever added. `message_seq` is the message that a delivery report is about.

@@ -97,18 +97,21 @@ def remove_person(act: Act, arguments: OnePerson) -> object:
 
 
 def resolve(act: Act, arguments: Resolve) -> object:
-    """Approve or deny a waiting call. An approved call is decided again, and then runs once."""
-    approvals = act.gate.approvals
+    """Approve or deny a waiting call, or decline a question or task. An approved call is decided again, and
+    then runs once."""
+    approvals, reason = act.gate.approvals, arguments.reason
     call, item = approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
     act.client_id, act.grant_id = item.client_id, item.grant_id
-    if item.kind != "approval":
-        raise Failure("not_an_approval", f"this is a {item.kind}, not a call to approve", "use `answer`")
-    if arguments.decision == "approve":
-        approvals.approve(call, item, act.person, act.by, arguments.reason, arguments.extend)
+    reason_withheld = False
+    if arguments.decision == "deny":
+        refuse = approvals.deny if item.kind == "approval" else approvals.decline
+        reason_withheld = refuse(call, item, act.person, act.by, reason)
+    elif item.kind == "approval":
+        approvals.approve(call, item, act.person, act.by, reason, arguments.extend)
     else:
-        approvals.deny(call, item, act.person, act.by, arguments.reason)
-    error = call.row.error
-    return {"operation_id": item.operation_id, "status": call.row.status, "error": error}
+        raise Failure("not_an_approval", f"this is a {item.kind}, not a call to approve", "use `answer`")
+    outcome = {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
+    return {**outcome, "reason_withheld": reason_withheld}
 
 
 PEOPLE_ACTIONS = [

@@ -1,0 +1,80 @@
+"""`broker people`: who approves, answers and is acted for."""
+
+from pathlib import Path
+
+import click
+
+from broker.cli.acting import typed
+from broker.cli.common import json_option, print_json, print_table, printable
+from broker.cli.connecting import FILE
+from broker.cli.owning import as_owner
+from broker.client import Owner, result_of
+
+
+@click.group()
+def people() -> None:
+    """Add, list and remove the people who approve and answer."""
+
+
+@people.command()
+@click.argument("name", type=typed)
+@click.option("--email", type=typed, metavar="ADDRESS", help="Also names them in tasks and user contexts.")
+@click.option("--group", "groups", type=typed, metavar="NAME", multiple=True, help="May be given many times.")
+@click.option("--tenant", type=typed, metavar="NAME", default="", help="Only its user contexts name them.")
+@click.option("-o", "--credential-file", type=FILE, required=True, help="Where to write their credential.")
+@json_option
+@as_owner
+def add(
+    owner: Owner,
+    name: str,
+    email: str | None,
+    groups: tuple[str, ...],
+    tenant: str,
+    credential_file: Path,
+    as_json: bool,
+) -> None:
+    """Add a person, and write the credential that you then hand to them."""
+    file = str(credential_file.expanduser().absolute())
+    arguments = {"name": name, "email": email, "groups": groups, "tenant": tenant, "credential_file": file}
+    person = result_of(owner.act("add_person", arguments))
+    if as_json:
+        print_json({**person, "credential_file": file})
+    else:
+        click.echo(printable(f"Added {person['name']}. Their credential is in {file}"))
+
+
+@people.command("list")
+@json_option
+@as_owner
+def list_people(owner: Owner, as_json: bool) -> None:
+    """List the people, with their groups."""
+    found = result_of(owner.act("list", {"limit": 1}))["people"]
+    if as_json:
+        print_json(found)
+    elif found:
+        rows = [(p["name"], p["email"], ", ".join(p["groups"]), p["tenant"]) for p in found]
+        print_table(["name", "email", "groups", "tenant"], rows)
+    else:
+        click.echo("There is only the owner. `broker people add` adds someone.")
+
+
+@people.command()
+@click.argument("name", type=typed)
+@as_owner
+def remove(owner: Owner, name: str) -> None:
+    """Remove a person. Their credential stops working, and grants that act for them are revoked."""
+    revoked = result_of(owner.act("remove_person", {"name": name}))["revoked_grants"]
+    click.echo(printable(f"Removed {name}. Grants revoked: {', '.join(revoked) or 'none'}"))
+
+
+@people.command()
+@click.argument("name", type=typed)
+@click.argument("groups", type=typed, nargs=-1)
+@click.option("--none", is_flag=True, help="Take the person out of every group.")
+@as_owner
+def groups(owner: Owner, name: str, groups: tuple[str, ...], none: bool) -> None:
+    """Replace a person's groups."""
+    if bool(groups) == none:
+        raise click.UsageError("give either the groups or --none; `broker people list` shows them")
+    person = result_of(owner.act("set_groups", {"name": name, "groups": groups}))
+    click.echo(printable(f"Groups of {person['name']}: {', '.join(person['groups']) or 'none'}"))

@@ -1,0 +1,99 @@
+"""The durable queue of one webhook."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+from uuid import uuid4
+
+from msgspec import json
+
+from broker.state.database import Database
+
+
+class Message(NamedTuple):
+    message_id: str
+    body: bytes
+    attempts: int
+    due_at: str
+
+
+class Backlog(NamedTuple):
+    queued: int
+    retrying: int
+    given_up: int
+    dropped: int
+    last_error: str | None
+
+
+def keep_only(database: Database, endpoints: Collection[str]) -> None:
+    """Forgets the webhooks that are no longer configured."""
+    for table in ("webhook_queue", "webhook_endpoints"):
+        query = f"DELETE FROM {table} WHERE endpoint NOT IN (SELECT value FROM json_each(?))"
+        database.execute(query, (json.encode(list(endpoints)).decode(),))
+    for endpoint in endpoints:
+        database.execute("INSERT OR IGNORE INTO webhook_endpoints (endpoint) VALUES (?)", (endpoint,))
+
+
+class Queue:
+    def __init__(self, database: Database, endpoint: str) -> None:
+        self._execute = database.execute
+        self.endpoint = endpoint
+
+    def add(self, body: bytes, now: str, limit: int) -> None:
+        """In a full queue the oldest message makes way, so a dead receiver never blocks a call."""
+        values = (f"msg_{uuid4().hex}", self.endpoint, body, now)
+        self._execute("INSERT INTO webhook_queue VALUES (?, ?, ?, 0, ?)", values)
+        if self._count(queued=1) > limit:
+            self._execute(
+                "DELETE FROM webhook_queue WHERE rowid ="
+                " (SELECT rowid FROM webhook_queue WHERE +endpoint = ? ORDER BY rowid LIMIT 1)",
+                (self.endpoint,),
+            )
+            self._count(queued=-1, dropped=1)
+
+    def first(self) -> Message | None:
+        row = self._execute(
+            "SELECT message_id, body, attempts, due_at FROM webhook_queue"
+            " WHERE endpoint = ? AND due_at IS NOT NULL ORDER BY due_at, rowid LIMIT 1",
+            (self.endpoint,),
+        ).fetchone()
+        return Message(*row) if row else None
+
+    def delivered(self, message: Message) -> None:
+        query = "DELETE FROM webhook_queue WHERE message_id = ?"
+        self._count(queued=-self._execute(query, (message.message_id,)).rowcount)
+
+    def failed(self, message: Message, error: str, due_at: str | None) -> None:
+        query = "UPDATE webhook_queue SET attempts = attempts + 1, due_at = ? WHERE message_id = ?"
+        self._execute(query, (due_at, message.message_id))
+        self._execute(
+            "UPDATE webhook_endpoints SET last_error = ? WHERE endpoint = ?", (error, self.endpoint)
+        )
+
+    def start_over(self, now: str | None) -> int:
+        """Makes every message that has failed due at `now`, or with None discards them. Says how many."""
+        failed = "endpoint = :endpoint AND attempts > 0"
+        names = {"endpoint": self.endpoint, "now": now}
+        if now is None:
+            count = self._execute(f"DELETE FROM webhook_queue WHERE {failed}", names).rowcount
+            self._count(queued=-count)
+        else:
+            query = f"UPDATE webhook_queue SET attempts = 0, due_at = :now WHERE {failed}"
+            count = self._execute(query, names).rowcount
+        self._execute("UPDATE webhook_endpoints SET dropped = 0 WHERE endpoint = :endpoint", names)
+        return count
+
+    def backlog(self) -> Backlog:
+        return Backlog(
+            *self._execute(
+                "SELECT count(due_at), count(due_at) FILTER (WHERE attempts > 0),"
+                " count(message_id) - count(due_at), dropped, last_error"
+                " FROM webhook_endpoints LEFT JOIN webhook_queue USING (endpoint) WHERE endpoint = ?",
+                (self.endpoint,),
+            ).fetchone()
+        )
+
+    def _count(self, queued: int, dropped: int = 0) -> int:
+        query = "UPDATE webhook_endpoints SET queued = queued + ?, dropped = dropped + ? WHERE endpoint = ?"
+        self._execute(query, (queued, dropped, self.endpoint))
+        query = "SELECT queued FROM webhook_endpoints WHERE endpoint = ?"
+        return int(self._execute(query, (self.endpoint,)).fetchone()[0])
