@@ -56,6 +56,8 @@ class Action:
     for_people: bool = False
     prepare: Callable[[Any], Awaitable[object]] | None = None
     """Slow work with no effect, done before the transaction. Actions that have it run one at a time."""
+    private: tuple[str, ...] = ()
+    """Arguments that receipts hold only as keyed digests."""
 
     @property
     def description(self) -> str:
@@ -146,7 +148,10 @@ class Actions:
         row.become("failed" if row.error else "succeeded", act.now)
         act.detail.by = act.by
         if act.detail.arguments is None:
-            act.detail.arguments = request.arguments
+            act.detail.arguments = {
+                name: core.keyed_digest(value) if name in action.private else value
+                for name, value in request.arguments.items()
+            }
         row.receipt = core.ledger.append(
             "owner",
             act.now,

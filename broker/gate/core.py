@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from broker.gate.tool import Tool
 
 TOOLS_CHANGED = "tools"
+PRESENCE_CHANGED = "presence"
 
 
 class Core:

@@ -5,6 +5,7 @@ Each method answers only when what it tells of is on disk. An operation's `resul
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S
@@ -26,7 +27,7 @@ from broker.domain.requests import (
 from broker.gate import discovery
 from broker.gate.admission import Admission
 from broker.gate.approvals import Approvals
-from broker.gate.core import Core
+from broker.gate.core import PRESENCE_CHANGED, Core
 from broker.gate.release import deliver, with_result
 from broker.gate.running import Running
 from broker.gate.throttle import Throttle
@@ -99,6 +100,7 @@ class Gate:
                 )
             else:
                 core.store.presence.end(client_id, connection)
+                core.database.after_commit(partial(core.signals.send, PRESENCE_CHANGED))
             active = core.store.presence.spell(client_id, now) is not None
         await core.database.durable()
         return Presence(active, HEARTBEAT_S, PRESENCE_LAPSE_S)

@@ -62,7 +62,7 @@ def settle(call: Call, outcome: object, *, cancelled: bool = False) -> bytes | N
     size = len(result or b"") + (_text_bytes(row.error) if status == "failed" else 0)
     facts = verdict = None
     if row.discloses and size:
-        facts = _release_facts(call, Usage(transmission_bytes=size))
+        facts = release_facts(call, Usage(transmission_bytes=size))
         verdict = core.policy.decide(facts)
         if verdict.decision == "allow":
             for grant in call.chain:
@@ -83,7 +83,7 @@ def settle(call: Call, outcome: object, *, cancelled: bool = False) -> bytes | N
         error=_for_the_record(row),
         detail=None if call.detail == _NO_DETAIL else call.detail,
         transmitted_bytes=size if verdict and verdict.decision == "allow" else 0,
-        **(_judgement(core, facts, verdict) if facts and verdict else {}),
+        **(judgement(core, facts, verdict) if facts and verdict else {}),
     )
     if call.runs_file:
         core.store.journal.attach(Attachment(row.receipt.seq, "simulation_runs", call.runs_file))
@@ -115,7 +115,7 @@ def _for_the_record(row: OperationRow) -> Problem | None:
     return row.error
 
 
-def _release_facts(call: Call, cost: Usage) -> Facts:
+def release_facts(call: Call, cost: Usage) -> Facts:
     store = call.store
     return Facts(
         action="release",
@@ -132,7 +132,7 @@ def _release_facts(call: Call, cost: Usage) -> Facts:
     )
 
 
-def _judgement(core: Core, facts: Facts, verdict: Verdict) -> dict[str, object]:
+def judgement(core: Core, facts: Facts, verdict: Verdict) -> dict[str, object]:
     return {
         "facts": facts,
         "release": verdict.decision,
@@ -145,10 +145,10 @@ def _judgement(core: Core, facts: Facts, verdict: Verdict) -> dict[str, object]:
 def deliver(core: Core, row: OperationRow) -> Operation:
     """The operation for its client, on any occasion but the one on which it was settled."""
     has_error_text = row.discloses and row.status == "failed" and _text_bytes(row.error)
-    if not row.has_result and not has_error_text:
+    if not (row.has_result or has_error_text or row.has_reason):
         return describe(core, row)
     call = Call(core, row, core.clock.now())
-    facts = _release_facts(call, NOTHING)
+    facts = release_facts(call, NOTHING)
     verdict = core.policy.decide(facts)
     if verdict.decision == "allow":
         return with_result(core, row)
@@ -157,9 +157,7 @@ def deliver(core: Core, row: OperationRow) -> Operation:
     if not row.withholding_recorded:
         row.withholding_recorded = True
         detail = Detail(event="delivery_withheld")
-        core.record(
-            row, "system", call.now, error=withheld, detail=detail, **_judgement(core, facts, verdict)
-        )
+        core.record(row, "system", call.now, error=withheld, detail=detail, **judgement(core, facts, verdict))
         core.save(row)
     return describe(core, row, error=withheld)
 

@@ -137,8 +137,24 @@ def object_schema(kind: type[msgspec.Struct]) -> dict[str, Any]:
     """The JSON Schema with the object at its root, as MCP clients need, and not behind a `$ref`."""
     whole = msgspec.json.schema(kind)
     definitions = whole["$defs"]
+    _state_defaults(msgspec.inspect.type_info(kind), definitions, set())
     schema: dict[str, Any] = definitions.pop(whole["$ref"].rpartition("/")[2])
     return {**schema, "$defs": definitions} if definitions else schema
+
+
+def _state_defaults(kind: msgspec.inspect.Type, definitions: dict[str, Any], done: set[type]) -> None:
+    """msgspec leaves out a default that a factory makes, but agents and rules rely on knowing it."""
+    inner = [getattr(kind, name) for name in ("type", "item_type") if hasattr(kind, name)]
+    inner += getattr(kind, "types", ())
+    if isinstance(kind, msgspec.inspect.StructType) and kind.cls not in done:
+        done.add(kind.cls)
+        properties = definitions.get(kind.cls.__name__, {}).get("properties", {})
+        for member in kind.fields:
+            inner.append(member.type)
+            if isinstance(member.default_factory, msgspec.StructMeta) and member.encode_name in properties:
+                properties[member.encode_name]["default"] = msgspec.to_builtins(member.default_factory())
+    for part in inner:
+        _state_defaults(part, definitions, done)
 
 
 def _camel(name: str) -> str:

@@ -43,6 +43,8 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
     error: Problem | None = None
     receipt: ReceiptRef = ReceiptRef(-1, "")
     has_result: bool = False
+    has_reason: bool = False
+    """The error quotes a person, so each delivery of it is decided."""
     resources: tuple[Resource, ...] = ()
     """What the call and its result name, for deciding each release."""
     withholding_recorded: bool = False
