@@ -19,6 +19,7 @@ from broker.domain.inbox import Item
 
 _WATCH_S = 30
 _RECONNECT_S = 1
+_WHAT_FOLLOWS = {"pending_approval": " It still waits for another approval.", "running": " It is running."}
 _client_option = click.option("--client", metavar="ID", help="Whose it is, if two clients used one id.")
 _reason_option = click.option("--reason", type=typed, metavar="TEXT", help="Goes into the receipt.")
 
@@ -51,9 +52,8 @@ def _settle(
     if as_json:
         print_json(outcome)
     else:
-        state = "it still waits for someone else" if outcome["status"] == "pending_approval" else None
-        summary = f"{done} {item.tool} of {item.client_name} ({item.operation_id})"
-        click.echo(printable(f"{summary}: {state or 'it is now ' + outcome['status']}"))
+        summary = f"{done} {item.tool} of {item.client_name} ({item.operation_id})."
+        click.echo(printable(summary + _WHAT_FOLLOWS.get(outcome["status"], "")))
     if outcome.get("reason_withheld"):
         note("note: the agent is not told your reason, since its grant does not let that be sent")
     if not as_meant:
@@ -152,7 +152,8 @@ def approve(
 def deny(person: Person, operation: str, reason: str | None, client: str | None, as_json: bool) -> None:
     """Deny a waiting call, or decline a question or task. OPERATION is its id, or the start of it."""
     item = _find(person, operation, client)
-    _settle(person, "resolve", item, "Denied", as_json, decision="deny", reason=reason)
+    done = "Denied" if item.kind == "approval" else "Declined"
+    _settle(person, "resolve", item, done, as_json, decision="deny", reason=reason)
 
 
 def _form_data(item: Item, data: str | None, fields: tuple[str, ...]) -> dict[str, Any]:

@@ -43,7 +43,9 @@ def _lines(item: Item) -> _Lines:
 
 def _approval(item: Item) -> _Lines:
     yield "tool", item.tool
-    yield "arguments", item.arguments
+    # A line each, so that a long argument cannot push another out of a brief listing.
+    for name, value in item.arguments.items():
+        yield "argument", f"{name} = {json.encode(value).decode()}"
     for rule in item.rules:
         extendable = "; --extend covers the rest of the grant" if rule.id == EXTENDABLE_RULE else ""
         yield "rule", f"{rule.id} (approver: {rule.approver}{extendable}): {rule.message}"

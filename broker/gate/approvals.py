@@ -4,14 +4,14 @@ from msgspec import json
 from msgspec.structs import replace
 
 from broker.domain.errors import Failure, Refusal, quoted
-from broker.domain.grants import Person
+from broker.domain.grants import Person, Usage
 from broker.domain.inbox import EXTENDABLE_RULE, Item
 from broker.domain.operations import Problem
 from broker.domain.receipts import Detail
 from broker.gate.admission import Admission
 from broker.gate.call import Call
 from broker.gate.core import Core
-from broker.gate.release import settle
+from broker.gate.release import judgement, release_facts, settle
 from broker.state.operations import OperationRow, Submission
 
 
@@ -84,15 +84,35 @@ class Approvals:
         core.store.holds.place(
             item.grant_id, _submission(row).call_digest, row.operation_id, remembered_until
         )
+        message = f"{_named(person)} denied this call"
+        if reason:
+            row.has_reason = self._release_reason(call, reason)
+            message += f": {reason}" if row.has_reason else "; the reason is withheld under this grant"
         error = Problem(
             code="denied",
             rules=tuple(rule.id for rule in item.rules_for(person)),
-            message=f"{quoted(person.name) if person else 'the owner'} denied this call"
-            + (f": {reason}" if reason else ""),
+            message=message,
             hint=f"do not retry, and tell your user; the same call gets this answer until {remembered_until}",
         )
         self._refuse(call, error, Detail(event="denied", by=by, reason=reason))
-        return False
+        return bool(reason) and not row.has_reason
+
+    def _release_reason(self, call: Call, reason: str) -> bool:
+        """What a person types to an agent is disclosure, so Cedar decides on its bytes like a result's."""
+        core, cost = self._core, Usage(transmission_bytes=len(reason.encode()))
+        facts = release_facts(call, cost)
+        verdict = core.policy.decide(facts)
+        allowed = verdict.decision == "allow"
+        core.record(
+            call.row,
+            "system",
+            call.now,
+            charges={grant.grant_id: cost for grant in call.chain} if allowed else None,
+            transmitted_bytes=cost.transmission_bytes if allowed else 0,
+            detail=Detail(event="reason_released" if allowed else "reason_withheld"),
+            **judgement(core, facts, verdict),
+        )
+        return allowed
 
     def decline(self, call: Call, item: Item, person: Person | None, by: str, reason: str | None) -> bool:
         """Ends a question or a task with no answer. Says whether the reason was withheld from the agent."""

@@ -35,7 +35,7 @@ class Sessions:
         return _session(rows[0][0]) if len(rows) == 1 else None
 
     def holders(self) -> list[tuple[str, str, str]]:
-        """Each client and spell that holds sessions, and when its presence lapses without another heartbeat."""
+        """Each client and spell that holds sessions, and when its presence lapses with no new heartbeat."""
         return self._execute(
             "SELECT holder, spell, (SELECT max(lapses_at) FROM presence WHERE client_id = holder)"
             " FROM sessions WHERE holder IS NOT NULL GROUP BY holder, spell"

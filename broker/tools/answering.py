@@ -112,7 +112,6 @@ def answer(act: Act, arguments: Answer) -> object:
         # What the rules withheld from the result must not reach the agent by way of the conversation.
         outcome = {"action": result.action, "data": result.data, "by": act.by} if released else {}
         _post(core, item, ending, **outcome)
-    act.detail.arguments = {"operation_id": item.operation_id, "answer": core.keyed_digest(result)}
     return {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
 
 
@@ -129,4 +128,7 @@ def _post(core: Core, task: Item, ending: Ending, **outcome: Any) -> None:
 
 
 def answer_action(core: Core) -> Action:
-    return Action("answer", Answer, answer, for_people=True, prepare=partial(_check_form, core))
+    private = ("option_id", "text", "action", "data")
+    return Action(
+        "answer", Answer, answer, for_people=True, prepare=partial(_check_form, core), private=private
+    )

@@ -50,7 +50,6 @@ def say(act: Act, arguments: Say) -> object:
     conversations = Conversations(act.core)
     session = conversations.open_to(arguments.session_id, act.person)
     session = conversations.add(session, "message", role="user", by=act.by, text=arguments.text)
-    act.detail.arguments = {"session_id": session.session_id, "text": act.core.keyed_digest(arguments.text)}
     return {"seq": session.position, "held": session.holder is not None}
 
 
@@ -74,6 +73,6 @@ def report_delivery(act: Act, arguments: ReportDelivery) -> object:
 CONVERSATION_ACTIONS = [
     Action("list_sessions", ListSessions, list_sessions, for_people=True),
     Action("read_session", ReadSession, read_session, for_people=True),
-    Action("say", Say, say, for_people=True),
+    Action("say", Say, say, for_people=True, private=("text",)),
     Action("report_delivery", ReportDelivery, report_delivery, for_people=True),
 ]

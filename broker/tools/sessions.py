@@ -10,11 +10,10 @@ from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Person, User
 from broker.domain.inbox import is_user
 from broker.domain.times import from_text
-from broker.gate.core import Core
+from broker.gate.core import PRESENCE_CHANGED, Core
 from broker.state.conversations import Sessions
 
 CLAIM_TOOL = "agent_conversation.claim"
-PRESENCE_CHANGED = "presence"
 PAGE_EVENTS = 100
 _RETRY_S = 1
 _UNTIL_WOKEN_S = 86400
