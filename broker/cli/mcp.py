@@ -25,11 +25,11 @@ def mcp(endpoint: Endpoint, credential: Path, grant: UUID | None, domain: str | 
     client's configuration.
     """
     # Descriptor 1 now leads to standard error, so that nothing a library prints can reach the protocol.
-    source, sink = os.fdopen(os.dup(0), "rb", closefd=False), os.fdopen(os.dup(1), "wb", closefd=False)
+    sink_fd = os.dup(1)
     os.dup2(2, 1)
     from broker.mcp.stdio import Wire, serve
 
-    asyncio.run(serve(endpoint, credential, grant, domain or None, Wire(source, sink), _warn))
+    asyncio.run(serve(endpoint, credential, grant, domain or None, Wire(0, sink_fd), _warn))
 
 
 def _warn(problem: BrokerError) -> None:

@@ -230,7 +230,7 @@ class Agent:
             raise await self._unknown(name)
         if self.domain not in (None, tool_id.partition(".")[0]):
             message = f"{quoted(name)} is outside {quoted(self.domain)}, the only domain served here"
-            raise Refusal("unknown_tool", message, "use the tools that are listed")
+            raise Refusal("outside_domain", message, "use the tools that are listed")
         return tool_id
 
     async def _granted(self) -> dict[str, str]:

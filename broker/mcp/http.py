@@ -24,6 +24,7 @@ from broker.mcp.agent import Agent
 from broker.mcp.local import LocalBackend
 from broker.mcp.messages import error_message, parse_message
 from broker.mcp.names import mcp_name
+from broker.mcp.plain import plain_call
 from broker.mcp.server import Context, make_server
 from broker.state.database import unavailable
 
@@ -47,6 +48,7 @@ class McpEndpoint:
         self._mirroring: tuple[str, dict[str, dict[str, Any]]] = ("", {})
         server = make_server(_agent_of)
         server.get_tool_input_schema = self._mirroring_schema
+        self._server_info = server.server_info_stamp
         # With event streams, a client that disconnects would cancel its request.
         self.manager = StreamableHTTPSessionManager(
             server, stateless=True, json_response=True, max_request_body_size=host.core.bounds.request_bytes
@@ -58,12 +60,17 @@ class McpEndpoint:
             self._check_addresses(scope)
             client_id = self._gate.authenticate(bearer_token(scope), "client").subject
             with self._gate.throttle.request(client_id):
-                scope[_AGENT] = self._agent(client_id, scope["query_string"])
+                agent = self._agent(client_id, scope["query_string"])
                 body = (await read_body(receive, bounds.request_bytes)).removeprefix(b"\xef\xbb\xbf")
-                if scope["method"] == "POST":
-                    parse_message(body, bounds.nesting_depth)
+                message = parse_message(body, bounds.nesting_depth) if scope["method"] == "POST" else {}
                 await self._backend(client_id).keep_presence()
-                await self.manager.handle_request(scope, _replaying(body, receive), send)
+                call = plain_call(scope["headers"], message)
+                if call and not self._mirroring_schema(call.name):
+                    await send_json(send, 200, await call.answer(agent, self._server_info))
+                else:
+                    await self.manager.handle_request(
+                        scope | {_AGENT: agent}, _replaying(body, receive), send
+                    )
         except (Refusal, sqlite3.Error) as error:
             refusal = error if isinstance(error, Refusal) else unavailable(error)
             await send_json(

@@ -1,7 +1,5 @@
 """The backend of /mcp: the gate itself."""
 
-from contextlib import suppress
-
 import msgspec
 
 from broker.domain import requests as bodies
@@ -26,9 +24,11 @@ class LocalBackend:
         """A heartbeat is a commit, so it is not spent on every request."""
         now_ms = self._core.clock.now_ms()
         if now_ms - self._beat_at_ms >= HEARTBEAT_S * 1000:
-            with suppress(Refusal):  # Whatever needs the disk reports its fault, and the rest still works.
+            self._beat_at_ms = now_ms
+            try:
                 await self._gate.presence(self._client_id, _PRESENT)
-                self._beat_at_ms = now_ms
+            except Refusal:  # Whatever needs the disk reports its fault, and the rest still works.
+                self._beat_at_ms = 0
 
     async def live_grants(self) -> list[str]:
         live = self._core.store.grants.live(self._client_id, self._core.clock.now())

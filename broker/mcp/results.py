@@ -19,9 +19,8 @@ Json = dict[str, Any]
 
 OPERATION_KEY = "broker/operation"
 
-_FOLLOW = (
-    f"call broker_inspect with this operation_id and wait_seconds {ANSWER_WITHIN_S:g} until it ends"
-)
+_COMPLETE = {"resultType": "complete"}
+_FOLLOW = f"call broker_inspect with this operation_id and wait_seconds {ANSWER_WITHIN_S:g}"
 _NEXT_STEPS = {
     "pending_approval": f"nothing has been done yet. Tell your user that it waits for approval, and {_FOLLOW}."
     " Do not send it again",
@@ -94,12 +93,11 @@ def _as_mcp(operation: Operation, protocol_version: str) -> Json | None:
         return None
     if not isinstance(value.get("content"), list):
         return None
-    whole = {**value, "resultType": "complete"}
     try:
-        methods.validate_server_result("tools/call", protocol_version, whole)
+        whole = methods.serialize_server_result("tools/call", protocol_version, value | _COMPLETE)
     except ValidationError:
         return None
-    return whole
+    return whole if "content" in whole else None  # Else it passed only as another kind of result.
 
 
 def _stamped(result: Json, operation: Operation) -> Json:
@@ -111,7 +109,7 @@ def _stamped(result: Json, operation: Operation) -> Json:
 
 
 def _result(content: list[Json], **members: object) -> Json:
-    return {"resultType": "complete", "content": content, "isError": False, **members}
+    return {**_COMPLETE, "content": content, "isError": False, **members}
 
 
 def _text(value: object) -> Json:

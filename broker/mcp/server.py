@@ -45,10 +45,9 @@ def make_server(agent_of: Callable[[Context], Agent]) -> Server[Any]:
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> Json:
         header = context.request.headers.get(USER_CONTEXT_HEADER) if context.request else None
         user_context = header or (context.meta or {}).get(USER_CONTEXT_KEY)
-        try:
-            return await _call(agent_of(context), params, user_context, context.protocol_version)
-        except BrokerError as error:
-            return results.refused(error)
+        return await answer_call(
+            agent_of(context), params.name, params.arguments, user_context, context.protocol_version
+        )
 
     async def listen(
         context: Context, params: types.SubscriptionsListenRequestParams
@@ -76,17 +75,21 @@ def make_server(agent_of: Callable[[Context], Agent]) -> Server[Any]:
     return server
 
 
-async def _call(
-    agent: Agent, params: types.CallToolRequestParams, user_context: object, protocol_version: str
+async def answer_call(
+    agent: Agent, name: str, arguments: Json | None, user_context: object, protocol_version: str
 ) -> Json:
-    arguments = dict(params.arguments or {})
+    arguments = dict(arguments or {})
     identity = arguments.pop(REQUEST_ID, None)
-    if not isinstance(identity, str | None):
-        raise invalid(f"`{REQUEST_ID}` must be a string", "give a new UUID, or leave it out")
-    if free := FREE_TOOLS.get(params.name):
-        given = {name: value for name, value in arguments.items() if value is not None}
-        return await convert(given, free, "arguments").run(agent, protocol_version)
-    # Models fill optional strings with blanks, which must not make all their calls one request.
-    request_id = request_uuid(identity) if identity and identity.strip() else None
-    operation = await agent.call(params.name, arguments, request_id, user_context)
-    return results.outcome(operation, protocol_version)
+    try:
+        if not isinstance(identity, str | None):
+            raise invalid(f"`{REQUEST_ID}` must be a string", "give a new UUID, or leave it out")
+        if free := FREE_TOOLS.get(name):
+            given = {key: value for key, value in arguments.items() if value is not None}
+            return await convert(given, free, "arguments").run(agent, protocol_version)
+        # Models fill optional strings with blanks, which must not make all their calls one request.
+        request_id = request_uuid(identity) if identity and identity.strip() else None
+        return results.outcome(await agent.call(name, arguments, request_id, user_context), protocol_version)
+    except BrokerError as error:
+        if error.code == "unknown_tool":  # The one mistake that MCP makes an error of the protocol.
+            raise MCPError(types.INVALID_PARAMS, str(error), results.problem(error)) from None
+        return results.refused(error)

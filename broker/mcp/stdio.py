@@ -1,11 +1,14 @@
 """`broker mcp`: a proxy from standard input and output to the running host."""
 
 import asyncio
+import os
 import signal
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TypeVar
 from uuid import UUID
 
 import anyio
@@ -23,22 +26,40 @@ from broker.mcp.messages import error_message, parse_message
 from broker.mcp.remote import RemoteBackend
 from broker.mcp.server import Context, make_server
 
+T = TypeVar("T")
+
 _LINE_BYTES = 64 << 20
 """Only keeps the proxy's memory finite. The host applies its own, lower bound."""
 _LAST_ANSWERS_S = 1.0
 
 
+async def _in_thread(blocking: Callable[[], T]) -> T:
+    """A daemon thread, since a pool's would keep the process alive for as long as a pipe stays silent."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(blocking())
+        except OSError as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
 class Wire:
     """Lines of JSON-RPC. The SDK's own transport leaves a batch unanswered, and repairs bad UTF-8."""
 
-    def __init__(self, source: BinaryIO, sink: BinaryIO) -> None:
-        self._source = source
-        self._sink = sink
+    def __init__(self, source_fd: int, sink_fd: int) -> None:
+        self._source = os.fdopen(source_fd, "rb", closefd=False)
+        self._sink_fd = sink_fd
+        self._writing = threading.Lock()
         self._unanswered: set[int | str] = set()
 
     async def read(self, incoming: ObjectSendStream[SessionMessage | Exception]) -> None:
         async with incoming:
-            while line := await anyio.to_thread.run_sync(self._line, abandon_on_cancel=True):
+            while line := await _in_thread(self._line):
                 try:
                     if not line.isspace():
                         await incoming.send(SessionMessage(self._message(line)))
@@ -77,11 +98,12 @@ class Wire:
         return request
 
     async def _write(self, line: bytes) -> None:
-        await anyio.to_thread.run_sync(self._put, line, abandon_on_cancel=True)
+        await _in_thread(lambda: self._put(memoryview(line + b"\n")))
 
-    def _put(self, line: bytes) -> None:
-        self._sink.write(line + b"\n")
-        self._sink.flush()
+    def _put(self, rest: memoryview) -> None:
+        with self._writing:
+            while rest:
+                rest = rest[os.write(self._sink_fd, rest) :]
 
 
 async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None]) -> None:
@@ -105,8 +127,8 @@ async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None
             group.start_soon(wire.write, from_server)
             await server.run(incoming, outgoing, options)
             group.cancel_scope.cancel()
-    except* BrokenPipeError:
-        pass  # The client is gone, which is how every session ends.
+    except* (ConnectionError, anyio.BrokenResourceError):
+        pass  # The client is gone.
 
 
 async def serve(
