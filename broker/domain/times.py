@@ -6,10 +6,13 @@ from functools import lru_cache
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
-@lru_cache(maxsize=256)
 def to_text(instant_ms: int) -> str:
-    moment = _EPOCH + timedelta(milliseconds=instant_ms)
-    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return f"{_second(instant_ms // 1000)}.{instant_ms % 1000:03}Z"
+
+
+@lru_cache(maxsize=64)
+def _second(instant_s: int) -> str:
+    return (_EPOCH + timedelta(seconds=instant_s)).isoformat().removesuffix("+00:00")
 
 
 def from_datetime(moment: datetime) -> int:

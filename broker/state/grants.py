@@ -8,24 +8,19 @@ from msgspec.structs import replace
 from broker.domain.facts import GrantFacts, Link
 from broker.domain.grants import NOTHING, Grant, Limits, Usage, grant_scope, remaining
 from broker.state.database import Database
+from broker.state.memo import Memo
 from broker.state.parties import Clients
 
-_CACHED_GRANTS = 4096
+_CACHED_GRANTS = 12_000
 
 
 class Grants:
     def __init__(self, database: Database, clients: Clients) -> None:
         self._execute = database.execute
         self._clients = clients
-        self._grants: dict[str, Grant] = {}
-        self._facts: dict[str, GrantFacts] = {}
-        self._usage: dict[str, Usage] = {}
-        database.on_rollback.append(self._forget)
-
-    def _forget(self) -> None:
-        self._grants.clear()
-        self._facts.clear()
-        self._usage.clear()
+        self._grants = Memo(database, self._load, _CACHED_GRANTS)
+        self._facts = Memo(database, self._load_facts, _CACHED_GRANTS)
+        self._usage = Memo(database, self._load_usage, _CACHED_GRANTS)
 
     def add(self, grant: Grant) -> None:
         self._execute(
@@ -41,14 +36,10 @@ class Grants:
         )
 
     def get(self, grant_id: str) -> Grant | None:
-        if grant_id not in self._grants:
-            found = self._select("grant_id = ?", grant_id)
-            if not found:
-                return None
-            if len(self._grants) >= _CACHED_GRANTS:
-                self._forget()
-            self._grants[grant_id] = found[0]
         return self._grants[grant_id]
+
+    def _load(self, grant_id: str) -> Grant | None:
+        return next(iter(self._select("grant_id = ?", grant_id)), None)
 
     def chain(self, grant_id: str | None) -> list[Grant]:
         """The grant, then its ancestors."""
@@ -61,34 +52,33 @@ class Grants:
         return chain
 
     def links(self, chain: list[Grant]) -> tuple[Link, ...]:
-        return tuple([Link(self._facts_of(grant), self.used(grant.grant_id)) for grant in chain])
+        return tuple([Link(self._facts[grant.grant_id], self._usage[grant.grant_id]) for grant in chain])
 
-    def _facts_of(self, grant: Grant) -> GrantFacts:
-        facts = self._facts.get(grant.grant_id)
-        if facts is None or facts.revoked != grant.revoked:
-            client = self._clients[grant.client_id]
-            facts = self._facts[grant.grant_id] = GrantFacts(
-                grant_id=grant.grant_id,
-                client_id=client.client_id,
-                client_name=client.name,
-                read_only=client.read_only,
-                capabilities=grant.capabilities,
-                tasks=grant.tasks,
-                resources=(grant_scope(grant.grant_id), *grant.resources),
-                expires_at=grant.expires_at,
-                revoked=grant.revoked,
-                transmission=grant.transmission,
-                require_user=grant.require_user,
-                delegates=grant.delegates,
-                limits=grant.limits,
-            )
-        return facts
+    def _load_facts(self, grant_id: str) -> GrantFacts:
+        grant = self.chain(grant_id)[0]
+        client = self._clients[grant.client_id]
+        return GrantFacts(
+            grant_id=grant.grant_id,
+            client_id=client.client_id,
+            client_name=client.name,
+            read_only=client.read_only,
+            capabilities=grant.capabilities,
+            tasks=grant.tasks,
+            resources=(grant_scope(grant.grant_id), *grant.resources),
+            expires_at=grant.expires_at,
+            revoked=grant.revoked,
+            transmission=grant.transmission,
+            require_user=grant.require_user,
+            delegates=grant.delegates,
+            limits=grant.limits,
+        )
 
     def used(self, grant_id: str) -> Usage:
-        if grant_id not in self._usage:
-            row = self._execute("SELECT data FROM usage WHERE grant_id = ?", (grant_id,)).fetchone()
-            self._usage[grant_id] = json.decode(row[0], type=Usage) if row else NOTHING
         return self._usage[grant_id]
+
+    def _load_usage(self, grant_id: str) -> Usage:
+        row = self._execute("SELECT data FROM usage WHERE grant_id = ?", (grant_id,)).fetchone()
+        return json.decode(row[0], type=Usage) if row else NOTHING
 
     def remaining(self, grant_id: str) -> Limits:
         return remaining([(grant.limits, self.used(grant.grant_id)) for grant in self.chain(grant_id)])
@@ -111,6 +101,7 @@ class Grants:
                     (json.encode(replace(grant, revoked=True)), grant.grant_id),
                 )
                 self._grants.pop(grant.grant_id, None)
+                self._facts.pop(grant.grant_id, None)
                 ended.append(grant.grant_id)
                 pending += self._select("parent_id = ?", grant.grant_id)
         return ended
@@ -148,18 +139,25 @@ class Seen:
 
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._labels = Memo(database, self._load, _CACHED_GRANTS)
 
     def of(self, chain: list[Grant]) -> tuple[str, ...]:
         return self.of_subjects(_subjects(chain))
 
     def of_subjects(self, subjects: list[str]) -> tuple[str, ...]:
-        query = "SELECT label FROM seen WHERE subject = ?"
-        return tuple(sorted({label for subject in subjects for (label,) in self._execute(query, (subject,))}))
+        return tuple(sorted({label for subject in subjects for label in self._labels[subject]}))
+
+    def _load(self, subject: str) -> tuple[str, ...]:
+        return tuple(
+            label for (label,) in self._execute("SELECT label FROM seen WHERE subject = ?", (subject,))
+        )
 
     def add(self, chain: list[Grant], labels: Iterable[str]) -> None:
         for label in labels:
             for subject in _subjects(chain):
-                self._execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (subject, label))
+                if label not in self._labels[subject]:
+                    self._execute("INSERT INTO seen VALUES (?, ?)", (subject, label))
+                    del self._labels[subject]
 
     def clear(self, client_id: str) -> None:
         self._execute(
@@ -167,6 +165,7 @@ class Seen:
             " OR subject IN (SELECT grant_id FROM grants WHERE client_id = ?1)",
             (client_id,),
         )
+        self._labels.clear()
 
 
 def _subjects(chain: list[Grant]) -> list[str]:

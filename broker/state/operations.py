@@ -98,11 +98,16 @@ class Operations:
 
     def find(self, key: Key) -> tuple[OperationRow, str] | None:
         """The operation that answers a request UUID, and that request's fingerprint."""
-        if row := self.get(key):
-            return row, row.fingerprint
-        query = "SELECT operation_id, fingerprint FROM aliases WHERE client_id = ? AND request_id = ?"
-        alias = self._execute(query, key).fetchone()
-        return (self[key[0], alias[0]], alias[1]) if alias else None
+        found = self._execute(
+            "SELECT data, NULL FROM operations WHERE client_id = ?1 AND operation_id = ?2 UNION ALL"
+            " SELECT data, fingerprint FROM aliases JOIN operations USING (client_id, operation_id)"
+            " WHERE client_id = ?1 AND request_id = ?2",
+            key,
+        ).fetchone()
+        if found is None:
+            return None
+        row = _decode(found[0])
+        return row, found[1] or row.fingerprint
 
     def add_alias(self, request_id: str, fingerprint: str, row: OperationRow) -> None:
         values = (row.client_id, request_id, fingerprint, row.operation_id)

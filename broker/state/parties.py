@@ -8,6 +8,7 @@ from msgspec import json
 from broker.domain.grants import Client, Person
 from broker.domain.tokens import token_digest
 from broker.state.database import Database
+from broker.state.memo import Memo
 
 Role = Literal["owner", "client", "person"]
 
@@ -28,6 +29,7 @@ class Credentials:
 
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._holders = Memo(database, self._load)
 
     def issue(self, principal: Principal, token: str) -> None:
         self.withdraw(principal)
@@ -35,11 +37,14 @@ class Credentials:
 
     def withdraw(self, principal: Principal) -> None:
         self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", principal)
+        self._holders.clear()
 
     def holder(self, token: str) -> Principal | None:
-        row = self._execute(
-            "SELECT role, subject FROM credentials WHERE token_sha256 = ?", (token_digest(token),)
-        ).fetchone()
+        return self._holders[token_digest(token)]
+
+    def _load(self, digest: bytes) -> Principal | None:
+        query = "SELECT role, subject FROM credentials WHERE token_sha256 = ?"
+        row = self._execute(query, (digest,)).fetchone()
         return Principal(*row) if row else None
 
     def fingerprint(self, principal: Principal) -> bytes | None:
@@ -52,23 +57,21 @@ class Credentials:
 class Clients:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
-        self._cache: dict[str, Client] = {}
-        database.on_rollback.append(self._cache.clear)
+        self._clients = Memo(database, self._load)
 
     def save(self, client: Client) -> None:
         self._execute(
             "INSERT INTO clients VALUES (?, ?) ON CONFLICT (client_id) DO UPDATE SET data = excluded.data",
             (client.client_id, json.encode(client)),
         )
-        self._cache[client.client_id] = client
+        self._clients.pop(client.client_id, None)
 
     def get(self, client_id: str) -> Client | None:
-        if client_id not in self._cache:
-            row = self._execute("SELECT data FROM clients WHERE client_id = ?", (client_id,)).fetchone()
-            if row is None:
-                return None
-            self._cache[client_id] = json.decode(row[0], type=Client)
-        return self._cache[client_id]
+        return self._clients[client_id]
+
+    def _load(self, client_id: str) -> Client | None:
+        row = self._execute("SELECT data FROM clients WHERE client_id = ?", (client_id,)).fetchone()
+        return json.decode(row[0], type=Client) if row else None
 
     def __getitem__(self, client_id: str) -> Client:
         if (client := self.get(client_id)) is None:
@@ -111,12 +114,16 @@ class Presences:
 
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._latest = Memo(database, self._load)
 
     def spell(self, client_id: str, now: str) -> str | None:
         """An id of the client's unbroken presence up to now, or None if it is absent."""
-        query = "SELECT spell FROM presence WHERE client_id = ? AND lapses_at > ? LIMIT 1"
-        row = self._execute(query, (client_id, now)).fetchone()
-        return row[0] if row else None
+        spell, lapses_at = self._latest[client_id]
+        return spell if now < lapses_at else None
+
+    def _load(self, client_id: str) -> tuple[str, str]:
+        query = "SELECT spell, lapses_at FROM presence WHERE client_id = ? ORDER BY lapses_at DESC LIMIT 1"
+        return self._execute(query, (client_id,)).fetchone() or ("", "")
 
     def beat(self, client_id: str, connection: str, now: str, lapses_at: str, keep: int) -> None:
         spell = self.spell(client_id, now) or uuid4().hex
@@ -126,6 +133,8 @@ class Presences:
             " FROM presence WHERE client_id = :client AND lapses_at > :now ORDER BY lapses_at DESC LIMIT :n)",
             {"client": client_id, "now": now, "n": keep},
         )
+        self._latest.pop(client_id, None)
 
     def end(self, client_id: str, connection: str) -> None:
         self._execute("DELETE FROM presence WHERE client_id = ? AND connection = ?", (client_id, connection))
+        self._latest.pop(client_id, None)

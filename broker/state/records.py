@@ -9,6 +9,7 @@ from msgspec import Struct, json
 
 from broker.domain.facts import Resource
 from broker.state.database import Database
+from broker.state.memo import Memo
 
 RecordKind = Literal["experiment", "revision", "preparation", "evidence", "artifact"]
 
@@ -34,6 +35,8 @@ _decode = json.Decoder(Record).decode
 class Records:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._handles = Memo(database, self._load_handle)
+        self._named = Memo(database, self._load_named, size=512)
 
     def add(
         self,
@@ -105,16 +108,23 @@ class Records:
         return [_decode(data) for (data,) in self._execute(query, (kind, limit, offset))]
 
     def handle(self, client_id: str, record_id: str, kind: RecordKind) -> str:
-        query = "SELECT handle FROM handles WHERE client_id = ? AND record_id = ?"
-        if row := self._execute(query, (client_id, record_id)).fetchone():
-            return str(row[0])
-        handle = f"{kind[:3]}_{secrets.token_hex(12)}"
-        self._execute("INSERT INTO handles VALUES (?, ?, ?)", (client_id, handle, record_id))
+        if (handle := self._handles[client_id, record_id]) is None:
+            handle = f"{kind[:3]}_{secrets.token_hex(12)}"
+            self._execute("INSERT INTO handles VALUES (?, ?, ?)", (client_id, handle, record_id))
         return handle
 
     def by_handle(self, client_id: str, handle: str) -> Record | None:
+        return self._named[client_id, handle]
+
+    def _load_handle(self, key: tuple[str, str]) -> str | None:
+        row = self._execute(
+            "SELECT handle FROM handles WHERE client_id = ? AND record_id = ?", key
+        ).fetchone()
+        return row[0] if row else None
+
+    def _load_named(self, key: tuple[str, str]) -> Record | None:
         query = "SELECT data FROM handles JOIN records USING (record_id) WHERE client_id = ? AND handle = ?"
-        row = self._execute(query, (client_id, handle)).fetchone()
+        row = self._execute(query, key).fetchone()
         return _decode(row[0]) if row else None
 
 
