@@ -4,21 +4,23 @@ A denial or a failure is an `Operation` like any other. A request that made no o
 and a lost reply raises `OutcomeUnknown`: send it again with the same `request_id`.
 """
 
-import json
 import threading
 import time
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
+from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
 from typing import Any, Self
 from uuid import UUID, uuid4
 
+from msgspec import to_builtins
+
 from broker.connection import Connection, Endpoint
 from broker.domain.bounds import HEARTBEAT_S
-from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, SetupError, invalid
+from broker.domain.decoding import check_finite
+from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, SetupError, invalid, quoted
 from broker.domain.operations import Operation, Problem
 from broker.domain.requests import (
     InboxPage,
@@ -64,13 +66,21 @@ def result_of(operation: Operation) -> Any:
     return operation.result
 
 
-def _checked(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The encoder would turn NaN into null, and so into a different request."""
+def _plain(value: Any) -> Any:
+    if isinstance(value, PurePath):
+        return str(value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
+        return value.tolist()
+    raise TypeError(f"JSON has nothing for a `{type(value).__name__}`")
+
+
+def _checked(arguments: Mapping[str, Any] | None) -> Any:
     try:
-        json.dumps(dict(arguments or {}), allow_nan=False, default=str)
-    except ValueError as error:
-        raise invalid(f"the arguments are not JSON: {error}") from None
-    return dict(arguments or {})
+        plain = to_builtins(dict(arguments or {}), str_keys=True, enc_hook=_plain)
+        check_finite(plain, "$.arguments")
+    except (TypeError, RecursionError) as error:
+        raise invalid(f"the arguments cannot be sent: {error}") from None
+    return plain
 
 
 class _Party:
@@ -173,11 +183,7 @@ class Client(_Party):
             "user_context": user_context,
         }
         self._keep_presence()
-        try:
-            operation = self.connection.post("/v1/execute", body, Operation)
-        except OutcomeUnknown as lost:
-            hint = f"send it again with the request UUID {body['request_id']} to learn what became of it"
-            raise OutcomeUnknown(lost.code, lost.message, hint) from None
+        operation = self.connection.post("/v1/execute", body, Operation)
         return self.wait(operation) if wait else operation
 
     def inspect(self, operation_id: str | UUID, wait_seconds: float = 0) -> Operation:
@@ -224,6 +230,8 @@ class Client(_Party):
     def fetch(self, artifact: str, target: str | Path) -> Path:
         """Saves a whole artifact. `target` appears only once every byte is verified."""
         target = Path(target)
+        if target.is_dir() or not target.parent.is_dir():
+            raise invalid(f"cannot save as {quoted(target, 400)}", "name a file in a folder that exists")
         with TemporaryDirectory(dir=target.parent, prefix=".fetching-") as scratch:
             draft = Path(scratch, "artifact")
             draft.touch(mode=0o600)
@@ -244,7 +252,10 @@ class Client(_Party):
         with self._lock:
             # By the wall clock, which also runs while a laptop sleeps and the heartbeat does not.
             if not 0 <= time.time() - self._beat_at < 2 * HEARTBEAT_S:
-                self.presence()
+                try:
+                    self.presence()
+                except OutcomeUnknown as lost:
+                    raise Refusal("unavailable", lost.message, "the call itself was not sent") from None
             if self._heart is None:
                 self._heart = threading.Thread(target=self._beat, name="broker-presence", daemon=True)
                 self._heart.start()

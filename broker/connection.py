@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import httpx2
 import msgspec
 
-from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, quoted
+from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, invalid, quoted
 from broker.domain.operations import ErrorReply
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 T = TypeVar("T")
 
@@ -29,12 +29,11 @@ class _HostFile(msgspec.Struct):
 
 def read_token(path: str | Path) -> str:
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig")
+        text = expand_home(path).read_text("utf-8-sig")
         token = msgspec.json.decode(text, type=_Credential).token.strip()
     except OSError as error:
-        raise SetupError(
-            "credential", f"cannot read the credential {quoted(path, 400)}: {error.strerror}"
-        ) from None
+        message = f"cannot read the credential {quoted(path, 400)}: {error.strerror}"
+        raise SetupError("credential", message, "name the file that `enroll` wrote") from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         token = ""
     if not (token and token.isascii() and token.isprintable()):
@@ -77,7 +76,7 @@ class Endpoint:
     @cached_property
     def tls(self) -> ssl.SSLContext:
         """Trusts the one certificate. With a `url` alone, it trusts what the system does."""
-        certificate = self.ca or self.workspace.certificate
+        certificate = expand_home(self.ca or self.workspace.certificate)
         if self.url and not self.ca and not self.workspace.certificate.exists():
             return ssl.create_default_context()
         try:
@@ -93,7 +92,11 @@ class Endpoint:
         if not isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.PoolTimeout):
             hint = "send the same request, with the same UUID, to learn what became of it"
             return OutcomeUnknown("lost_reply", f"the reply was lost: {error or type(error).__name__}", hint)
-        if "SSL" in str(error):
+        if "certificate has expired" in str(error):
+            hint = "the owner stops the host and runs `broker certificate renew`"
+            return Refusal("untrusted_host", "the host's certificate has expired, so no token was sent", hint)
+        # A handshake that merely breaks off is a host that is stopping.
+        if "SSL" in str(error) and "EOF" not in str(error):
             message = f"the server did not present the host's certificate, so no token was sent: {error}"
             return Refusal("untrusted_host", message, "check --root, --port, --url and --ca")
         return self.not_running()
@@ -130,9 +133,17 @@ class Connection:
     def post(self, path: str, body: Any, kind: type[T]) -> T:
         url = self.endpoint.address() + path
         try:
-            response = self._http.post(url, content=msgspec.json.encode(body))
+            content = msgspec.json.encode(body)
+        except UnicodeEncodeError:
+            raise invalid("the request holds text that is not UTF-8") from None
+        try:
+            response = self._http.post(url, content=content)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise self.endpoint.explain(error) from None
+            problem = self.endpoint.explain(error)
+            if problem.code == "lost_reply" and isinstance(body, dict) and "request_id" in body:
+                hint = f"send it again with the request UUID {body['request_id']} to learn what became of it"
+                raise OutcomeUnknown(problem.code, problem.message, hint) from None
+            raise problem from None
         return decode_reply(response, kind)
 
     def close(self) -> None:

@@ -10,6 +10,11 @@ from platformdirs import user_data_path
 from broker.domain.errors import SetupError, quoted
 
 
+def expand_home(path: str | Path) -> Path:
+    """As a shell does: `~name` stays as it is if there is no such user, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 @dataclass(frozen=True)
 class Workspace:
     root: Path
@@ -18,7 +23,7 @@ class Workspace:
     def locate(cls, root: str | Path | None = None) -> "Workspace":
         """The given folder, else `BROKER_ROOT`, else the platform's data folder."""
         chosen = root or os.environ.get("BROKER_ROOT") or user_data_path("broker")
-        return cls(Path(chosen).expanduser().resolve())
+        return cls(expand_home(chosen).resolve())
 
     def require(self) -> "Workspace":
         if not self.state.exists():

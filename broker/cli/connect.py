@@ -16,12 +16,15 @@ from broker.cli.values import DURATION, SIZE
 from broker.client import Owner, result_of
 from broker.domain.consent import disclosure, time_in_words
 from broker.domain.errors import invalid, nearest, quoted
-from broker.domain.grants import Limits, expand_tools, grant_scope
+from broker.domain.grants import MAX_COUNT, Limits, expand_tools, grant_scope
 from broker.domain.requests import ToolDescription
+from broker.workspace import Workspace
 
 _CALLS_PER_HOUR = 250
 _BYTES_PER_CALL = 16 << 10
 _RUNS = 10_000
+_LONGEST_STEM = 200
+_COUNT = click.IntRange(0, MAX_COUNT)
 _TASK_DOMAINS = {"tasks", "experiments", "simulation", "evidence", "artifacts"}
 
 
@@ -41,12 +44,52 @@ def _propose(
     return Limits(calls, size, runs)
 
 
+def _tools(allow: tuple[str, ...], offer: Row) -> list[ToolDescription]:
+    """`files` is short for `files.*`, and `*` is every tool."""
+    known = {tool.id: tool for tool in msgspec.convert(offer["tools"], list[ToolDescription])}
+    domains = {tool.domain for tool in known.values()}
+    patterns = [f"{pattern}.*" if pattern in domains else pattern for pattern in _split(allow)]
+    if not patterns:
+        raise invalid("--allow names no tool", nearest("", (f"{domain}.*" for domain in domains)))
+    return [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
+
+
+def _tasks(named: tuple[str, ...], tools: list[ToolDescription], offer: Row) -> list[str]:
+    for task in _split(named):
+        if task not in offer["tasks"]:
+            raise invalid(f"there is no task {quoted(task)}", nearest(task, offer["tasks"]))
+    return _split(named) or (offer["tasks"] if _TASK_DOMAINS & {tool.domain for tool in tools} else [])
+
+
+def _require_known(resources: list[str], person: str | None, listed: Row) -> None:
+    """The host checks these too, but only once the owner has consented and the client is enrolled."""
+    reachable = {grant_scope(grant["grant_id"]) for grant in listed["grants"]}
+    reachable |= {record[key] for record in listed["records"] for key in ("id", "revision")}
+    for resource in resources:
+        if resource.lower() not in reachable:
+            hint = "use a record's id from the action `list`, or `grant:ID`"
+            raise invalid(f"there is no record or grant {quoted(resource)}", hint)
+    names = [name for known in listed["people"] for name in (known["name"], known["email"]) if name]
+    if person is not None and person.strip().casefold() not in map(str.casefold, names):
+        raise invalid(f"there is no person {quoted(person)}", nearest(person, names))
+
+
+def _credential_for(workspace: Workspace, name: str) -> Path:
+    stem = quote(name, safe="") if name.isprintable() and name == name.strip() else ""
+    if not 0 < len(stem) <= _LONGEST_STEM:
+        raise invalid(f"{quoted(name)} cannot be a client's name", "use a short one, such as `coder`")
+    return workspace.credentials / f"{stem}.json"
+
+
 def _enrolled(credential: Path, clients: list[Row]) -> Row | None:
     """The client whose credential an earlier `connect` of this name left."""
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    if not credential.exists():
+        return None
+    with suppress(ValueError, KeyError, TypeError, StopIteration):
         client_id = json.loads(credential.read_text("utf-8-sig"))["id"]
-        return next((client for client in clients if client["client_id"] == client_id), None)
-    return None
+        return next(client for client in clients if client["client_id"] == client_id)
+    message = f"{quoted(credential, 400)} is not the credential of a client of this workspace"
+    raise invalid(message, "remove it, or choose another name")
 
 
 def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], limits: Limits) -> list[str]:
@@ -61,6 +104,8 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     )
     if policy["tasks"]:
         lines.append(f"Tasks: {', '.join(policy['tasks'])} (--task).")
+    if policy["resources"]:
+        lines.append(f"It also reaches {', '.join(map(quoted, policy['resources']))} (--resource).")
     if policy["on_behalf_of"]:
         lines.append(f"It acts for {quoted(policy['on_behalf_of'])}.")
     return lines + disclosure(tools, policy["transmission"], limits)
@@ -83,10 +128,12 @@ def _consent() -> None:
 @click.option(
     "--for", "duration_s", type=DURATION, default="1h", show_default=True, help="How long it lasts."
 )
-@click.option("--calls", type=click.IntRange(0), help="The most tool calls. Default: 250 for each hour.")
+@click.option(
+    "--calls", type=_COUNT, metavar="N", help="The most tool calls. Default: 250 an hour, from 100 to 10,000."
+)
 @click.option("--bytes", "size", type=SIZE, help="The most data sent to it. Default: 16 KiB for each call.")
 @click.option(
-    "--runs", type=click.IntRange(0), help="The most simulation runs. Default: 10,000 if it simulates."
+    "--runs", type=_COUNT, metavar="N", help="The most simulation runs. Default: 10,000 if it simulates."
 )
 @click.option("--task", "tasks", multiple=True, help="Default: every task, if a tool needs one. Repeatable.")
 @click.option(
@@ -114,26 +161,21 @@ def connect(
     Connecting NAME again replaces its grant, and keeps its credential and its records.
     """
     workspace = owner.connection.endpoint.workspace.require()
+    credential = _credential_for(workspace, name)
     offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))
-    known = {tool.id: tool for tool in msgspec.convert(offer["tools"], list[ToolDescription])}
-    patterns = [f"{p}.*" if "." not in p and p != "*" else p for p in _split(allow)]
-    tools = [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
-    for task in _split(tasks):
-        if task not in offer["tasks"]:
-            raise invalid(f"there is no task {quoted(task)}", nearest(task, offer["tasks"]))
-
-    credential = workspace.credentials / f"{quote(name, safe='')}.json"
+    tools = _tools(allow, offer)
+    _require_known(_split(resources), on_behalf_of, listed)
     client = _enrolled(credential, listed["clients"])
-    reused = client["client_id"] if client and not client["revoked"] else None
+    client_id = client["client_id"] if client and not client["revoked"] else None
     earlier = [
-        g for g in listed["grants"] if g["client_id"] == reused and not (g["revoked"] or g["parent_id"])
+        g for g in listed["grants"] if g["client_id"] == client_id and not (g["revoked"] or g["parent_id"])
     ]
     kept = [scope for grant in earlier for scope in (grant_scope(grant["grant_id"]), *grant["resources"])]
     limits = _propose(tools, duration_s, calls, size, runs)
     policy = {
         "capabilities": [tool.id for tool in tools],
-        "tasks": _split(tasks) or (offer["tasks"] if _TASK_DOMAINS & {tool.domain for tool in tools} else []),
-        "resources": [*_split(resources), *kept],
+        "tasks": _tasks(tasks, tools, offer),
+        "resources": _split(resources),
         "duration_seconds": duration_s,
         "transmission": limits.transmission_bytes > 0,
         "limits": msgspec.structs.asdict(limits),
@@ -142,17 +184,20 @@ def connect(
     note("\n".join(_explain(name, tools, policy, limits)))
     if earlier:
         note("This replaces its earlier grant, whose records it keeps and whose unfinished work stops.")
+    for other in listed["clients"]:
+        if other["name"] == name and not other["revoked"] and other is not client:
+            note(f"Another client of this name, {other['client_id']}, keeps its own credential and grants.")
     if not yes:
         _consent()
 
-    if reused is None:
+    if client_id is None:
         workspace.credentials.mkdir(mode=0o700, exist_ok=True)
         if client:  # It was revoked, so its token is worthless.
             credential.unlink()
-        reused = result_of(owner.act("enroll", {"name": name, "credential_file": str(credential)}))[
-            "client_id"
-        ]
-    grant = result_of(owner.act("delegate", {"client_id": reused, "policy": policy}))
+        enrolled = owner.act("enroll", {"name": name, "credential_file": str(credential)})
+        client_id = result_of(enrolled)["client_id"]
+    policy["resources"] = [*_split(resources), *kept]
+    grant = result_of(owner.act("delegate", {"client_id": client_id, "policy": policy}))
     for old in earlier:
         result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
     note(f"Granted {grant['grant_id']} until {grant['expires_at']}. Put this in the client's configuration:")

@@ -24,6 +24,8 @@ def endpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--ca", type=FILE, help="The certificate to trust, away from the workspace.")
     @wraps(command)
     def located(workspace: Workspace, port: int | None, url: str | None, ca: Path | None, **rest: Any) -> Any:
+        if url and port:
+            raise click.UsageError("give --url or --port, not both")
         return command(endpoint=Endpoint(workspace, url, ca, port), **rest)
 
     return located

@@ -89,7 +89,7 @@ def _simulate(agent: Client, operation: Operation) -> None:
     with Progress("  simulating", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()) as bar:
         task = bar.add_task("", total=_RUNS)
         operation = agent.wait(
-            operation, lambda o: bar.update(task, completed=o.progress and o.progress.done)
+            operation, lambda o: bar.update(task, completed=o.progress.done if o.progress else 0)
         )
         evidence = result_of(operation)
         bar.update(task, completed=_RUNS)

@@ -17,12 +17,16 @@ from broker.cli.values import DURATION
 from broker.client import Owner, result_of
 from broker.connection import Endpoint
 from broker.domain.consent import size_in_words, time_in_words
-from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.errors import OutcomeUnknown, Refusal, invalid, nearest, quoted
+from broker.domain.requests import ReceiptLine, ReceiptPage
 from broker.domain.times import from_text
 
 Row = dict[str, Any]
 
 EVERYTHING = {"limit": 100_000}
+_SHORTEST_ID = 4
+_COUNTED = 500
+_TAIL_LINES = 20
 _request_id = click.option("--request-id", type=click.UUID, help="Makes the request safe to send again.")
 
 
@@ -39,30 +43,33 @@ def as_owner(command: Callable[..., Any]) -> Callable[..., Any]:
     return connected
 
 
+def _starts(row_id: str, wanted: str) -> bool:
+    return len(wanted) >= _SHORTEST_ID and row_id.startswith(wanted.lower())
+
+
 def _pick(rows: list[Row], wanted: str, id_field: str, name_field: str, what: str) -> Row:
     """The one row with that id, the start of that id, or that name."""
-    found = [row for row in rows if len(wanted) >= 4 and row[id_field].startswith(wanted.lower())]
-    found = found or [row for row in rows if row[name_field] == wanted]
+    found = [row for row in rows if _starts(row[id_field], wanted) or row[name_field] == wanted]
     if len(found) > 1:
         ids = ", ".join(row[id_field] for row in found[:5])
         raise invalid(f"{quoted(wanted)} fits {len(found)} {what}s", f"name one by its id: {ids}")
     if not found:
-        raise invalid(f"no {what} fits {quoted(wanted)}", nearest(wanted, {row[name_field] for row in rows}))
+        hint = nearest(wanted, {row[name_field] for row in rows})
+        raise invalid(f"no current {what} fits {quoted(wanted)}", hint)
     return found[0]
 
 
 def _grant_id(owner: Owner, wanted: str) -> str:
+    """A name stands for the client's live grant or, if it has none, for its expired one."""
     with suppress(ValueError):
         return str(UUID(wanted))
-    unrevoked = [
-        grant for grant in result_of(owner.act("list", EVERYTHING))["grants"] if not grant["revoked"]
-    ]
-    # A client's expired grants count only if it has no live one.
-    have_live = {grant["client_id"] for grant in unrevoked if grant["state"] == "live"}
+    known = result_of(owner.act("list", EVERYTHING))["grants"]
+    have_live = {grant["client_id"] for grant in known if grant["state"] == "live"}
     candidates = [
         grant
-        for grant in unrevoked
-        if grant["state"] == "live" or grant["client_id"] not in have_live or grant["client_name"] != wanted
+        for grant in known
+        if _starts(grant["grant_id"], wanted)
+        or grant["state"] == ("live" if grant["client_id"] in have_live else "expired")
     ]
     return str(_pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
 
@@ -79,7 +86,8 @@ def _problems(name: str, health: object) -> list[str]:
 @as_owner
 def status(owner: Owner, as_json: bool) -> None:
     """Show the host's health and what is under way."""
-    health, listed = result_of(owner.act("status")), result_of(owner.act("list"))
+    health, listed = result_of(owner.act("status")), result_of(owner.act("list", {"limit": _COUNTED}))
+    live = sum(grant["state"] == "live" for grant in listed["grants"])
     url = owner.connection.endpoint.address()
     if as_json:
         return print_json({"url": url, **health, "operations": listed["operations"]})
@@ -88,7 +96,7 @@ def status(owner: Owner, as_json: bool) -> None:
         ("host", url),
         ("rules", health["policy_digest"][:16]),
         ("clients", f"{len(clients)}, of which {sum(client['present'] for client in clients)} present"),
-        ("grants", f"{sum(grant['state'] == 'live' for grant in listed['grants'])} live"),
+        ("grants", f"{live}{' or more' if live == _COUNTED else ''} live"),
         ("operations", f"{health['running']} running, {health['waiting']} waiting for a person"),
         ("record", f"{archive['receipts']:,} receipts, a backlog of {archive['backlog']:,} for audit.duckdb"),
         *(("upstream", f"{name}: {state['state']}") for name, state in health.get("upstreams", {}).items()),
@@ -216,12 +224,46 @@ def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | Non
 def stop(owner: Owner, operation: str, as_json: bool) -> None:
     """Stop OPERATION, named by its id or its id's start. `broker status` lists them."""
     unfinished = result_of(owner.act("list", EVERYTHING))["operations"]
-    found = _pick(unfinished, operation, "operation_id", "operation_id", "unfinished operation")
+    found = _pick(unfinished, operation, "operation_id", "operation_id", "operation")
     result = result_of(owner.act("stop", {name: found[name] for name in ("client_id", "operation_id")}))
     if as_json:
         print_json(result)
     else:
         click.echo(f"{result['operation_id']} is {result['status']}")
+
+
+def _is_decision(line: ReceiptLine) -> bool:
+    went_wrong = line.kind == "outcome" and (line.status != "succeeded" or bool(line.rules))
+    return went_wrong or line.kind in ("call", "approval")
+
+
+def _print_receipt(line: ReceiptLine, client_names: dict[str, str], as_json: bool) -> None:
+    name = client_names.get(line.client_id or "", "")
+    if as_json:
+        text = msgspec.json.encode({**msgspec.structs.asdict(line), "client_name": name}).decode()
+        click.echo(json_printable(text))
+        return
+    what = line.decision or line.kind
+    if line.kind == "outcome":
+        what = "withheld" if line.rules else line.status or what
+    text = f"{line.recorded_at[11:19]}Z {line.seq:>6}  {what:<9} {name:<16} {line.tool or '':<24} "
+    colour = {"deny": "red", "pending": "yellow"}.get(what)
+    click.secho(printable(text + ", ".join(line.rules)).rstrip(), fg=colour)
+
+
+def _receipts_after(owner: Owner, position: int) -> ReceiptPage:
+    """Waits for a host that restarts."""
+    told = False
+    while True:
+        try:
+            return owner.receipts(position, 30)
+        except (Refusal, OutcomeUnknown) as error:
+            if error.code not in ("unavailable", "lost_reply"):
+                raise
+            if not told:
+                note("the host does not answer; waiting for it")
+            told = True
+            time.sleep(0.5)
 
 
 @click.command()
@@ -230,29 +272,18 @@ def stop(owner: Owner, operation: str, as_json: bool) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each receipt.")
 @as_owner
 def tail(owner: Owner, every_kind: bool, follow: bool, as_json: bool) -> None:
-    """Show the latest decisions, and follow new ones as they are made."""
-    page, following = owner.receipts(), None
+    """Show the latest decisions since the host started, and follow new ones as they are made."""
+
+    def shown(page: ReceiptPage) -> list[ReceiptLine]:
+        return [line for line in page.receipts if every_kind or _is_decision(line)]
+
+    page = owner.receipts(after=-1)
+    for line in shown(page)[-_TAIL_LINES:]:
+        _print_receipt(line, page.client_names, as_json)
     with suppress(KeyboardInterrupt):
-        while True:
-            if following is not None and page.receipts and (missed := page.receipts[0].seq - following - 1):
-                note(f"… {missed:,} receipts went by too quickly; `broker audit sql` has them")
-            for line in page.receipts:
-                went_wrong = line.kind == "outcome" and (line.status != "succeeded" or line.rules)
-                if not (every_kind or went_wrong or line.kind in ("call", "approval")):
-                    continue
-                name = page.client_names.get(line.client_id or "", "")
-                if as_json:
-                    text = msgspec.json.encode({**msgspec.structs.asdict(line), "client_name": name}).decode()
-                    click.echo(json_printable(text))
-                    continue
-                what = line.decision or ("withheld" if line.kind == "outcome" and line.rules else None)
-                what = what or (line.status if line.kind == "outcome" else line.kind)
-                text = (
-                    f"{line.recorded_at[11:19]}Z {line.seq:>6}  {what:<9} {name:<16} {line.tool or '':<24} "
-                )
-                colour = {"deny": "red", "pending": "yellow"}.get(what or "")
-                click.secho(printable(text + ", ".join(line.rules)).rstrip(), fg=colour)
-            if not follow:
-                return
-            following = page.position
-            page = owner.receipts(page.position, 30)
+        while follow:
+            position, page = page.position, _receipts_after(owner, page.position)
+            if page.receipts and (missed := page.receipts[0].seq - position - 1):
+                note(f"… {missed:,} receipts are not shown; `broker audit sql` has them")
+            for line in shown(page):
+                _print_receipt(line, page.client_names, as_json)

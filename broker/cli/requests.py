@@ -1,5 +1,7 @@
 """The commands that send one request and print its reply as JSON."""
 
+import json
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -12,9 +14,10 @@ from broker.cli.common import note, print_json
 from broker.cli.connecting import FILE, endpoint_options, exit_code, located_at
 from broker.client import Client, OperationError
 from broker.connection import Connection, Endpoint
-from broker.domain.decoding import parse_json
-from broker.domain.errors import BrokerError, Refusal, invalid
+from broker.domain.decoding import convert, parse_json
+from broker.domain.errors import BrokerError, Refusal, invalid, quoted
 from broker.domain.operations import ErrorReply, Operation, Problem
+from broker.workspace import expand_home
 
 _LARGEST_FILE_BYTES = 64 << 20
 _DEEPEST = 200
@@ -52,7 +55,15 @@ def _json_object(content: bytes, what: str) -> dict[str, Any]:
         raise Refusal("too_large", f"{what} is larger than {_LARGEST_FILE_BYTES} bytes")
     if not isinstance(value := parse_json(content, _DEEPEST), dict):
         raise invalid(f"{what} must be a JSON object")
+    json.loads(content, object_pairs_hook=_refuse_repeats)
     return value
+
+
+def _refuse_repeats(fields: list[tuple[str, Any]]) -> None:
+    """The host takes the last of two values, which may not be the one that the file's reader sees."""
+    for name, count in Counter(name for name, _ in fields).items():
+        if count > 1:
+            raise invalid(f"the field {quoted(name)} is given {count} times in one object", "give it once")
 
 
 def _read(file: BinaryIO) -> dict[str, Any]:
@@ -66,10 +77,11 @@ def _new_request_id() -> UUID:
 
 
 def _identified(body: dict[str, Any], request_id: UUID | None) -> dict[str, Any]:
-    in_file = body.get("request_id")
-    if request_id and in_file and str(in_file).lower() != str(request_id):
+    if body.get("request_id") is None:
+        return {**body, "request_id": request_id or _new_request_id()}
+    if request_id and convert(body["request_id"], UUID, "request_id") != request_id:
         raise invalid("--request-id differs from the `request_id` in the file", "give only one")
-    return {**body, "request_id": request_id or in_file or _new_request_id()}
+    return body
 
 
 def _send(endpoint: Endpoint, credential: Path, path: str, body: dict[str, Any], reply: type) -> None:
@@ -117,7 +129,7 @@ def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_i
     body = _identified(_read(file), request_id)
     arguments = body.get("arguments")
     if isinstance(arguments, dict) and isinstance(path := arguments.get("credential_file"), str) and path:
-        arguments["credential_file"] = str(Path(path).expanduser().absolute())
+        arguments["credential_file"] = str(expand_home(path).absolute())
     _send(endpoint, credential or endpoint.workspace.owner_credential, "/v1/owner", body, Operation)
 
 

@@ -5,6 +5,9 @@ from decimal import Decimal
 
 import click
 
+from broker.domain.bounds import MAX_GRANT_S
+from broker.domain.grants import MAX_COUNT
+
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _BYTES = {
     "": 1,
@@ -20,8 +23,9 @@ _AMOUNT = r"(\d{1,15}(?:\.\d{1,2})?)\s*([a-z]*)\s*"
 
 
 class Quantity(click.ParamType[int]):
-    def __init__(self, name: str, units: dict[str, int], examples: str) -> None:
+    def __init__(self, name: str, units: dict[str, int], examples: str, allowed: range, limits: str) -> None:
         self.name, self._units, self._examples = name, units, examples
+        self._allowed, self._limits = allowed, limits
 
     def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> int:
         text, total = str(value).strip().lower(), Decimal(0)
@@ -31,8 +35,12 @@ class Quantity(click.ParamType[int]):
             self.fail(f"{value!r} is not a {self.name} such as {self._examples}", param, ctx)
         for number, unit in parts:
             total += Decimal(number) * self._units[unit]
+        if int(total) not in self._allowed:
+            self.fail(f"{value!r} is not {self._limits}", param, ctx)
         return int(total)
 
 
-DURATION = Quantity("duration", _SECONDS, "90s, 15m, 8h or 1d12h")
-SIZE = Quantity("size", _BYTES, "4096, 500kB or 10MiB")
+DURATION = Quantity(
+    "duration", _SECONDS, "90s, 15m, 8h or 1d12h", range(1, MAX_GRANT_S + 1), "from 1s to 366d"
+)
+SIZE = Quantity("size", _BYTES, "4096, 500kB or 10MiB", range(MAX_COUNT + 1), "a petabyte or less")

@@ -2,14 +2,14 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AnyHttpUrl, Field, StrictInt, model_validator
+from pydantic import AnyHttpUrl, Field, StrictInt, field_validator, model_validator
 
 from broker.config.upstreams import Upstream
 from broker.domain.bounds import Bounds
-from broker.domain.errors import Refusal, SetupError
-from broker.domain.tools import Band
+from broker.domain.errors import Refusal, SetupError, quoted
+from broker.domain.tools import BUILTIN_DOMAINS, Band
 from broker.domain.written import Written, validate
 from broker.workspace import Workspace
 
@@ -121,12 +121,27 @@ class Config(Written):
     workbench: WorkbenchSettings = WorkbenchSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
 
+    @field_validator("tools", mode="before")
+    @classmethod
+    def _unquoted_ids(cls, tools: Any) -> Any:
+        """To TOML, `[tools.simulation.start]` is a table inside a table."""
+        if not isinstance(tools, dict):
+            return tools
+        flat: dict[str, Any] = {}
+        for name, table in tools.items():
+            nested = name in BUILTIN_DOMAINS and isinstance(table, dict)
+            found = {f"{name}.{tool}": part for tool, part in table.items()} if nested else {name: table}
+            if twice := flat.keys() & found.keys():
+                raise ValueError(f"{quoted(min(twice))} is given twice")
+            flat |= found
+        return flat
+
 
 def parse_config(text: str, source: Path) -> Config:
     try:
         return validate(Config, tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError("invalid_config", f"{source}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError("invalid_config", f"{source} is not valid TOML: {error}") from None
     except Refusal as error:
         raise SetupError("invalid_config", f"{source}: {error.message}", error.hint) from None
 

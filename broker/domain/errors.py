@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from broker.domain.tokens import TOKEN
+
 HTTP_STATUS = {
     "invalid_request": 400,
     "unauthenticated": 401,
@@ -57,8 +59,8 @@ def invalid(message: str, hint: str | None = None) -> Refusal:
 
 
 def quoted(text: object, limit: int = 120) -> str:
-    """Someone's input for use in a message: in backticks, on one line, and short."""
-    whole = str(text)
+    """Someone's input for use in a message: in backticks, on one line, short, and without tokens."""
+    whole = TOKEN.sub("brk_…", str(text))
     shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole[:limit])
     return f"`{shown}…`" if len(whole) > limit else f"`{shown}`"
 

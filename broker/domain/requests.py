@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from broker.domain.grants import Limits
 from broker.domain.inbox import Item
 from broker.domain.operations import Status
+from broker.domain.tokens import TOKEN
 from broker.domain.tools import Band
 
 Short = Annotated[str, Meta(min_length=1, max_length=256)]
@@ -33,6 +34,10 @@ class DiscoverRequest(Request, kw_only=True):
 class PresenceRequest(Request, kw_only=True):
     active: bool
     connection: Short | None = None
+
+    def __post_init__(self) -> None:
+        if TOKEN.search(self.connection or ""):
+            raise ValueError("`connection` is stored, so it must not hold a token")
 
 
 class ExecuteRequest(Request, kw_only=True):

@@ -2,14 +2,18 @@
 
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
+from broker.domain.decoding import whole
 from broker.domain.errors import invalid, nearest, quoted
 
 
 class Written(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+
+WHOLE = BeforeValidator(whole)
+"""Lets a strict integer be written `900.0`, as JSON Schema does."""
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -30,6 +34,8 @@ def validate(model: type[Model], value: Any) -> Model:
             hint = hint or nearest(str(fault["loc"][-1]), known)
         elif fault["type"] == "missing":
             messages.append(f"{place} is required")
+        elif fault["type"] in ("model_type", "dataclass_type", "dict_type"):  # These name our classes.
+            messages.append(f"{place if fault['loc'] else 'it'} should have named fields")
         else:
             reason = fault["msg"].removeprefix("Value error, ")
             messages.append(f"{place}: {reason}" if fault["loc"] else reason)

@@ -19,7 +19,7 @@ from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools
 from broker.tools.grants import DELEGATE
 from broker.tools.simulation import simulation_tools
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 
 def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, Task]:
@@ -28,7 +28,7 @@ def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, 
         place = f"{workspace.config}: the task {quoted(name)}"
         if name in tasks:
             raise SetupError("invalid_config", f"{place} is built in", "give yours another name")
-        mjcf = workspace.root / own.mjcf.expanduser()
+        mjcf = workspace.root / expand_home(own.mjcf)
         try:
             tasks[name] = own_task(
                 name, mjcf, own.tip_site, own.joints, own.start, own.sha256, own.description

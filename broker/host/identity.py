@@ -4,6 +4,7 @@ from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
@@ -53,13 +54,14 @@ def check(workspace: Workspace, pinned: str | None) -> x509.Certificate:
         if not path.exists():
             raise _broken(f"the host's TLS identity is incomplete: {path} is missing")
     try:
-        certificate = x509.load_pem_x509_certificate(workspace.certificate.read_bytes())
+        certificate, *others = x509.load_pem_x509_certificates(workspace.certificate.read_bytes())
         key = serialization.load_pem_private_key(workspace.tls_key.read_bytes(), None)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, UnsupportedAlgorithm):
         raise _broken(f"the TLS certificate or key in {workspace.certificate.parent} is damaged") from None
     if certificate.not_valid_after_utc <= datetime.now(UTC):
         raise _broken(f"the TLS certificate expired on {certificate.not_valid_after_utc:%Y-%m-%d}")
-    if pinned is not None and fingerprint(certificate) != pinned:
+    # Clients trust every certificate in the file.
+    if others or pinned not in (None, fingerprint(certificate)):
         raise _broken(f"the TLS certificate {workspace.certificate} has changed since this workspace made it")
     if key.public_key() != certificate.public_key():
         raise _broken(f"the TLS key {workspace.tls_key} has changed: it does not match the certificate")

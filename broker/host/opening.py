@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import stat
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 
@@ -25,6 +26,9 @@ from broker.workspace import Workspace, write_private
 def locked(workspace: Workspace) -> Iterator[None]:
     """The kernel drops the lock with the process, so a killed host leaves none behind."""
     workspace.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if workspace.root.stat().st_mode & stat.S_ISVTX:
+        message = f"{workspace.root} is a shared folder, and a workspace is made private"
+        raise SetupError("shared_folder", message, "name a folder inside it with --root")
     descriptor = os.open(workspace.lock, os.O_CREAT | os.O_RDWR, 0o600)
     try:
         try:

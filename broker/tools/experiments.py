@@ -240,7 +240,8 @@ class _SaveArguments(Written):
 
 def experiment_actions(tasks: Mapping[str, Task]) -> list[Action]:
     def save_experiment(act: Act, written: _SaveArguments) -> object:
-        """Save an experiment, or a new revision of one. Its id can go into a grant's `resources`."""
+        """Save an experiment, or a new revision of one. It takes the arguments of `experiments.save`, with
+        ids from `list` in place of handles. The experiment's id can go into a grant's `resources`."""
         arguments, records = convert(written.model_extra, Save, "arguments"), act.store.records
         if arguments.task not in tasks:
             raise invalid(f"there is no task {quoted(arguments.task)}", nearest(arguments.task, tasks))

@@ -11,20 +11,22 @@ from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
 from broker.domain.times import from_text, to_text
-from broker.domain.written import Written
+from broker.domain.written import WHOLE, Written
 from broker.gate.actions import Act, Action
 from broker.gate.owner.credentials import CredentialFile, issue
 from broker.state.parties import Principal
 
-Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT)]
-Duration = Annotated[StrictInt, Field(ge=1, le=MAX_GRANT_S)]
+Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT), WHOLE]
+Duration = Annotated[StrictInt, Field(ge=1, le=MAX_GRANT_S), WHOLE]
 Names = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=2000)]
 
 
 class Enroll(Written):
     name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
     credential_file: CredentialFile
+    """A new file for the token. An existing one is never overwritten."""
     read_only: StrictBool = False
+    """The client can never call a tool that writes."""
 
 
 class GrantLimits(Written):
@@ -35,14 +37,21 @@ class GrantLimits(Written):
 
 class Terms(Written):
     capabilities: Names = []
+    """Tool ids. `git.*` stands for the tools that `git` has now."""
     resources: Names = []
+    """Records' ids from `list`, or `grant:ID` for all made under that grant."""
     tasks: Names = []
+    """Simulation tasks."""
     duration_seconds: Duration
     transmission: StrictBool = False
+    """Consent to send records and upstream data to the client."""
     limits: GrantLimits
     delegates: Annotated[list[UUID], Field(max_length=2000)] = []
+    """The clients that may receive a sub-grant."""
     on_behalf_of: str | None = None
+    """The person that the agent acts for."""
     require_user: StrictBool = False
+    """Deny calls that are made for nobody."""
 
 
 class Delegate(Written):
@@ -53,12 +62,13 @@ class Delegate(Written):
 class Renew(Written):
     grant_id: UUID
     duration_seconds: Duration | None = None
+    """Default: as long as before."""
 
 
 class Revoke(Written):
     grant_id: UUID | None = None
     client_id: UUID | None = None
-    expected_revision: StrictInt | None = None
+    expected_revision: Count | None = None
 
     @model_validator(mode="after")
     def _one_target(self) -> Self:
@@ -74,13 +84,15 @@ class OneClient(Written):
 
 def known_client(act: Act, client_id: UUID) -> Client:
     if (client := act.store.clients.get(str(client_id))) is None:
-        raise Refusal("unknown_client", f"there is no client {quoted(client_id)}", "`list` shows the clients")
+        hint = "`broker clients` and the action `list` show them"
+        raise Refusal("unknown_client", f"there is no client {quoted(client_id)}", hint)
     return client
 
 
 def _known_grant(act: Act, grant_id: UUID) -> Grant:
     if (grant := act.store.grants.get(str(grant_id))) is None:
-        raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "`list` shows the grants")
+        hint = "`broker grants --all` and the action `list` show them"
+        raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", hint)
     act.client_id, act.grant_id = grant.client_id, grant.grant_id
     return grant
 

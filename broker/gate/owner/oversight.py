@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from pydantic import Field, StrictInt
 
 from broker.domain.grants import Grant
-from broker.domain.written import Written
+from broker.domain.written import WHOLE, Written
 from broker.gate.actions import Act, Action, Actions, NoArguments
 from broker.gate.core import Core
 from broker.gate.discovery import describe_tool
@@ -20,7 +20,7 @@ from broker.state.operations import OperationRow
 
 
 class List(Written):
-    limit: Annotated[StrictInt, Field(ge=1, le=100_000)] = 500
+    limit: Annotated[StrictInt, Field(ge=1, le=100_000), WHOLE] = 500
     """The most grants, records and unfinished operations to show. Live and new ones come first."""
 
 
