@@ -1,8 +1,11 @@
+import json
 import re
 
+import msgspec
 import pytest
 
 from scripts.reference import ROOT, generate
+from tests.harness import local_host
 
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 
@@ -30,3 +33,14 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text("utf-8")
     assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.anyio
+async def test_the_readme_shows_the_denial_that_its_rule_gives(tmp_path):
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
+    async with local_host(tmp_path, rules=blocks["cedar"]) as host:
+        agent = await host.agent()
+        start = {"preparation": (await agent.prepared())["preparation"], "runs": 2000, "seed": 1}
+        reply = json.loads(msgspec.json.encode(await agent.call("simulation.start", start)))
+    shown = json.loads(blocks["json"])
+    assert shown == {name: reply[name] for name in shown}

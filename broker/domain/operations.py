@@ -12,7 +12,8 @@ Status = Literal[
 
 TRANSITIONS: dict[Status | None, frozenset[Status]] = {
     None: frozenset({"denied", "pending_approval", "running"}),
-    "pending_approval": frozenset({"pending_approval", "denied", "cancelled", "running"}),
+    # A restored backup cannot tell whether a waiting call was approved since, so that ends as unknown.
+    "pending_approval": frozenset({"pending_approval", "denied", "cancelled", "running", "unknown"}),
     "running": frozenset({"cancelling", "succeeded", "failed", "cancelled", "unknown"}),
     # Work may finish, or be lost, before it notices that it was asked to stop.
     "cancelling": frozenset({"succeeded", "failed", "cancelled", "unknown"}),

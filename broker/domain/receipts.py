@@ -32,7 +32,7 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     """What only some receipts have to say."""
 
     event: str | None = None
-    """For `system`: what happened, such as `started`, `resumed`, `restored` or `delivery_withheld`.
+    """For `system`: what happened, such as `started`, `resumed`, `restored` or `reason_withheld`.
     For `approval`: `approved`, `denied`, `lapsed`, `answered` or `handled`."""
     by: str | None = None
     """Who acted: `owner`, `person:NAME`, or `client` for an agent's own cancel."""
