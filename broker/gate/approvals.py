@@ -73,6 +73,7 @@ class Approvals:
         except Refusal as refusal:
             if refusal.code in ("unavailable", "rate_limited"):
                 raise
+            call.row.status = "pending_approval"  # Whatever `decide` made of it was rolled back.
             error = Problem(code=refusal.code, message=refusal.message, hint="send the call anew")
             self._refuse(call, error, Detail(event="voided"))
 
