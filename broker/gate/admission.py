@@ -123,12 +123,10 @@ class Admission:
         facts, redacted = self._facts(call, tool, parsed, submission)
         verdict = core.policy.decide(facts)
         decision = verdict.decision
-        if decision == "pending" and not set(verdict.rule_ids).isdisjoint(facts.approvals):
-            decision = "deny"  # Asking again could never lift a rule that its approval did not.
         if size is not None and decision != "allow":
             self._throttle.spend(row.client_id, size, waits=decision == "pending")
         receipt: dict[str, Any] = {
-            "decision": verdict.decision,
+            "decision": decision,
             "rules": verdict.rule_ids,
             "shadow": verdict.shadow,
             "policy_digest": core.policy.digest,
