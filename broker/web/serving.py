@@ -1,11 +1,59 @@
-"""Serves the Workbench beside the API."""
+"""Serves the Workbench beside the API: over HTTP on loopback, and over HTTPS at a `public_url`."""
 
+import socket
+import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
+from litestar import Litestar
+from litestar.datastructures import State
+
+from broker.domain.errors import SetupError
 from broker.host.host import Host
+from broker.host.listening import bind, bind_remembered, listening, tls_context
+from broker.web.pages import ROUTES
+from broker.web.site import Site
+from broker.web.visit import FORM_BYTES, Workbench
+
+
+def _public(host: Host) -> tuple[Site, ssl.SSLContext, socket.socket] | None:
+    settings, root = host.config.workbench, host.workspace.root
+    url = settings.public_url
+    if not (url or settings.certificate or settings.key):
+        return None
+    if not (url and settings.certificate and settings.key):
+        message = (
+            f"{host.workspace.config}: `[workbench]` needs `public_url`, `certificate` and `key` together"
+        )
+        raise SetupError("invalid_config", message, "use a certificate that the approvers' browsers trust")
+    if url.scheme != "https" or url.path != "/" or url.query or url.fragment or url.username or not url.port:
+        message = f"{host.workspace.config}: `workbench.public_url` is `https://NAME` or `https://NAME:PORT`"
+        raise SetupError("invalid_config", message, "give the Workbench a host name of its own, with no path")
+    tls = tls_context(root / settings.certificate, root / settings.key)
+    listener = bind(settings.public_listen, settings.public_port or url.port)
+    return Site(str(url).rstrip("/"), public=True), tls, listener
 
 
 @asynccontextmanager
 async def serve_workbench(host: Host) -> AsyncIterator[None]:
-    yield
+    async with AsyncExitStack() as stack:
+        bench = Workbench(host)
+        stack.push_async_callback(bench.close)
+        app = Litestar(
+            ROUTES,
+            state=State({"bench": bench}),
+            request_max_body_size=FORM_BYTES,
+            openapi_config=None,
+            logging_config=None,
+        )
+        port = host.config.workbench.port
+        listener = stack.enter_context(bind_remembered(host.store, "workbench_port", "127.0.0.1", port))
+        local = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", public=False)
+        await stack.enter_async_context(listening(local.guarded(app), listener, None))
+        public_url = None
+        if public := _public(host):
+            site, tls, listener = public
+            await stack.enter_async_context(listening(site.guarded(app), stack.enter_context(listener), tls))
+            public_url = site.url
+        host.actions.add([bench.sessions.action(local.url, public_url)])
+        yield

@@ -1,0 +1,22 @@
+"""The Workbench's pages, one module for each."""
+
+from litestar.handlers import HTTPRouteHandler
+
+from broker.web.pages import (
+    activity,
+    connect,
+    conversation,
+    experiments,
+    frame,
+    help,
+    inbox,
+    overview,
+    policies,
+)
+
+ROUTES = [
+    value
+    for module in (frame, overview, connect, inbox, conversation, activity, policies, experiments, help)
+    for value in vars(module).values()
+    if isinstance(value, HTTPRouteHandler)
+]

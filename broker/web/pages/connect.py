@@ -1,0 +1,74 @@
+"""Connect an agent: prepares requests for the owner to send. It creates nothing, and handles no token."""
+
+from typing import Any
+from uuid import uuid4
+
+from broker.domain.errors import Refusal, invalid, nearest, quoted
+from broker.domain.tokens import TOKEN
+from broker.domain.written import validate
+from broker.gate.owner import oversight
+from broker.web.plans import Choices, Plan
+from broker.web.visit import Reply, Visit, page
+
+_LISTS = ("tools", "tasks", "resources")
+_OFFERED_EXPERIMENTS = 50
+_STARTING = {"preset": "prepare", "minutes": "60", "calls": "100", "kibibytes": "1024", "runs": "1000"}
+
+
+def _plan(visit: Visit, entered: dict[str, Any]) -> Plan:
+    store = visit.store
+    choices = validate(Choices, {name: value for name, value in entered.items() if value})
+    enrolled = store.clients.get(str(choices.recipient))
+    if choices.recipient and (enrolled is None or enrolled.revoked):
+        raise invalid("the recipient is no longer enrolled", "choose another")
+    for task in choices.tasks:
+        if task not in visit.host.tasks:
+            raise invalid(f"there is no task {quoted(task)}", nearest(task, visit.host.tasks))
+    tools = {name: tool.spec for name, tool in visit.core.tools.items()}
+    return Plan(choices, enrolled, tools, visit.host.workspace)
+
+
+def _doubt_about_ids(visit: Visit, plan: Plan) -> str | None:
+    client, grant = visit.store.clients.get(str(plan.client_id)), visit.store.grants.get(str(plan.grant_id))
+    if plan.client_id and client is None:
+        return "No client has this id. Copy `client_id` from the result of the enroll request."
+    if plan.grant_id and (grant is None or client is None or grant.client_id != client.client_id):
+        return "This client has no grant with this id. Copy `grant_id` from the delegate request's result."
+    return None
+
+
+async def _show(visit: Visit, entered: dict[str, Any], plan: Plan | None, error: Refusal | None) -> Reply:
+    return await visit.show(
+        "connect.html",
+        status_code=400 if error else 200,
+        entered=dict.fromkeys(Choices.model_fields, "") | entered,
+        plan=plan,
+        doubt=plan and _doubt_about_ids(visit, plan),
+        error=error,
+        clients=[client for client in visit.store.clients.all() if not client.revoked],
+        people=visit.store.people.all(),
+        tools=[tool.spec for tool in visit.core.tools.values()],
+        tasks=list(visit.host.tasks),
+        experiments=oversight.experiments(visit.core, _OFFERED_EXPERIMENTS),
+    )
+
+
+@page("/connect", "owner")
+async def choose(visit: Visit) -> Reply:
+    lists = {"tools": [], "resources": [], "tasks": list(visit.host.tasks)}
+    return await _show(visit, {**_STARTING, **lists, "plan": str(uuid4())}, None, None)
+
+
+@page("/connect", "owner", "POST")
+async def prepare(visit: Visit) -> Reply:
+    entered: dict[str, Any] = {
+        name: visit.form.getall(name, []) if name in _LISTS else visit.typed(name)
+        for name in Choices.model_fields
+    }
+    try:
+        if pasted := [name for name, value in entered.items() if TOKEN.search(str(value))]:
+            entered |= {name: [] if name in _LISTS else "" for name in pasted}
+            raise invalid(f"`{pasted[0]}` held a token, which was dropped", "this page never needs one")
+        return await _show(visit, entered, _plan(visit, entered), None)
+    except Refusal as error:
+        return await _show(visit, entered, None, error)

@@ -1,0 +1,77 @@
+"""Signing in and out, the static files, and the answer to a path that leads nowhere."""
+
+import re
+import secrets
+from pathlib import Path
+from uuid import uuid4
+
+from litestar import Response
+
+from broker.domain.errors import Refusal, quoted
+from broker.domain.requests import OwnerRequest
+from broker.domain.tokens import TOKEN, token_digest
+from broker.web.visit import Reply, Visit, page
+
+_STATIC = Path(__file__).parents[1] / "static"
+_TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_OWN_PATH = re.compile(r"(/[A-Za-z0-9-]+)+")
+
+
+async def _enter(visit: Visit, link_secret: str, then: str) -> Reply:
+    sessions, site = visit.bench.sessions, visit.site
+    base = site.new_base()
+    if (secret := sessions.redeem(link_secret, base)) is None:
+        return await visit.ask_to_sign_in("This link was already used, or its ten minutes are over.", "/")
+    visit.base = base
+    reply = visit.go(then if _OWN_PATH.fullmatch(then) else "/")
+    # Lax, so that a webhook's link in a chat or a mail finds its reader signed in.
+    reply.set_cookie(
+        site.cookie, secret, sessions.session_s, path=base or "/", secure=site.public, httponly=True
+    )
+    return reply
+
+
+@page("/sign-in/{secret:str}", "anyone")
+async def follow_link(visit: Visit) -> Reply:
+    return await _enter(visit, visit.segment("secret"), "/")
+
+
+@page("/sign-in", "anyone")
+async def sign_in_page(visit: Visit) -> Reply:
+    return await visit.ask_to_sign_in(None, "/")
+
+
+@page("/sign-in", "anyone", "POST")
+async def present_credential(visit: Visit) -> Reply:
+    """Only over HTTPS, and only for people: the owner's token is never to be typed into a browser."""
+    token = TOKEN.search(visit.typed("credential")) if visit.site.public else None
+    principal = visit.store.credentials.holder(token[0]) if token else None
+    if principal is None or principal.role != "person":
+        problem = "This is not the credential of one of this workspace's people."
+        return await visit.ask_to_sign_in(problem, visit.typed("then"))
+    secret = secrets.token_urlsafe()
+    arguments = {"link_sha256": token_digest(secret).hex()}
+    request = OwnerRequest(request_id=uuid4(), action="open_workbench", arguments=arguments)
+    await visit.host.actions.perform(principal, request)
+    return await _enter(visit, secret, visit.typed("then"))
+
+
+@page("/sign-out", "signed in", "POST")
+async def sign_out(visit: Visit) -> Reply:
+    visit.bench.sessions.end(visit.session)
+    site, reply = visit.site, visit.go("/")
+    reply.set_cookie(site.cookie, "", max_age=0, path=visit.base or "/", secure=site.public, httponly=True)
+    reply.set_header("clear-site-data", '"storage"')
+    return reply
+
+
+@page("/static/{name:str}", "anyone")
+async def static_file(visit: Visit) -> Reply:
+    if (name := visit.segment("name")) not in _TYPES:
+        raise Refusal("not_found", f"there is no file {quoted(name)}")
+    return Response(await visit.bench.off_loop((_STATIC / name).read_bytes), media_type=_TYPES[name])
+
+
+@page("/{rest:path}", "anyone")
+async def nowhere(visit: Visit) -> Reply:
+    return await visit.explain(Refusal("not_found", f"there is no page {quoted(visit.path)}"))

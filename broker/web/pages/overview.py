@@ -1,0 +1,80 @@
+"""Overview: who is connected, what they may still do, and what is under way."""
+
+from typing import Any
+
+from broker.gate.core import Core
+from broker.gate.owner import oversight
+from broker.gate.watching import RECEIPTS
+from broker.web.visit import Reply, Visit, page
+
+_GRANTS = 40
+_ROWS = 50
+_ENDED_GRANTS = 5
+_BUSY_REFRESH_S, _QUIET_REFRESH_S = 1, 10
+
+
+def _grant_trees(core: Core, offset: int) -> tuple[list[dict[str, Any]], bool]:
+    """A page of live grants, each below its ancestors, then a few that ended; and whether there are more."""
+    now, grants = core.clock.now(), core.store.grants
+    recent = grants.recent(now, offset + _GRANTS + 1)[offset:]
+    live = [grant for grant in recent if grant.state(now) == "live"]
+    nodes: dict[str, dict[str, Any]] = {}
+    roots: list[dict[str, Any]] = []
+    for grant in recent[: min(_GRANTS, len(live) + _ENDED_GRANTS)]:
+        for link in reversed(grants.chain(grant.grant_id)):
+            if link.grant_id not in nodes:
+                node = oversight.grant_summary(core, link)
+                node["children"], nodes[link.grant_id] = [], node
+                (nodes[link.parent_id]["children"] if link.parent_id else roots).append(node)
+    return roots, len(live) > _GRANTS
+
+
+def _problems(health: dict[str, Any]) -> dict[str, str]:
+    parts = {name: part for name, part in health.items() if isinstance(part, dict) and name != "upstreams"}
+    return {name: part["problem"] for name, part in parts.items() if part.get("problem")}
+
+
+@page("/", "signed in")
+async def overview(visit: Visit) -> Reply:
+    if visit.person is not None:
+        return visit.go("/inbox")
+    core, offset = visit.core, visit.number("offset") or 0
+    if visit.number("live") == core.ledger.committed:
+        await core.signals.wait(RECEIPTS, _BUSY_REFRESH_S if core.progress else _QUIET_REFRESH_S)
+    clients = sorted(oversight.clients(core)[::-1], key=lambda c: (c["revoked"], not c["present"]))
+    grants, more_grants = _grant_trees(core, offset)
+    health = visit.host.health()
+    return await visit.show(
+        "overview.html",
+        position=core.ledger.committed,
+        present=sum(client["present"] and not client["revoked"] for client in clients),
+        clients=clients[:_ROWS],
+        client_count=len(clients),
+        grants=grants,
+        offset=offset,
+        next_offset=offset + _GRANTS if more_grants else None,
+        operations=oversight.unfinished(core, _ROWS),
+        most_rows=_ROWS,
+        health=health,
+        problems=_problems(health),
+    )
+
+
+@page("/operations/{client:str}/{operation:str}/stop", "owner", "POST")
+async def stop(visit: Visit) -> Reply:
+    target = {"client_id": visit.segment("client"), "operation_id": visit.segment("operation")}
+    stopped = await visit.act("stop", **target)
+    return visit.go("/", f"Asked `{stopped['tool']}` to stop. It is now {stopped['status']}.")
+
+
+@page("/grants/{grant:str}/revoke", "owner", "POST")
+async def revoke_grant(visit: Visit) -> Reply:
+    ended = await visit.act("revoke", grant_id=visit.segment("grant"))
+    return visit.go("/", f"Revoked. Grants ended: {len(ended['revoked_grants'])}.")
+
+
+@page("/clients/{client:str}/{revision:str}/revoke", "owner", "POST")
+async def revoke_client(visit: Visit) -> Reply:
+    revision = visit.number("revision")
+    ended = await visit.act("revoke", client_id=visit.segment("client"), expected_revision=revision)
+    return visit.go("/", f"Revoked the client. Grants ended: {len(ended['revoked_grants'])}.")

@@ -1,0 +1,94 @@
+"""Policies: the rules in force, and what they would say to an imagined call."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from broker.domain.decoding import parse_json
+from broker.domain.errors import BrokerError, Refusal, invalid, quoted
+from broker.domain.facts import Link
+from broker.policy.explain import Explanation, explain, imagined_facts
+from broker.policy.testing import merged, read_table
+from broker.web.visit import Reply, Visit, page
+
+_OFFERED_GRANTS = 100
+_CHARACTERS = 16_000
+_MOST_REQUESTS = 500
+_FIELDS = ("tool", "grant", "arguments", "facts")
+
+
+def _table(visit: Visit) -> dict[str, Any]:
+    """The call as a policy test would state it."""
+    arguments, facts = visit.typed("arguments"), visit.typed("facts")
+    if len(arguments) + len(facts) > _CHARACTERS:
+        hint = "`broker policy explain --call FILE` takes more"
+        raise invalid(f"an imagined call may have {_CHARACTERS:,} characters here", hint)
+    parsed = parse_json((arguments or "{}").encode(), visit.core.bounds.nesting_depth)
+    if not isinstance(parsed, dict):
+        raise invalid('the arguments are a JSON object, such as {"runs": 600}')
+    return merged(read_table(facts), {"tool": visit.typed("tool"), "arguments": parsed})
+
+
+def _under_grant(visit: Visit, table: dict[str, Any]) -> tuple[tuple[Link, ...], dict[str, Any]]:
+    store, grant_id = visit.store, visit.typed("grant")
+    if store.grants.get(grant_id) is None:
+        raise invalid(f"there is no grant {quoted(grant_id)}")
+    if fixed := sorted(table.keys() & {"grant", "client", "used", "ancestors"}):
+        raise invalid(f"a real grant already gives {quoted(fixed[0])}", "leave one of them out")
+    grants = store.grants.chain(grant_id)
+    person = store.people.get(name) if (name := grants[0].on_behalf_of) else None
+    user = person and {"id": person.name, "tenant": person.tenant, "groups": person.groups}
+    return store.grants.links(grants), {"user": user, "seen": store.seen.of(grants)} | table
+
+
+async def _imagine(visit: Visit) -> Explanation:
+    core, bench, table = visit.core, visit.bench, _table(visit)
+    chain, table = _under_grant(visit, table) if visit.typed("grant") else (None, table)
+    table = {"now": datetime.fromisoformat(core.clock.now()), "workspace": core.workspace_folder} | table
+    catalog, document = visit.host.catalog(core.tools.values()), core.policy.document
+
+    def work() -> Explanation:
+        facts = imagined_facts(table, catalog, chain)
+        if len(facts.chain) * max(1, len(facts.paths)) > _MOST_REQUESTS:
+            raise invalid("this call names too many grants and paths", "use `broker policy explain`")
+        return explain(bench.policy_of(document), facts)
+
+    return await bench.off_loop(work)
+
+
+async def _show(visit: Visit, explanation: Explanation | None = None, error: Refusal | None = None) -> Reply:
+    hits, problem = None, None
+    try:
+        hits = await visit.bench.record.rule_hits()
+    except BrokerError as unreadable:
+        problem = unreadable
+    store, now = visit.store, visit.core.clock.now()
+    return await visit.show(
+        "policies.html",
+        status_code=400 if error else 200,
+        policy=visit.core.policy,
+        hits=hits,
+        problem=problem,
+        tools=list(visit.core.tools),
+        grants=[
+            msgspec.structs.asdict(store.clients[grant.client_id]) | {"grant_id": grant.grant_id}
+            for grant in store.grants.recent(now, _OFFERED_GRANTS)
+        ],
+        entered={name: visit.typed(name) for name in _FIELDS},
+        explanation=explanation,
+        error=error,
+    )
+
+
+@page("/policies", "owner")
+async def policies(visit: Visit) -> Reply:
+    return await _show(visit)
+
+
+@page("/policies", "owner", "POST")
+async def explain_imagined_call(visit: Visit) -> Reply:
+    try:
+        return await _show(visit, await _imagine(visit))
+    except Refusal as error:
+        return await _show(visit, error=error)

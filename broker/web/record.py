@@ -1,0 +1,103 @@
+"""The record as pages read it: the outbox, then the archive, and neither on the event loop."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import TypeVar
+
+from broker.audit import browsing
+from broker.audit.browsing import Archived, Filter, Line, Waiting
+from broker.domain.errors import BrokerError, Refusal
+from broker.domain.receipts import Receipt
+from broker.host.host import Host
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Found:
+    lines: list[Line]
+    problem: BrokerError | None = None
+    """Why the archive could not be read. The lines are then only those that wait for it."""
+
+
+class Record:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._hits: Counter[str] = Counter()
+        self._hits_counted = 0
+        self._counting = asyncio.Lock()
+
+    async def _from_outbox(self, read: Callable[[Waiting], T]) -> T:
+        def work() -> T:
+            with browsing.waiting(self._host.workspace.state) as outbox:
+                return read(outbox)
+
+        return await asyncio.to_thread(work)
+
+    async def _from_archive(self, read: Callable[[Archived], T]) -> T:
+        def work() -> T:
+            with browsing.archived(self._host.workspace.archive) as archive:
+                return read(archive)
+
+        return await self._host.archiving.in_thread(work)
+
+    async def lines(self, wanted: Filter, before: int | None, limit: int) -> Found:
+        end = self._host.core.ledger.committed if before is None else before
+        lines, first = await self._from_outbox(lambda box: (box.lines(wanted, end, limit), box.first))
+        missing, end = limit - len(lines), min(end, first)
+        if missing and end:
+            try:
+                lines += await self._from_archive(lambda archive: archive.lines(wanted, end, missing))
+            except BrokerError as problem:
+                return Found(lines, problem)
+        return Found(lines)
+
+    async def timeline(self, seq: int, limit: int) -> list[Receipt]:
+        """Receipt `seq` and the others of its operation, in order."""
+        size = self._host.core.ledger.committed
+        if not 0 <= seq < size:
+            raise Refusal("not_found", f"there is no receipt {seq}", f"the record has {size:,}, from 0")
+        (own,) = await self._receipts([seq])
+        if own.operation_id is None:
+            return [own]
+        found = await self.lines(Filter(operation_id=own.operation_id), None, limit)
+        if found.problem:
+            raise found.problem
+        # Anyone may use a UUID that someone else has, so an operation is known by its sender too.
+        actor = own.detail.by if own.detail and own.kind == "owner" else None
+        others = [
+            line.seq
+            for line in found.lines
+            if (line.client_id, line.actor if line.kind == "owner" else None) == (own.client_id, actor)
+            and line.seq != seq
+        ]
+        return sorted([own, *await self._receipts(others)], key=lambda receipt: receipt.seq)
+
+    async def _receipts(self, seqs: list[int]) -> list[Receipt]:
+        receipts, first = await self._from_outbox(lambda box: (box.receipts(seqs), box.first))
+        if older := [seq for seq in seqs if seq < first]:
+            receipts += await self._from_archive(lambda archive: archive.receipts(older))
+        return receipts
+
+    async def policy_document(self, digest: str) -> str:
+        if digest == (active := self._host.core.policy).digest:
+            return active.document
+        for document in await self._from_outbox(Waiting.policy_documents):
+            if sha256(document.encode()).hexdigest() == digest:
+                return document
+        return await self._from_archive(lambda archive: archive.policy_document(digest))
+
+    async def rule_hits(self) -> Counter[str]:
+        """How often each rule has applied. Receipts never change, so each is counted only once."""
+        async with self._counting:
+            start = self._hits_counted
+            new, first, size = await self._from_outbox(
+                lambda box: (box.rule_hits(start), box.first, box.size)
+            )
+            if start < first:
+                new += await self._from_archive(lambda archive: archive.rule_hits(start, first))
+            self._hits, self._hits_counted = self._hits + new, size
+            return self._hits

@@ -1,0 +1,91 @@
+"""Templates, and the filters that they word things with. Whatever is put into one stays text."""
+
+import json
+import re
+from typing import Any
+from uuid import uuid4
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from broker.domain.consent import size_in_words, time_in_words
+from broker.domain.times import from_text
+
+# Characters that hide or reorder text could make a call look like another to its approver.
+_UNSEEN = re.compile(
+    r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\xad\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff"
+    r"\ud800-\udfff\U000e0000-\U000e007f]"
+)
+_TONES = {
+    "good": ("allow", "succeeded", "live", "approved", "answered", "handled", "verified", "permit"),
+    "bad": ("deny", "denied", "failed", "revoked", "urgent"),
+    "warn": ("pending", "pending_approval", "unknown", "cancelling", "approval", "high"),
+    "info": ("running", "question", "task"),
+}
+_TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
+_MOST_COLUMNS = 8
+
+
+def _visible(text: str) -> str:
+    return _UNSEEN.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _printed(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return _visible(value)
+    return "" if value is None else value
+
+
+def _prose(text: str) -> Markup:
+    """A message of ours, with its backticks as code."""
+    parts = [_visible(part) for part in text.split("`")]
+    if len(parts) % 2 == 0:
+        parts = [_visible(text)]
+    return Markup("").join(Markup("<code>{}</code>").format(p) if n % 2 else p for n, p in enumerate(parts))
+
+
+def _sentence(text: str) -> Markup:
+    return _prose(text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else "."))
+
+
+def _moment(instant: str) -> Markup:
+    return Markup('<time datetime="{}">{} {}</time>').format(instant, instant[:10], instant[11:19])
+
+
+def _until(instant: str, now: str) -> str:
+    return time_in_words((from_text(instant) - from_text(now)) / 1000)
+
+
+def _columns(rows: list[Any]) -> list[str]:
+    """The columns of a list of records that reads well as a table, or else none."""
+    if not all(isinstance(row, dict) for row in rows):
+        return []
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    return names if len(names) <= _MOST_COLUMNS else []
+
+
+def make_environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("broker.web"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_printed,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    environment.globals |= {"new_id": uuid4, "zip": zip}
+    environment.filters |= {
+        "columns": _columns,
+        "figure": "{:,}".format,
+        "json": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent),
+        "moment": _moment,
+        "percent": lambda share: "none" if share is None else f"{share:.1%}",
+        "prose": _prose,
+        "sentence": _sentence,
+        "size": size_in_words,
+        "tone": lambda word: _TONE_OF.get(word, "plain"),
+        "until": _until,
+        "who": lambda actor: actor.removeprefix("person:"),
+    }
+    return environment

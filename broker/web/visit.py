@@ -1,0 +1,211 @@
+"""What a page works with: who asks, what they sent, and the ways to answer."""
+
+import asyncio
+import hmac
+import logging
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from typing import Any, Literal, TypeVar
+from urllib.parse import parse_qsl
+from uuid import UUID
+
+import msgspec
+from litestar import Request, Response, route
+from litestar.datastructures import MultiDict
+from litestar.exceptions import HTTPException
+from litestar.handlers import HTTPRouteHandler
+
+from broker.domain.errors import BrokerError, Failure, Refusal, SetupError, invalid, quoted
+from broker.domain.grants import Person
+from broker.domain.requests import OwnerRequest
+from broker.gate.core import Core
+from broker.host.host import Host
+from broker.policy.engine import Policy
+from broker.state.store import Store
+from broker.web.drawing import Plotter
+from broker.web.record import Record
+from broker.web.rendering import make_environment
+from broker.web.sessions import Session, Sessions
+from broker.web.site import Site
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Reply = Response[Any]
+Audience = Literal["anyone", "signed in", "owner"]
+
+FORM_BYTES = 512 * 1024
+LIVE_WAIT_S = 25
+_FORM_FIELDS = 2000
+
+
+class Workbench:
+    """What all visits share."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.sessions = Sessions(host.core, host.config.workbench.session_s)
+        self.record = Record(host)
+        self.plotter = Plotter()
+        self.templates = make_environment()
+        self.policy_of = lru_cache(4)(Policy.from_document)
+        """Pages explain with a copy of the rules, so that they share no cache with the gate."""
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="pages")
+
+    async def off_loop(self, work: Callable[[], T]) -> T:
+        """One thread for all pages, so that any number of them take no more than that from the gate."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def close(self) -> None:
+        await self.plotter.close()
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+
+class Visit:
+    def __init__(self, request: Request[Any, Any, Any]) -> None:
+        self.bench: Workbench = request.app.state.bench
+        self.host: Host = self.bench.host
+        self.core: Core = self.host.core
+        self.store: Store = self.host.store
+        self.site: Site = request.state.site
+        self.base: str = request.state.base
+        self.path: str = request.scope["path"]
+        self.query = request.query_params
+        self.form: MultiDict[str] = MultiDict()
+        self._request = request
+        secret = request.cookies.get(self.site.cookie, "")
+        self._session: Session | None = self.bench.sessions.find(secret, self.base)
+
+    @property
+    def session(self) -> Session:
+        """Checked at each use, since it may end while a request waits."""
+        if self._session is None or not self.bench.sessions.stands(self._session):
+            raise Refusal("unauthenticated", "you are not signed in, or your session has ended")
+        return self._session
+
+    @property
+    def person(self) -> Person | None:
+        """None is the owner."""
+        principal = self.session.principal
+        if principal.role == "owner":
+            return None
+        person = self.store.people.get(principal.subject)
+        assert person is not None, "a session ends with its person"
+        return person
+
+    @property
+    def from_script(self) -> bool:
+        return self._request.headers.get("accept") == "application/json"
+
+    def segment(self, name: str) -> str:
+        return str(self._request.path_params[name])
+
+    def number(self, name: str) -> int | None:
+        text = self._request.path_params.get(name) or self.query.get(name, "")
+        if text and not (text.isascii() and text.isdigit() and len(text) <= 15):
+            raise invalid(f"`{name}` is a whole number, not {quoted(text)}")
+        return int(text) if text else None
+
+    def typed(self, name: str) -> str:
+        """A form's field. Browsers send each line break as CRLF."""
+        return self.form.get(name, "").replace("\r\n", "\n").strip()
+
+    async def act(self, action: str, **arguments: object) -> Any:
+        """The only way in which a page changes anything. A form sent twice has the same request UUID."""
+        try:
+            request_id = UUID(self.typed("request_id"))
+        except ValueError:
+            raise invalid("the form has no request UUID", "load the page again") from None
+        request = OwnerRequest(request_id=request_id, action=action, arguments=arguments)
+        operation = await self.host.actions.perform(self.session.principal, request)
+        if error := operation.error:
+            raise Failure(error.code, error.message, error.hint)
+        return msgspec.json.decode(msgspec.json.encode(operation.result))
+
+    def go(self, path: str, notice: str | None = None, tone: str = "good") -> Reply:
+        if notice:
+            self.session.notice = tone, notice
+        return Response(b"", status_code=303, headers={"location": self.base + path}, media_type="text/plain")
+
+    async def show(self, template: str, *, status_code: int = 200, **values: object) -> Reply:
+        session, person, notice = self.session, self.person, None
+        if "live" not in self.query:
+            notice, session.notice = session.notice, None
+        waiting = self.store.items.count() if person is None else len(self.core.inbox.items_for(person))
+        frame = {"person": person, "csrf": session.csrf, "notice": notice, "waiting": waiting}
+        return await self.show_to_anyone(template, status_code=status_code, **frame, **values)
+
+    async def show_to_anyone(self, template: str, *, status_code: int, **values: object) -> Reply:
+        await self.core.database.durable()  # No page tells of anything that is not yet on disk.
+        values |= {"base": self.base, "path": self.path, "now": self.core.clock.now()}
+        html = await self.bench.off_loop(lambda: self.bench.templates.get_template(template).render(values))
+        return Response(html, status_code=status_code, media_type="text/html")
+
+    async def admit(self, audience: Audience) -> None:
+        if audience != "anyone" and self.person is not None and audience == "owner":
+            raise Refusal("forbidden", "this page is the owner's", "your inbox holds what is yours")
+        if self._request.method != "POST":
+            return
+        try:
+            body = (await self._request.body()).decode()
+            self.form = MultiDict(parse_qsl(body, keep_blank_values=True, max_num_fields=_FORM_FIELDS))
+        except ValueError:
+            raise invalid("the form cannot be read") from None
+        except HTTPException:
+            raise Refusal(
+                "too_large", f"a form may hold {FORM_BYTES:,} bytes", "go back, and send less"
+            ) from None
+        sent = self.typed("csrf").encode()
+        if audience != "anyone" and not hmac.compare_digest(sent, self.session.csrf.encode()):
+            raise Refusal("forbidden", "this form is not from your session", "load the page again")
+
+    async def explain(self, error: BrokerError) -> Reply:
+        status = status_of(error)
+        if self.from_script:
+            problem = {"code": error.code, "message": error.message, "hint": error.hint}
+            return Response({"error": problem}, status_code=status, media_type="application/json")
+        try:
+            return await self.show("problem.html", status_code=status, error=error)
+        except Refusal as refusal:
+            if refusal.code != "unauthenticated":
+                return Response(str(refusal), status_code=refusal.http_status, media_type="text/plain")
+            return await self.ask_to_sign_in(None, self.path if self._request.method == "GET" else "/")
+
+    async def ask_to_sign_in(self, problem: str | None, then: str) -> Reply:
+        values = {"problem": problem, "then": then, "public": self.site.public}
+        return await self.show_to_anyone("sign-in.html", status_code=401, **values)
+
+
+def status_of(error: BrokerError) -> int:
+    if error.code in ("forbidden", "not_yours"):
+        return 403
+    if isinstance(error, Refusal):
+        return error.http_status
+    return 503 if isinstance(error, SetupError) or error.code == "archive_busy" else 409
+
+
+Page = Callable[[Visit], Awaitable[Reply]]
+
+
+def page(
+    path: str | list[str], audience: Audience, method: Literal["GET", "POST"] = "GET"
+) -> Callable[[Page], HTTPRouteHandler]:
+    """Every route is made here, so none can leave out the session's check or the form's."""
+
+    def routed(answer: Page) -> HTTPRouteHandler:
+        async def handle(request: Request[Any, Any, Any]) -> Reply:
+            visit = Visit(request)
+            try:
+                await visit.admit(audience)
+                return await answer(visit)
+            except BrokerError as error:
+                return await visit.explain(error)
+            except Exception:
+                log.exception("the page %s failed", answer.__name__)
+                failed = Refusal("unavailable", "the page failed unexpectedly", "the host's log says why")
+                return await visit.explain(failed)
+
+        return route(path, http_method=method, status_code=200)(handle)
+
+    return routed
