@@ -1,8 +1,102 @@
 """`[upstreams.NAME]` in broker.toml."""
 
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, Field, StrictBool, Tag, model_validator
+
+from broker.domain.errors import SetupError, quoted
+from broker.domain.tools import BUILTIN_DOMAINS, Band
 from broker.domain.written import Written
 
+Seconds = Annotated[float, Field(gt=0, le=86400)]
 
-class Upstream(Written):
-    command: list[str] | None = None
-    url: str | None = None
+
+class SecretValue(Written):
+    """A value that is kept elsewhere, and is removed from all that the upstream says."""
+
+    env: str | None = None
+    """An environment variable of the host."""
+    file: Path | None = None
+    """A file, absolute or from the workspace."""
+    prefix: str = ""
+    """Put before the secret, such as `Bearer `."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either `env` or `file`")
+        return self
+
+
+def _form(value: Any) -> str:
+    return "secret" if isinstance(value, dict | SecretValue) else "text"
+
+
+Value = Annotated[Annotated[str, Tag("text")] | Annotated[SecretValue, Tag("secret")], Discriminator(_form)]
+
+
+class _Treatment(Written):
+    band: Band | None = None
+    """Default: the upstream's, else `elevated`."""
+    writes: StrictBool | None = None
+    """Default: the upstream's, else true."""
+    labels: tuple[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")], ...] = ()
+    """A tool has its own and its upstream's."""
+
+
+class UpstreamTool(_Treatment):
+    paths: tuple[str, ...] | None = None
+    """Arguments that hold a path or a list of paths, each resolved and decided."""
+    redact: tuple[str, ...] | None = None
+    """Arguments that Cedar does not see, and that receipts hold as keyed digests."""
+    timeout_s: Seconds | None = None
+    """Default: the upstream's."""
+
+
+class Upstream(_Treatment):
+    command: Annotated[list[Value], Field(min_length=1)] | None = None
+    """The program and its arguments, for a server on stdio. No shell reads them."""
+    cwd: Path | None = None
+    """Where the program starts, and where a relative path in a call leads from."""
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Value] = {}
+    """The program's environment, besides HOME, LOGNAME, PATH, SHELL, TERM and USER."""
+    url: Value | None = None
+    """The endpoint of a server on streamable HTTP."""
+    headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], Value] = {}
+    """Sent with every request to `url`."""
+    ca: Path | None = None
+    """Certificates to trust for `url`, in place of the system's."""
+    timeout_s: Seconds = 120
+    """A call with no answer by then has an unknown outcome."""
+    start_timeout_s: Seconds = 30
+    """Time to start, connect and list the tools."""
+    tools: dict[str, UpstreamTool] = {}
+
+    @model_validator(mode="after")
+    def _one_transport(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either `command` or `url`")
+        if self.url is not None and self.env:
+            raise ValueError("`env` goes with `command`; a `url` takes `headers`")
+        if self.command and (self.headers or self.ca):
+            raise ValueError("`headers` and `ca` go with `url`; a `command` takes `env`")
+        if isinstance(self.url, str) and not re.match(r"https?://[^/?#\s@]+([/?]\S*)?$", self.url):
+            raise ValueError("`url` is http:// or https://, and a password in it belongs in a secret")
+        return self
+
+    @property
+    def origin(self) -> dict[str, Any]:
+        """Which server this is, with no secret in it."""
+        return self.model_dump(mode="json", include={"command", "cwd", "env", "url", "headers"})
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,39}", name):
+        hint = "use up to 40 of a-z, 0-9 and `-`, starting with a letter or digit"
+        raise SetupError("invalid_config", f"{quoted(name)} cannot name an upstream", hint)
+    if name in BUILTIN_DOMAINS:
+        message = f"{quoted(name)} is a built-in domain, and cannot name an upstream"
+        raise SetupError("invalid_config", message, "choose another name")
+    return name

@@ -1,0 +1,318 @@
+"""`broker upstream`: puts MCP servers behind the gate, with the host running or not."""
+
+import difflib
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from broker.cli.common import json_option, note, print_json, print_table, printable, root_option
+from broker.config import load_config
+from broker.domain.errors import BrokerError, invalid, nearest, quoted
+from broker.domain.tools import BANDS
+from broker.host.upstream_desk import Desk, open_desk
+from broker.tools.upstream import importing
+from broker.tools.upstream.pins import read_pins
+from broker.tools.upstream.review import Proposals, Review
+from broker.tools.upstream.settings import Settings, configured
+from broker.tools.upstream.tools import spec_of
+from broker.workspace import Workspace
+
+_COLUMNS = ["tool", "band", "writes", "labels", "paths", "redact"]
+
+
+def _consent_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    yes = click.option("--yes", "-y", is_flag=True, help="Accept without being asked. Lowers no band.")
+    trust = click.option(
+        "--trust-hints/--ignore-hints",
+        "hints",
+        default=None,
+        help="Whether the server's own hints may lower bands. Default: only if you confirm them.",
+    )
+    return yes(trust(root_option(command)))
+
+
+@click.group()
+def upstream() -> None:
+    """Put MCP servers behind the gate. Each command works with the host running or stopped."""
+    # A failure is reported once, as the command's error.
+    logging.getLogger("broker.upstream").setLevel(logging.ERROR)
+
+
+@upstream.command()
+@click.argument("name")
+@click.argument("command", nargs=-1)
+@click.option("--url", help="A streamable HTTP endpoint, in place of COMMAND.")
+@click.option("--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is the host's.")
+@click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="VALUE may be ${VARIABLE}.")
+@click.option("--cwd", type=click.Path(file_okay=False, exists=True), help="Where COMMAND starts.")
+@click.option("--band", type=click.Choice(BANDS), help="For all its tools. Default: elevated.")
+@click.option("--label", "labels", multiple=True, help="For all its tools, such as private or outbound.")
+@_consent_options
+def add(
+    workspace: Workspace,
+    name: str,
+    command: tuple[str, ...],
+    url: str | None,
+    variables: tuple[str, ...],
+    headers: tuple[str, ...],
+    cwd: str | None,
+    band: str | None,
+    labels: tuple[str, ...],
+    yes: bool,
+    hints: bool | None,
+) -> None:
+    """Add a server to broker.toml, and accept its tools.
+
+    \b
+    broker upstream add files -- mcp-server-filesystem /srv/notes
+    broker upstream add tickets --url https://example.com/mcp --header 'Authorization: Bearer ${TOKEN}'
+    """
+    if bool(command) == bool(url):
+        raise click.UsageError("give either `-- COMMAND [ARGUMENTS]` or --url")
+    if not all(":" in header for header in headers):
+        raise click.UsageError("write a --header as 'NAME: VALUE'")
+    entry = {
+        "command": command[0] if command else None,
+        "args": command[1:],
+        "cwd": cwd,
+        "env": dict(variable.split("=", 1) for variable in variables if "=" in variable),
+        "url": url,
+        "headers": dict(map(str.strip, header.split(":", 1)) for header in headers),
+    }
+    draft = importing.draft(workspace, name, entry)
+    for variable in variables:
+        if "=" not in variable:
+            draft.table.setdefault("env", {})[variable] = {"env": variable}
+    draft.table |= {key: value for key, value in (("band", band), ("labels", labels)) if value}
+    _write(workspace, draft)
+    _accept(workspace, [name], yes, hints)
+
+
+@upstream.command("import")
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--only", multiple=True, metavar="NAME", help="Import only this server. Repeatable.")
+@_consent_options
+def import_servers(
+    workspace: Workspace, file: Path, only: tuple[str, ...], yes: bool, hints: bool | None
+) -> None:
+    """Add the servers of an `mcpServers` FILE, and accept their tools. FILE is not changed."""
+    servers, names, faults = importing.read_servers(file), [], []
+    for given in set(only) - servers.keys():
+        raise invalid(f"{file} has no server {quoted(given)}", nearest(given, servers))
+    for given in only or servers:
+        if reason := importing.reason_to_skip(servers[given]):
+            note(f"skipped {quoted(given)}: {reason}")
+            continue
+        try:
+            draft = importing.draft(workspace, importing.upstream_name(given), servers[given])
+            if not _is_written(workspace, draft):
+                _write(workspace, draft)
+            names.append(draft.name)
+        except BrokerError as error:
+            faults.append(f"{quoted(given)} was not imported: {error}")
+    _accept(workspace, list(dict.fromkeys(names)), yes, hints, faults)
+    if names:
+        allowed = ",".join(f"{name}.*" for name in names)
+        note(f"Next: broker connect NAME --allow '{allowed}' --for 8h")
+        note(f"Its entry replaces these servers in {file}. One that stays there bypasses the gate.")
+
+
+def _is_written(workspace: Workspace, draft: importing.Draft) -> bool:
+    """Whether an earlier import left this very server, so that importing can be repeated."""
+    known = load_config(workspace).upstreams.get(draft.name)
+    if known is None or known.origin != type(known).model_validate(draft.table).origin:
+        return False
+    return all(file.exists() and file.read_text().strip() == text for file, text in draft.secrets.items())
+
+
+def _write(workspace: Workspace, draft: importing.Draft) -> None:
+    settings = Settings(workspace)
+    settings.add(draft.name, draft.table)
+    draft.write_secrets()
+    settings.save()
+    note(f"added [upstreams.{draft.name}] to {workspace.config}")
+    for file in draft.secrets:
+        note(f"  a secret is kept in {file}")
+
+
+@upstream.command()
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+@_consent_options
+def accept(workspace: Workspace, names: tuple[str, ...], yes: bool, hints: bool | None) -> None:
+    """Pin the tools that a server offers now, and apply its table in broker.toml."""
+    _accept(workspace, list(dict.fromkeys(names)), yes, hints)
+
+
+def _accept(
+    workspace: Workspace, names: list[str], yes: bool, hints: bool | None, faults: list[str] | None = None
+) -> None:
+    """One confirmation covers all of `names`. One that fails does not stop the others."""
+    faults, trusted = faults or [], not yes if hints is None else hints
+    with open_desk(workspace) as desk:
+        proposed = []
+        for name in names:
+            try:
+                review = desk.review(name)
+            except BrokerError as error:
+                faults.append(str(error))
+                continue
+            proposed.append((review, _propose(workspace, review, trusted)))
+        if proposed and not yes:
+            _confirm("Accept these tools, with these settings?", "nothing was accepted")
+        for review, settings in proposed:
+            faults += _pin(desk, review, settings)
+    for fault in faults:
+        note(f"error: {fault}")
+    if faults:
+        raise click.exceptions.Exit(1)
+
+
+def _pin(desk: Desk, review: Review, settings: Proposals) -> list[str]:
+    try:
+        warning = desk.accept(review, settings)
+    except BrokerError as error:
+        return [str(error)]
+    note(f"accepted {quoted(review.name)}; tools: {len(review.tools)}")
+    if warning:
+        note(f"warning: {warning}")
+    return []
+
+
+def _propose(workspace: Workspace, review: Review, trusted: bool) -> Proposals:
+    """Shows what accepting would mean, and returns the settings to write."""
+    own = configured(load_config(workspace), review.name)
+    hinted = review.from_hints if trusted else {}
+    settings = {
+        tool: proposal
+        for tool in review.tools
+        if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}))
+    }
+    _print_changes(review, with_new=False)
+    rows = []
+    for tool, definition in review.tools.items():
+        spec, proposal = spec_of(review.name, own, tool, definition), settings.get(tool, {})
+        cells = [
+            _cell(proposal.get(key, getattr(spec, key))) + "*" * (key in proposal) for key in _COLUMNS[1:]
+        ]
+        rows.append([spec.id, *cells, "new" if tool in review.new else "changed" * (tool in review.changed)])
+    print_table([*_COLUMNS, ""], rows)
+    if settings:
+        note("* is proposed, and goes into broker.toml.")
+    if hinted:
+        note("A proposed band or `writes` rests on the server's own word. --ignore-hints leaves them out.")
+    elif review.from_hints:
+        count = len(review.from_hints)
+        note(f"Tools that the server calls harmless: {count}. Only --trust-hints takes its word for that.")
+    if review.new:
+        note(f"`broker upstream diff {review.name}` shows all that a server's new tools tell an agent.")
+    for tool, missed in review.undeclared_paths.items():
+        note(f"warning: `paths` of {quoted(tool)} leaves out {', '.join(map(quoted, missed))}")
+    return settings
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else ",".join(value)
+
+
+def _confirm(question: str, otherwise: str) -> None:
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise invalid(f"not confirmed, so {otherwise}", "answer `y`, or pass --yes")
+
+
+def _print_changes(review: Review, *, with_new: bool) -> None:
+    def lines(definition: dict[str, Any] | None) -> list[str]:
+        text = json.dumps(definition, indent=2, sort_keys=True, ensure_ascii=False)
+        return text.split("\n") if definition else []
+
+    for tool in [*(review.new if with_new else ()), *review.changed]:
+        click.secho(
+            printable(f"{'changed' if tool in review.changed else 'new'}: {review.name}.{tool}"), bold=True
+        )
+        changes = difflib.unified_diff(
+            lines(review.changed.get(tool)), lines(review.tools[tool]), lineterm=""
+        )
+        for line in list(changes)[2:]:
+            click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[0]))
+    for tool in review.gone:
+        click.secho(printable(f"gone: {review.name}.{tool}"), bold=True)
+    for tool, reason in review.unusable.items():
+        click.echo(printable(f"left out: {review.name}.{tool}: {reason}"))
+
+
+@upstream.command()
+@click.argument("name", required=False)
+@json_option
+@root_option
+def diff(workspace: Workspace, name: str | None, as_json: bool) -> None:
+    """Show how the tools that a server offers differ from the accepted ones. Default: every server."""
+    with open_desk(workspace) as desk:
+        reviews = [desk.review(each) for each in ([name] if name else load_config(workspace).upstreams)]
+    if as_json:
+        return print_json({review.name: _changes(review) for review in reviews})
+    for review in reviews:
+        _print_changes(review, with_new=True)
+        if review.differs:
+            note(f"`broker upstream accept {review.name}` pins these")
+        else:
+            click.echo(f"{review.name}: no changes")
+    return None
+
+
+def _changes(review: Review) -> dict[str, Any]:
+    return {
+        "new": {tool: review.tools[tool] for tool in review.new},
+        "changed": {
+            tool: {"accepted": old, "offered": review.tools[tool]} for tool, old in review.changed.items()
+        },
+        "gone": review.gone,
+        "unusable": review.unusable,
+    }
+
+
+@upstream.command("list")
+@click.argument("name", required=False)
+@json_option
+@root_option
+def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> None:
+    """List the upstreams or, with NAME, the accepted tools of one as broker.toml sets them."""
+    config = load_config(workspace)
+    if name:
+        own, pins = configured(config, name), read_pins(workspace, name)
+        specs = [spec_of(name, own, *tool) for tool in (pins.tools.items() if pins else ())]
+        if as_json:
+            return print_json(specs)
+        return print_table(
+            _COLUMNS, [[s.id, *(_cell(getattr(s, key)) for key in _COLUMNS[1:])] for s in specs]
+        )
+    waiting = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
+    with open_desk(workspace) as desk:
+        health = dict.fromkeys(config.upstreams, waiting) | desk.health()
+    if as_json:
+        return print_json(health)
+    if not health:
+        return note("there are no upstreams; `broker upstream import` or `add` makes one")
+    return print_table(
+        ["upstream", "state", "tools", "held back", "problem"],
+        [[key, h["state"], h["tools"], ", ".join(h["held_back"]), h["problem"]] for key, h in health.items()],
+    )
+
+
+@upstream.command()
+@click.argument("name")
+@click.option("--yes", "-y", is_flag=True, hidden=True, expose_value=False)
+@root_option
+def remove(workspace: Workspace, name: str) -> None:
+    """Take a server away, with its table in broker.toml, its pins and its imported secrets."""
+    with open_desk(workspace) as desk:
+        desk.remove(name)
+    note(f"removed {quoted(name)}")

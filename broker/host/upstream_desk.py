@@ -1,0 +1,140 @@
+"""The owner's changes to upstreams: through the host if it runs, and else straight in the workspace."""
+
+import asyncio
+import fcntl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+
+import msgspec
+
+from broker.client import Owner, result_of
+from broker.config import load_config
+from broker.domain.errors import SetupError
+from broker.host.upstreams import ask_once, breaks_rules, review_in
+from broker.policy.engine import load_policy
+from broker.policy.rules import InvalidPolicy
+from broker.tools.upstream.changes import Change
+from broker.tools.upstream.link import Link
+from broker.tools.upstream.pins import Definitions, read_pins
+from broker.tools.upstream.review import Proposals, Review
+from broker.tools.upstream.settings import configured
+from broker.workspace import Workspace
+
+
+class Desk(Protocol):
+    def health(self) -> dict[str, dict[str, Any]]: ...
+
+    def review(self, name: str) -> Review: ...
+
+    def accept(self, review: Review, settings: Proposals) -> str | None:
+        """Returns a warning, if there is one."""
+
+    def remove(self, name: str) -> None: ...
+
+
+@contextmanager
+def open_desk(workspace: Workspace) -> Iterator[Desk]:
+    with ExitStack() as stack:
+        if _host_runs(workspace):
+            yield _ThroughHost(stack.enter_context(Owner(root=workspace.root)))
+        else:
+            yield _InWorkspace(workspace)
+
+
+def _host_runs(workspace: Workspace) -> bool:
+    """A killed host leaves host.json behind, but not its lock."""
+    if not workspace.lock.exists():
+        return False
+    with workspace.lock.open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+class _ThroughHost:
+    def __init__(self, owner: Owner) -> None:
+        self._owner = owner
+
+    def _act(self, action: str, **arguments: Any) -> Any:
+        return result_of(self._owner.act(action, arguments))
+
+    def health(self) -> dict[str, dict[str, Any]]:
+        return dict(self._act("status")["upstreams"])
+
+    def review(self, name: str) -> Review:
+        return msgspec.convert(self._act("review_upstream", name=name), Review)
+
+    def accept(self, review: Review, settings: Proposals) -> str | None:
+        done = self._act("accept_upstream", name=review.name, digest=review.digest, settings=settings)
+        if done["rules_await_reload"]:
+            return "the rules in policies/ are not the ones in force; run `broker policy reload`"
+        return None
+
+    def remove(self, name: str) -> None:
+        self._act("remove_upstream", name=name)
+
+
+class _InWorkspace:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._asked: dict[str, tuple[Link, Definitions]] = {}
+
+    def health(self) -> dict[str, dict[str, Any]]:
+        found = {name: read_pins(self._workspace, name) for name in load_config(self._workspace).upstreams}
+        return {
+            name: {"state": "no host", "tools": len(pins.tools), "held_back": [], "problem": None}
+            for name, pins in found.items()
+            if pins
+        }
+
+    def review(self, name: str) -> Review:
+        config = load_config(self._workspace)
+        link = Link(name, configured(config, name), self._workspace, config.bounds.result_bytes)
+        offered = asyncio.run(ask_once(link))
+        self._asked[name] = link, offered
+        return review_in(self._workspace, name, link.upstream, offered)
+
+    def accept(self, review: Review, settings: Proposals) -> str | None:
+        change = Change(self._workspace, review.name)
+        change.accept(*self._asked[review.name], settings)
+        arguments = {"name": review.name, "digest": review.digest, "settings": settings}
+        return asyncio.run(self._apply(change, "upstream_accepted", arguments))
+
+    def remove(self, name: str) -> None:
+        change = Change(self._workspace, name)
+        change.remove()
+        asyncio.run(self._apply(change, "upstream_removed", {"name": name}))
+
+    async def _apply(self, change: Change, event: str, arguments: dict[str, Any]) -> str | None:
+        from broker.host import opening
+
+        if not self._workspace.state.exists():
+            with opening.locked(self._workspace):
+                return self._write(change)
+        async with opening.maintenance(self._workspace, event) as (_, detail):
+            detail.arguments = arguments
+            return self._write(change)
+
+    def _write(self, change: Change) -> str | None:
+        """Rules may be written before their tools are accepted, so only a set that did load is defended."""
+        before = self._fault()
+        change.write()
+        after = self._fault()
+        if after and not before:
+            change.undo()
+            raise breaks_rules(after) if isinstance(after, InvalidPolicy) else after
+        change.finish()
+        return f"the host will not start yet: {after}" if after else None
+
+    def _fault(self) -> SetupError | None:
+        try:
+            if any(self._workspace.policies.rglob("*.cedar")) or load_config(self._workspace).plugins:
+                from broker.host.catalog import load_catalog
+
+                load_policy(self._workspace.policies, load_catalog(self._workspace))
+        except SetupError as error:
+            return error
+        return None

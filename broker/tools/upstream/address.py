@@ -1,0 +1,91 @@
+"""How to reach an upstream, with its secrets read, and how to keep them from going further."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from broker.config import Secret
+from broker.config.secrets import read_secret
+from broker.config.upstreams import SecretValue, Upstream
+from broker.domain.errors import quoted
+from broker.workspace import Workspace
+
+MASK = "[secret]"
+_SHORTEST = 4
+"""Masking anything shorter would garble ordinary text, and give the secret away by where it struck."""
+
+
+class Scrubber:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        forms: set[str] = set()
+        for secret in secrets:
+            forms |= {secret, json.dumps(secret)[1:-1], quote(secret, safe="")}
+            forms |= {part for part in _parts(secret) if len(part) >= 8}
+        self._forms = sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for form in self._forms:
+            text = text.replace(form, MASK)
+        return text
+
+    def value(self, value: Any) -> Any:
+        if not self._forms:
+            return value
+        if isinstance(value, str):
+            return self.text(value)
+        if isinstance(value, list):
+            return [self.value(item) for item in value]
+        if isinstance(value, dict):
+            return {self.text(key): self.value(item) for key, item in value.items()}
+        return MASK if type(value) is int and str(value) in self._forms else value
+
+
+def _parts(secret: str) -> list[str]:
+    """What a server may quote of a longer secret: a line, a token without its scheme, a URL's password."""
+    parts = [line.strip() for line in secret.splitlines()] + secret.split()[-1:]
+    if "://" in secret:
+        address, _, query = secret.partition("://")[2].partition("?")
+        parts.append(address.rpartition("@")[0].partition(":")[2])
+        parts += [pair.partition("=")[2] for pair in query.split("&")]
+    return parts
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    command: list[str]
+    cwd: Path
+    env: dict[str, str]
+    url: str
+    headers: dict[str, str]
+    ca: Path | None
+    scrubber: Scrubber = field(compare=False)
+
+
+def folder_of(upstream: Upstream, workspace: Workspace) -> Path | None:
+    return upstream.cwd and workspace.root / upstream.cwd.expanduser()
+
+
+def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address:
+    """Raises SetupError if a secret is missing."""
+    secrets = []
+
+    def read(value: str | SecretValue) -> str:
+        if isinstance(value, str):
+            return value
+        source = Secret(env=value.env, file=value.file)
+        secrets.append(read_secret(source, workspace, f"a secret of the upstream {quoted(name)}"))
+        return value.prefix + secrets[-1]
+
+    return Address(
+        command=[read(part) for part in upstream.command or ()],
+        # Not the host's own folder, which may be the workspace, and differs from one start to the next.
+        cwd=folder_of(upstream, workspace) or Path("/"),
+        env={key: read(value) for key, value in upstream.env.items()},
+        url=read(upstream.url or ""),
+        headers={key: read(value) for key, value in upstream.headers.items()},
+        ca=upstream.ca and workspace.root / upstream.ca.expanduser(),
+        scrubber=Scrubber(secrets),
+    )
