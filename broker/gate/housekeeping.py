@@ -1,7 +1,7 @@
 """What the passing of time asks for. One task sleeps until the next deadline, however many there are."""
 
 import logging
-from contextlib import suppress
+from functools import partial
 
 from broker.domain.errors import Refusal
 from broker.domain.times import from_text
@@ -12,6 +12,7 @@ from broker.gate.inbox import DEADLINES
 log = logging.getLogger(__name__)
 
 _BATCH = 200
+_RETRY_S = 1.0
 _LONGEST_SLEEP_S = 60
 """Timers stand still while a laptop sleeps, and deadlines do not."""
 
@@ -21,16 +22,18 @@ class Housekeeping:
         self._core = core
         self._approvals = approvals
         self._swept_at = core.clock.now()
+        core.database.on_fault.append(partial(core.signals.send, DEADLINES))
 
     async def run(self) -> None:
         while not self._core.signals.closed:
-            pause_s = 1.0
             try:
-                with suppress(Refusal):
-                    pause_s = await self.sweep()
+                pause_s = min(await self.sweep(), self._until_deadline_s())
+            except Refusal:
+                pause_s = _RETRY_S
             except Exception:
                 log.exception("housekeeping failed")
-            await self._core.signals.wait(DEADLINES, min(pause_s, self._until_deadline_s()))
+                pause_s = _RETRY_S
+            await self._core.signals.wait(DEADLINES, pause_s)
 
     async def sweep(self) -> float:
         """Does a bounded amount of what is due, and says how long the rest can wait."""
@@ -40,7 +43,8 @@ class Housekeeping:
             for item in store.items.due(now, _BATCH):
                 self._approvals.lapse(item)
             # The time at which a grant expired goes to disk, so that setting the clock back cannot revive it.
-            if (store.grants.next_expiry(self._swept_at) or "~") <= now:
+            # After a fault the same write shows when the disk is back, though no call may come to try it.
+            if core.database.fault or (store.grants.next_expiry(self._swept_at) or "~") <= now:
                 store.journal.save_clock(core.clock.now_ms())
             store.holds.drop_ended(now)
             dropped = store.operations.drop_results(core.clock.after(-core.bounds.result_retention_s), _BATCH)
@@ -51,7 +55,7 @@ class Housekeeping:
     def _until_deadline_s(self) -> float:
         store = self._core.store
         if self._core.database.fault:
-            return 1
+            return _RETRY_S
         deadlines = filter(None, [store.items.next_expiry(), store.grants.next_expiry(self._swept_at)])
         waits = [(from_text(deadline) - self._core.clock.now_ms()) / 1000 for deadline in deadlines]
         return max(0.01, min(waits, default=_LONGEST_SLEEP_S))

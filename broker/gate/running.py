@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from broker.domain.errors import Failure, OutcomeUnknown, Refusal
+from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal
 from broker.domain.receipts import Detail
 from broker.gate.call import Call, Work
 from broker.gate.core import Core
@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _SHUTDOWN_GRACE_S = 3
 _RETRY_S = 0.25
+
+RESTORED = "restored"
+"""The setting by which a restore tells the next start that unfinished operations are out of date."""
 
 
 @dataclass
@@ -42,7 +45,16 @@ def _unknown(cause: str) -> OutcomeUnknown:
     )
 
 
-def guarded(call: Call, step: Any, *arguments: Any) -> object:
+def _unexpected() -> Failure:
+    return Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
+
+
+def _mishap(tool: Tool) -> Failure | OutcomeUnknown:
+    """After an outside effect may have begun, `failed` would tell the agent that it is safe to ask again."""
+    return _unknown("the tool failed unexpectedly") if tool.effect == "outside" else _unexpected()
+
+
+def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None = None) -> object:
     """Runs a tool's handler under a savepoint, so that one that fails leaves nothing behind."""
     try:
         with call.core.database:
@@ -50,10 +62,10 @@ def guarded(call: Call, step: Any, *arguments: Any) -> object:
     except Refusal:
         raise
     except Failure as failure:
-        outcome = failure
+        outcome: BrokerError = failure
     except Exception:
         log.exception("%s failed", call.row.tool)
-        outcome = Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
+        outcome = mishap or _unexpected()
     call.named.clear()
     call.detail, call.runs_file = Detail(), None
     return outcome
@@ -64,21 +76,21 @@ class Running:
         self._core = core
         self._jobs: dict[Key, _Job] = {}
         self._counts: Counter[str] = Counter()
-        self._uncommitted: Counter[str] = Counter()
         self._closing = False
-        core.database.on_rollback.append(self._uncommitted.clear)
 
     def __len__(self) -> int:
         return len(self._jobs)
 
     def count(self, client_id: str) -> int:
-        return self._counts[client_id] + self._uncommitted[client_id]
+        """Includes the operations whose admission is not on disk yet."""
+        return self._counts[client_id]
 
     def start(self, row: OperationRow, tool: Tool, arguments: Any) -> None:
         """No effect starts before its admission is on disk."""
-        self._uncommitted[row.client_id] += 1
+        self._counts[row.client_id] += 1
         self._core.database.after_commit(
-            partial(self._launch, _Job(Work(self._core, row.key), tool, arguments))
+            partial(self._launch, _Job(Work(self._core, row.key), tool, arguments)),
+            otherwise=partial(self._counts.subtract, [row.client_id]),
         )
 
     def stop(self, row: OperationRow, by: str, reason: str | None = None) -> None:
@@ -101,6 +113,9 @@ class Running:
     def recover(self) -> None:
         """Takes up what the last run of the host left unfinished."""
         core = self._core
+        if core.store.settings.get(RESTORED):
+            self._abandon_all()
+            core.store.settings.set(RESTORED, "")
         for row in core.store.operations.unfinished():
             if row.submission is None or core.store.items.get(row.key):
                 continue
@@ -135,10 +150,17 @@ class Running:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _abandon_all(self) -> None:
+        """What was unfinished in a backup may since have been approved, answered or carried out."""
+        core = self._core
+        for row in core.store.operations.unfinished():
+            call = Call(core, row, core.clock.now())
+            if core.inbox.close(row.key, "cancelled", "host") and row.submission:
+                core.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
+            settle(call, _unknown("it was unfinished in the backup that this workspace was restored from"))
+
     def _launch(self, job: _Job) -> None:
-        self._uncommitted.clear()
         self._jobs[job.work.key] = job
-        self._counts[job.work.client_id] += 1
         job.task = asyncio.create_task(self._run(job))
 
     def _interrupt(self, key: Key) -> None:
@@ -150,9 +172,11 @@ class Running:
     async def _run(self, job: _Job) -> None:
         try:
             outcome = await self._perform(job)
-            # The outcome is known only here, so it is kept until the disk takes it.
-            while not await self._record(job, outcome) and not self._closing:
-                await asyncio.sleep(_RETRY_S)
+            try:
+                await self._keep_recording(job, outcome)
+            except Exception:
+                log.exception("the outcome of %s cannot be recorded", job.tool.spec.id)
+                await self._keep_recording(job, _mishap(job.tool))
         finally:
             del self._jobs[job.work.key]
             self._counts[job.work.client_id] -= 1
@@ -176,11 +200,14 @@ class Running:
             return _unknown(cause) if tool.effect == "outside" else Stopped(_cancelled())
         except Exception:
             log.exception("%s failed", tool.spec.id)
-            if tool.effect == "outside":
-                return _unknown("the tool failed unexpectedly")
-            return Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
+            return _mishap(tool)
         finally:
             job.working = False
+
+    async def _keep_recording(self, job: _Job, outcome: object) -> None:
+        """The outcome is known only here, so it is kept until the disk takes it."""
+        while not await self._record(job, outcome) and not self._closing:
+            await asyncio.sleep(_RETRY_S)
 
     async def _record(self, job: _Job, outcome: object) -> bool:
         core = self._core
@@ -192,9 +219,11 @@ class Running:
                 if not row.finished:
                     call = Call(core, row, core.clock.now())
                     if not isinstance(value, Exception | Marker):
-                        value = guarded(call, job.tool.finish, job.arguments, value)
+                        value = guarded(call, job.tool.finish, job.arguments, value, mishap=_mishap(job.tool))
                     settle(call, value, cancelled=cancelled)
             await core.database.durable()
-        except Refusal:
+        except Refusal as refusal:
+            if refusal.code != "unavailable":
+                raise
             return False
         return True

@@ -2,6 +2,8 @@
 
 Every unit of work that runs in one turn of the loop shares a transaction, each under a savepoint of its
 own, and the next turn commits them with one fsync. A unit never yields, so units cannot interleave.
+
+While writes fail, each unit ends its own transaction, so that one that only reads is still answered.
 """
 
 import asyncio
@@ -12,8 +14,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from types import TracebackType
+from typing import NamedTuple
 
-from broker.domain.errors import Refusal, SetupError
+from broker.domain.errors import Refusal, SetupError, quoted
 from broker.shipped import SCHEMAS
 from broker.workspace import sync_folder
 
@@ -66,12 +69,34 @@ def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
     return connection
 
 
+def check_integrity(path: Path, hint: str) -> None:
+    with closing(connect(path, read_only=True)) as connection:
+        try:
+            (finding,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
+        except sqlite3.Error as error:
+            finding = str(error)
+    if finding != "ok":
+        raise SetupError("damaged_state", f"{path} is damaged: {quoted(finding)}", hint)
+
+
 def unavailable(cause: object) -> Refusal:
+    """It cannot say that nothing was done: the request may repeat one that was carried out."""
     return Refusal(
         "unavailable",
         f"the broker cannot write its record: {cause}",
-        "nothing was done; send the same request again later",
+        "send the same request again later, with the same request UUID",
     )
+
+
+class _Sequel(NamedTuple):
+    committed: Callable[[], object]
+    rolled_back: Callable[[], object] | None
+
+
+def _take_back(sequels: list[_Sequel]) -> None:
+    for sequel in sequels:
+        if sequel.rolled_back:
+            sequel.rolled_back()
 
 
 class Database:
@@ -85,8 +110,9 @@ class Database:
         """Whoever caches rows forgets them here."""
         self.fault: str | None = None
         """Why the latest write failed, until one succeeds."""
+        self.on_fault: list[Callable[[], None]] = []
         self._waiters: list[asyncio.Future[None]] = []
-        self._after_commit: list[Callable[[], object]] = []
+        self._after_commit: list[_Sequel] = []
         self._units: list[tuple[int, int]] = []
         self._changes_at_begin: int | None = None
 
@@ -113,6 +139,7 @@ class Database:
             raise self._abort(error) from error
         try:
             if error is not None:
+                _take_back(self._after_commit[callbacks:])
                 del self._after_commit[callbacks:]
                 if self._connection.total_changes != changes:
                     self.execute("ROLLBACK TO unit")
@@ -120,10 +147,14 @@ class Database:
             self.execute("RELEASE unit")
         except sqlite3.Error as failure:
             raise self._abort(failure) from failure
+        if self.fault and not self._units and error is None and not self.commit():
+            raise unavailable(self.fault)
 
-    def after_commit(self, callback: Callable[[], object]) -> None:
-        """Runs once the current unit is on disk, and never if it is rolled back."""
-        self._after_commit.append(callback)
+    def after_commit(
+        self, callback: Callable[[], object], *, otherwise: Callable[[], object] | None = None
+    ) -> None:
+        """Runs once the current unit is on disk. If it is rolled back, `otherwise` runs instead."""
+        self._after_commit.append(_Sequel(callback, otherwise))
 
     async def durable(self) -> None:
         """Returns when all that has been written, and so all that has been read, is on disk."""
@@ -132,9 +163,10 @@ class Database:
             self._waiters.append(waiter)
             await waiter
 
-    def commit(self) -> None:
+    def commit(self) -> bool:
+        """False if the transaction was lost."""
         if self._changes_at_begin is None:
-            return
+            return True
         wrote = self._connection.total_changes != self._changes_at_begin
         try:
             for prepare in self.before_commit if wrote else ():
@@ -142,18 +174,19 @@ class Database:
             self.execute("COMMIT")
         except sqlite3.Error as error:
             self._abort(error)
-            return
+            return False
         if wrote and self.fault:
             log.info("the state is writable again")
             self.fault = None
-        waiters, callbacks = self._end()
-        for callback in callbacks:
+        waiters, sequels = self._end()
+        for sequel in sequels:
             try:
-                callback()
+                sequel.committed()
             except Exception:
                 log.exception("a step after a commit failed")
         for waiter in waiters:
             waiter.set_result(None)
+        return True
 
     def close(self) -> None:
         self.commit()
@@ -163,16 +196,19 @@ class Database:
         """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
         if self.fault is None:
             log.error("the state cannot be written: %s", error)
+            for listener in self.on_fault:
+                listener()
         self.fault = str(error)
         with suppress(sqlite3.Error):
             self._connection.rollback()
-        waiters, _ = self._end()
+        waiters, sequels = self._end()
+        _take_back(sequels)
         self._forget()
         for waiter in waiters:
             waiter.set_exception(unavailable(error))
         return unavailable(error)
 
-    def _end(self) -> tuple[list[asyncio.Future[None]], list[Callable[[], object]]]:
+    def _end(self) -> tuple[list[asyncio.Future[None]], list[_Sequel]]:
         ended = [waiter for waiter in self._waiters if not waiter.done()], self._after_commit
         self._changes_at_begin, self._waiters, self._after_commit = None, [], []
         return ended

@@ -25,7 +25,7 @@ from broker.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
-_RETRY_S = 1
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 15
 
 
 class Start(Arguments, kw_only=True):
@@ -72,6 +72,7 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
         job = _job(records, preparation, arguments)
         task = known_task(tasks, job.experiment.task)
         work.report(0, job.runs)
+        retry_s = _FIRST_RETRY_S
         while True:
             try:
                 with as_failure():
@@ -85,8 +86,14 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
                     )
                 return evidence if evidence.runs == job.runs else Stopped(evidence)
             except OSError as error:
-                log.warning("a simulation waits, because its results cannot be written: %s", error)
-                await asyncio.sleep(_RETRY_S)
+                if work.stop.is_set():
+                    message = f"it was stopped, and its runs cannot be written: {error.strerror}"
+                    raise Failure("cancelled", message, "tell the owner") from None
+                if retry_s == _FIRST_RETRY_S:
+                    log.warning("a simulation waits, because its results cannot be written: %s", error)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(work.stop.wait(), retry_s)
+                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
 
     def finish(call: Call, arguments: Start, evidence: Evidence) -> Started:
         preparation, job = call.record(arguments.preparation), _job_of(call, arguments)
@@ -123,8 +130,8 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
         define(
             "simulation.start",
             """Run a prepared experiment `runs` times under randomized conditions, optionally over a grid of
-            values. It answers `running` at once: inspect the operation for progress and the evidence's handle.
-            `succeeded` means that the batch ran; evidence.read says whether the arm did the task.""",
+            values. It answers `running` at once: inspect the operation for progress and the evidence's
+            handle. `succeeded` means that the batch ran; evidence.read says whether the arm did the task.""",
             Start,
             Started,
             writes=True,
