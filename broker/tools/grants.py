@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, quoted
 from broker.domain.facts import Resource
-from broker.domain.grants import MAX_COUNT, Grant, Limits, expand_tools
+from broker.domain.grants import MAX_COUNT, Grant, Limits
 from broker.domain.times import from_text, to_text
 from broker.gate.call import Call
 from broker.gate.tool import define
@@ -57,6 +57,15 @@ def _names(call: Call, arguments: Delegate) -> list[Resource]:
     return [call.record(handle).resource for handle in dict.fromkeys(arguments.policy.resources)]
 
 
+def _tools(patterns: Names, parent: Grant) -> tuple[str, ...]:
+    """`git.*` is the parent's tools of that domain. What matches none is kept, and reported as wider."""
+    tools: list[str] = []
+    for pattern in dict.fromkeys(patterns):
+        domain = parent.capabilities if pattern.endswith(".*") else ()
+        tools += [tool for tool in domain if tool.startswith(pattern[:-1])] or [pattern]
+    return tuple(dict.fromkeys(tools))
+
+
 def _require_narrower(child: Grant, parent: Grant, duration_s: int) -> None:
     wider = [
         f"{quoted(name)} in `{field}`"
@@ -81,18 +90,16 @@ def _delegate(call: Call, arguments: Delegate) -> Delegated:
     if len(call.chain) > (depth := call.core.bounds.delegation_depth):
         raise Failure("too_deep", f"sub-grants go {depth} levels deep at most", "ask the owner for a grant")
     shared = {handle: call.record(handle) for handle in terms.resources}
-    wildcards = [name for name in terms.capabilities if name.endswith(".*")]
-    named = expand_tools([name for name in terms.capabilities if name not in wildcards], call.core.tools)
     child = Grant(
         grant_id=str(uuid4()),
         client_id=recipient.client_id,
         parent_id=parent.grant_id,
-        capabilities=tuple(dict.fromkeys([*named, *expand_tools(wildcards, parent.capabilities)])),
-        tasks=terms.tasks,
+        capabilities=_tools(terms.capabilities, parent),
+        tasks=tuple(dict.fromkeys(terms.tasks)),
         resources=tuple(record.record_id for record in shared.values()),
         transmission=terms.transmission,
         limits=Limits(terms.limits.tool_calls, terms.limits.transmission_bytes, terms.limits.simulation_runs),
-        delegates=tuple(map(str, terms.delegates)),
+        delegates=tuple(dict.fromkeys(map(str, terms.delegates))),
         on_behalf_of=parent.on_behalf_of,
         require_user=parent.require_user,
         created_at=call.now,
