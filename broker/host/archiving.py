@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.audit.archive import ArchiveBusy, Archiver
-from broker.domain.errors import BrokerError, Refusal
+from broker.domain.errors import BrokerError, Refusal, SetupError
 from broker.gate.core import Core
-from broker.workspace import Workspace
+from broker.workspace import Workspace, write_private
 
 log = logging.getLogger(__name__)
 
@@ -19,10 +18,14 @@ T = TypeVar("T")
 _INTERVAL_S = 3
 _CLEARED_PER_COMMIT = 2000
 
+SIZE_FILE = "audit.size"
+"""How many receipts the archive had after the last move: readable while an auditor holds the archive."""
+
 
 class Archiving:
     def __init__(self, workspace: Workspace, core: Core) -> None:
         self._archiver = Archiver(workspace)
+        self._size_file = workspace.root / SIZE_FILE
         self._core = core
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
         self._wanted = asyncio.Event()
@@ -34,9 +37,18 @@ class Archiving:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
     async def check(self) -> None:
-        # An auditor's lock must not keep the host down. Each move checks the history before it appends.
-        with suppress(ArchiveBusy):
+        try:
             await self.in_thread(self._archiver.check)
+        except ArchiveBusy:
+            # An auditor's lock must neither keep the host down, nor let it start on rewound budgets.
+            archived = int(self._size_file.read_text()) if self._size_file.exists() else 0
+            if (known := self._core.ledger.committed) < archived:
+                raise SetupError(
+                    "state_older_than_archive",
+                    f"state.sqlite is older than the archive: it knows {known:,} receipts, and the archive"
+                    f" held {archived:,}, so budgets and used UUIDs would be rewound",
+                    "put the latest state.sqlite back, or go on from a whole backup with `broker restore`",
+                ) from None
 
     def health(self) -> dict[str, Any]:
         ledger = self._core.ledger
@@ -53,7 +65,7 @@ class Archiving:
     async def move(self) -> None:
         core, problem = self._core, None
         try:
-            size = await self.in_thread(self._archiver.move)
+            size = await self.in_thread(self._append)
             while core.ledger.archived < size:
                 cleared = min(size, core.ledger.archived + _CLEARED_PER_COMMIT)
                 with core.database:
@@ -67,11 +79,16 @@ class Archiving:
         except Exception as error:
             log.exception("the archiver failed")
             problem = repr(error)
-        if problem != self._problem:
-            log.warning("receipts wait in the outbox: %s", problem) if problem else log.info(
-                "archiving again"
-            )
+        if problem and problem != self._problem:
+            log.warning("receipts wait in the outbox: %s", problem)
+        elif self._problem and not problem:
+            log.info("archiving again")
         self._problem = problem
+
+    def _append(self) -> int:
+        size = self._archiver.move()
+        write_private(self._size_file, b"%d\n" % size)
+        return size
 
     async def close(self) -> None:
         if self._core.ledger.backlog:

@@ -1,21 +1,31 @@
 """A backup is a workspace, cut at one receipt, that only `restore` turns into a running one."""
 
 import shutil
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
 from tempfile import mkdtemp
 
 from broker.audit.archive import Archiver
 from broker.audit.snapshot import export_for_backup
-from broker.domain.errors import SetupError
+from broker.domain.errors import SetupError, quoted
+from broker.gate.running import RESTORED
+from broker.host.archiving import SIZE_FILE
 from broker.host.opening import maintenance
+from broker.state.database import check_integrity
 from broker.state.offline import copy_state
+from broker.state.parties import Principal
 from broker.workspace import Workspace, sync_folder
 
 STATE_COPY = "state.backup"
 """Not state.sqlite, so that a host cannot be started on a backup with its old budgets."""
-_NOT_COPIED = ("state.sqlite*", "audit.duckdb*", "host.json", "host.lock", ".*")
+_NOT_COPIED = ("state.*", "audit.duckdb*", SIZE_FILE, "host.json", "host.lock", "owner.json")
+"""Without owner.json the host issues a new token, so one that was replaced since does not come back."""
+_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive")
+_RUNS_IN_PROGRESS = ("chunks", "*.partial")
+"""They come and go during the copy, and nothing resumes after a restore."""
 
 
 @contextmanager
@@ -36,13 +46,20 @@ def _new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _copy_unless_gone(source: str, target: str) -> None:
-    """A running simulation removes its chunks when it ends. The state copy does not rest on them."""
+def _copy_files(root: Path, target: Path) -> None:
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        patterns = _DRAFTS
+        if Path(folder) == root:
+            patterns += _NOT_COPIED
+        elif Path(folder).parent == Workspace(root).evidence:
+            patterns += _RUNS_IN_PROGRESS
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+
     try:
-        shutil.copy2(source, target)
-    except FileNotFoundError:
-        if Path(source).exists():
-            raise
+        shutil.copytree(root, target, ignore=left_out, dirs_exist_ok=True)
+    except shutil.Error as error:
+        source, _, reason = error.args[0][0]
+        raise SetupError("cannot_copy", f"cannot copy {quoted(source, 400)}: {reason}") from None
 
 
 def back_up(workspace: Workspace, target: Path) -> None:
@@ -50,26 +67,35 @@ def back_up(workspace: Workspace, target: Path) -> None:
         raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
     with _new_folder(target) as draft:
         # The state comes first. Files that it names never change, so later copies of them agree with it.
-        copy_state(workspace, draft / STATE_COPY)
+        try:
+            copy_state(workspace, draft / STATE_COPY)
+        except sqlite3.Error as error:
+            raise SetupError("cannot_copy", f"cannot copy {workspace.state} to {target}: {error}") from None
+        check_integrity(draft / STATE_COPY, "keep your earlier backups")
         export_for_backup(workspace, draft / STATE_COPY, draft / workspace.archive.name)
-        ignore = shutil.ignore_patterns(*_NOT_COPIED)
-        shutil.copytree(
-            workspace.root, draft, ignore=ignore, copy_function=_copy_unless_gone, dirs_exist_ok=True
-        )
+        _copy_files(workspace.root, draft)
 
 
 async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
     """Budgets and used UUIDs go back to the backup's time, so no grant of that time may live on."""
     if not (source / STATE_COPY).is_file():
         raise SetupError("not_a_backup", f"{source} is not a backup", "name a folder made by `broker backup`")
+    if workspace.root.is_relative_to(source.resolve()):
+        raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
+    check_integrity(source / STATE_COPY, "use another backup")
     with _new_folder(workspace.root) as draft:
-        shutil.copytree(source, draft, dirs_exist_ok=True)
         restored = Workspace(draft)
-        (draft / STATE_COPY).rename(restored.state)
+        _copy_files(source, draft)
+        shutil.copy(source / STATE_COPY, restored.state)
+        shutil.copy(source / restored.archive.name, restored.archive)
         async with maintenance(restored, "restored") as (store, detail):
             grants = store.grants.unrevoked()
             detail.revoked_grants = tuple(
                 i for grant in grants for i in store.grants.revoke_tree(grant.grant_id)
             )
+            # A client can do nothing without a grant. A person who was removed since could approve calls.
+            for person in store.people.all():
+                store.credentials.withdraw(Principal("person", person.name))
+            store.settings.set(RESTORED, "yes")
         Archiver(restored).check()
     return detail.revoked_grants
