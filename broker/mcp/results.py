@@ -20,9 +20,9 @@ Json = dict[str, Any]
 OPERATION_KEY = "broker/operation"
 
 _COMPLETE = {"resultType": "complete"}
-_FOLLOW = f"call broker_inspect with this operation_id and wait_seconds {ANSWER_WITHIN_S:g}"
+_FOLLOW = f"follow it with broker_inspect, giving this operation_id and wait_seconds {ANSWER_WITHIN_S:g}"
 _NEXT_STEPS = {
-    "pending_approval": f"nothing has been done yet. Tell your user that it waits for approval, and {_FOLLOW}."
+    "pending_approval": f"nothing has been done yet. Tell your user that it needs approval, and {_FOLLOW}."
     " Do not send it again",
     "running": f"it has not ended yet: {_FOLLOW}. Do not send it again",
     "cancelling": f"it has not stopped yet: {_FOLLOW}",
