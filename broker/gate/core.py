@@ -49,7 +49,13 @@ class Core:
         self.inbox = Inbox(store, self.signals, bounds, clock)
         self.progress: dict[Key, Progress] = {}
         self._digest_key = bytes.fromhex(store.settings.get("digest_key") or "")
+        self.held_back: frozenset[str] = frozenset()
+        """Tools that rules may still name, but that discovery leaves out until the owner accepts a change."""
         self._use(policy, tools)
+
+    def hold_back(self, tool_ids: frozenset[str]) -> None:
+        self.held_back = tool_ids
+        self._use(self.policy, self.tools)
 
     def adopt(self, policy: Policy, tools: Mapping[str, "Tool"], event: str) -> None:
         """Records a set of rules and tools, and swaps both in together once that is on disk."""
@@ -62,7 +68,8 @@ class Core:
     def _use(self, policy: Policy, tools: Mapping[str, "Tool"]) -> None:
         self.policy = policy
         self.tools = tools
-        self.tools_digest = digest([policy.digest, [tool.definition for tool in tools.values()]])
+        definitions = [tool.definition for tool in tools.values()]
+        self.tools_digest = digest([policy.digest, definitions, sorted(self.held_back)])
         self.signals.send(TOOLS_CHANGED)
 
     def record(self, row: OperationRow, kind: Kind, now: str, **fields: Any) -> None:
