@@ -1,0 +1,262 @@
+"""Kills a host again and again under concurrent calls, and then holds it to everything that it said.
+
+Four witnesses must agree: the replies that clients got, the effects that the world saw, the grants'
+counters, and the record.
+"""
+
+import json
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from uuid import UUID
+
+from broker.client import Client, Operation, OutcomeUnknown, Refusal, result_of
+from tests.harness import GOAL, eventually, prepared, terms
+from tests.promise.hosts import ForkedHost, archived, command
+
+CALLERS = 8
+CALLS_PER_CALLER = 40
+TOOLS = ["world.send", "experiments.*", "grants.delegate"]
+SIMULATED_RUNS = 768
+CONFIG = "[bounds]\nrefusal_burst = 1000000\n[simulation]\nworkers = 1\n"
+
+
+@dataclass
+class Request:
+    client: Client
+    body: dict
+    replies: list[Operation] = field(default_factory=list)
+
+    def send(self):
+        reply = self.client.connection.post("/v1/execute", self.body, Operation)
+        self.replies.append(reply)
+        return reply
+
+
+@dataclass
+class Report:
+    seen: Counter = field(default_factory=Counter)
+    """What the trial went through."""
+    broken: dict[str, list] = field(default_factory=dict)
+    """For each promise, the cases that broke it."""
+
+
+class Trial:
+    def __init__(self, host, seed):
+        self.host, self.random, self.report = host, random.Random(seed), Report()
+        self.clients = [host.agent(name=name) for name in ("parent", "first child", "second child")]
+        self.requests = []
+        self.parents = {}
+        self.simulations = []
+        self.preparation = prepared(self.clients[0])["preparation"]
+
+    def request(self, client, grant_id, tool, arguments=None):
+        key = str(UUID(int=self.random.getrandbits(128), version=4))
+        if tool == "world.send":
+            arguments = {"key": key, "delay_ms": self.random.randrange(20)}
+        return Request(
+            client, {"request_id": key, "grant_id": grant_id, "tool": tool, "arguments": arguments}
+        )
+
+    def new_tree(self):
+        """A grant and two sub-grants, each of which could spend the whole budget alone."""
+        parent, *children = self.clients
+        budget = {"calls": self.random.randint(10, 70), "size": self.random.randint(200, 2500), "runs": 0}
+        policy = terms(TOOLS, delegates=[child.client_id for child in children], **budget)
+        root = self.host.act("delegate", client_id=parent.client_id, policy=policy)["grant_id"]
+        self.parents[root] = None
+        holders = [(parent, root)]
+        for client in self.clients:
+            client.presence()
+        for child in children:
+            arguments = {"client_id": child.client_id, "policy": terms(TOOLS, **budget)}
+            self.requests.append(self.request(parent, root, "grants.delegate", arguments))
+            grant_id = result_of(self.requests[-1].send())["grant_id"]
+            self.parents[grant_id] = root
+            holders.append((child, grant_id))
+        return holders
+
+    def plans(self):
+        """For each caller: requests whose replies were lost, then new ones, with repeats among them."""
+        unsettled = [r for r in self.requests if not (r.replies and r.replies[-1].finished)]
+        holders = self.new_tree()
+        plans = [unsettled[caller::CALLERS] for caller in range(CALLERS)]
+        known = self.requests[-200:]
+        for _ in range(CALLS_PER_CALLER):
+            for plan in plans:
+                if self.random.random() < 0.2:
+                    plan.append(self.random.choice(self.random.choice([known, known[-CALLERS:]])))
+                    continue
+                tool = self.random.choice(["world.send", "experiments.save"])
+                known.append(self.request(*self.random.choice(holders), tool, GOAL))
+                plan.append(known[-1])
+        return plans
+
+    def kill_under_load(self):
+        plans, sent, lost = self.plans(), {}, []
+        replies, killed = threading.Semaphore(0), threading.Event()
+
+        def call(plan):
+            for request in plan:
+                if killed.is_set():
+                    return
+                sent[request.body["request_id"]] = request
+                try:
+                    request.send()
+                except OutcomeUnknown:
+                    lost.append(request)
+                except Refusal as refusal:
+                    if not (killed.is_set() and refusal.code in ("unavailable", "untrusted_host")):
+                        raise
+                replies.release()
+
+        with ThreadPoolExecutor(CALLERS) as pool:
+            callers = [pool.submit(call, plan) for plan in plans]
+            # Counted in replies, so that the moment is as good on a slow machine as on a fast one.
+            for _ in range(self.random.randint(1, 100)):
+                if not replies.acquire(timeout=60):
+                    break
+            time.sleep(self.random.uniform(0, 0.01))
+            killed.set()
+            self.host.kill()
+        for caller in callers:
+            caller.result()
+        self.requests = list(({r.body["request_id"]: r for r in self.requests} | sent).values())
+        self.report.seen.update({"kills under load": 1, "replies lost": len(lost)})
+
+    def kill_while_starting(self, start_s):
+        self.host.launch()
+        time.sleep(self.random.uniform(0, start_s))
+        self.host.kill()
+        self.report.seen["kills during start-up"] += 1
+
+    def begin_simulation(self):
+        client = self.clients[0]
+        arguments = {"preparation": self.preparation, "runs": SIMULATED_RUNS, "seed": 1}
+        self.simulations.append(operation := client.call("simulation.start", arguments))
+        eventually(lambda: (p := client.inspect(operation.operation_id).progress) is None or p.done, 300)
+
+    def run(self, kills, simulate_every):
+        """The first simulation is left in peace, and gives the digest that the others must have."""
+        if simulate_every:
+            self.begin_simulation()
+        start_s = None
+        for kill in range(1, kills + 1):
+            if start_s and kill % 7 == 0:
+                self.kill_while_starting(start_s)
+                continue
+            if not self.host.process.is_alive():
+                began = time.monotonic()
+                self.host.start()
+                start_s = time.monotonic() - began
+            self.finish_simulation()
+            if simulate_every and kill % simulate_every == 0:
+                self.begin_simulation()
+            self.kill_under_load()
+        self.host.start()
+        self.finish_simulation()
+
+    def finish_simulation(self):
+        if self.simulations:
+            self.simulations[-1] = self.clients[0].wait(self.simulations[-1])
+
+    def judge(self):
+        for client in self.clients:
+            client.presence()
+        with ThreadPoolExecutor(CALLERS) as pool:
+            list(pool.map(Request.send, self.requests))
+        listed = self.host.act("list", limit=100_000)
+        assert self.host.stop() == 0
+        receipts = archived(self.host.root)
+        self._judge_replies(receipts)
+        self._judge_effects(receipts, experiments=len(listed["records"]) - 1)
+        self._judge_budgets({grant["grant_id"]: grant for grant in listed["grants"]})
+        self._judge_simulations(receipts, listed["grants"])
+        verified = command("audit", "verify", "--deep", "--root", self.host.root)
+        self.report.broken |= {
+            "operations left unfinished": listed["operations"],
+            "gaps or duplicates in the record": [n for n, r in enumerate(receipts) if r["seq"] != n],
+            "failed verifications": [verified.output] if verified.exit_code else [],
+        }
+        self.report.seen.update(
+            {"requests": len(self.requests), "receipts": len(receipts)},
+            **Counter(f"requests that ended {r.replies[-1].status}" for r in self.requests),
+        )
+        return self.report
+
+    def _judge_replies(self, receipts):
+        recorded = {(r["seq"], r["hash"], r.get("operation_id"), r.get("status")) for r in receipts}
+        replies = [reply for request in self.requests for reply in request.replies]
+        self.report.seen["acknowledged replies"] = len(replies)
+        self.report.broken |= {
+            "acknowledged receipts lost": [
+                r
+                for r in replies
+                if (r.receipt.seq, r.receipt.hash, r.operation_id, r.status) not in recorded
+            ],
+            "outcomes that changed": [
+                request
+                for request in self.requests
+                if len({repr((r.status, r.result, r.receipt)) for r in request.replies if r.finished}) != 1
+            ],
+        }
+
+    def _judge_effects(self, receipts, experiments):
+        effects = self.host.world.effects
+        admitted = Counter(r["operation_id"] for r in receipts if r.get("decision") == "allow")
+        endings = [request.replies[-1] for request in self.requests]
+        saves = sum(end.tool == "experiments.save" and end.status == "succeeded" for end in endings)
+        possible = {"succeeded": {1}, "denied": {0}, "unknown": {0, 1}}
+        self.report.seen["outside effects"] = effects.total()
+        self.report.broken |= {
+            "effects that happened twice": [key for key, n in (effects | admitted).items() if n > 1],
+            "effects with no receipt": [key for key in effects if key not in admitted],
+            "outcomes untrue to their effect": [
+                end
+                for end in endings
+                if end.tool == "world.send" and effects[end.operation_id] not in possible.get(end.status, ())
+            ]
+            + ([f"{saves} saves made {experiments} experiments"] if saves != experiments else []),
+        }
+
+    def _judge_budgets(self, grants):
+        spent = {grant_id: Counter(tool_calls=0, transmission_bytes=0) for grant_id in self.parents}
+        for request in self.requests:
+            end, grant_id = request.replies[-1], request.body["grant_id"]
+            disclosed = end.tool == "world.send" and end.result
+            size = len(json.dumps(end.result, separators=(",", ":"))) if disclosed else 0
+            while grant_id and end.status != "denied":
+                spent[grant_id].update(tool_calls=1, transmission_bytes=size)
+                grant_id = self.parents[grant_id]
+        figures = [(grants[i], name, amount) for i in spent for name, amount in spent[i].items()]
+        self.report.seen["grants spent to their last call"] = sum(
+            amount == grant["limits"][name] for grant, name, amount in figures if name == "tool_calls"
+        )
+        self.report.broken |= {
+            "limits passed": [(g, name, amount) for g, name, amount in figures if amount > g["limits"][name]],
+            "counters that differ from the replies": [
+                (g, name, amount) for g, name, amount in figures if amount != g["used"][name]
+            ],
+        }
+
+    def _judge_simulations(self, receipts, grants):
+        details = [receipt.get("detail", {}) for receipt in receipts]
+        digests = [detail["evidence"]["digest"] for detail in details if "evidence" in detail]
+        runs = sum(grant["used"]["simulation_runs"] for grant in grants)
+        self.report.seen["simulations resumed"] = len(
+            {r["operation_id"] for r in receipts if r.get("detail", {}).get("event") == "resumed"}
+        )
+        once_each = (len(digests), runs) == (len(self.simulations), len(self.simulations) * SIMULATED_RUNS)
+        self.report.broken["simulations with another digest or charge"] = [
+            digest for digest in digests if digest != digests[0]
+        ] + ([] if once_each else [f"{len(digests)} pieces of evidence for {runs} runs"])
+
+
+def crash_trial(folder, *, kills, seed, simulate_every=0):
+    with ForkedHost(folder, config=CONFIG) as host:
+        trial = Trial(host, seed)
+        trial.run(kills, simulate_every)
+        return trial.judge()
