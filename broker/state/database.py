@@ -3,7 +3,8 @@
 Every unit of work that runs in one turn of the loop shares a transaction, each under a savepoint of its
 own, and the next turn commits them with one fsync. A unit never yields, so units cannot interleave.
 
-While writes fail, each unit ends its own transaction, so that one that only reads is still answered.
+For a while after a write has failed, each unit ends its own transaction, so that one that only reads,
+such as a replay, does not fail with its neighbours.
 """
 
 import asyncio
@@ -13,6 +14,7 @@ import sqlite3
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
+from time import monotonic
 from types import TracebackType
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ from broker.workspace import sync_folder
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x42524B52
+_UNSHARED_S = 5
+"""A nearly full disk takes some writes and not others, so one success does not end the caution."""
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +115,7 @@ class Database:
         self.fault: str | None = None
         """Why the latest write failed, until one succeeds."""
         self.on_fault: list[Callable[[], None]] = []
+        self._unshared_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self._after_commit: list[_Sequel] = []
         self._units: list[tuple[int, int]] = []
@@ -147,7 +152,7 @@ class Database:
             self.execute("RELEASE unit")
         except sqlite3.Error as failure:
             raise self._abort(failure) from failure
-        if self.fault and not self._units and error is None and not self.commit():
+        if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
 
     def after_commit(
@@ -198,7 +203,7 @@ class Database:
             log.error("the state cannot be written: %s", error)
             for listener in self.on_fault:
                 listener()
-        self.fault = str(error)
+        self.fault, self._unshared_until = str(error), monotonic() + _UNSHARED_S
         with suppress(sqlite3.Error):
             self._connection.rollback()
         waiters, sequels = self._end()
