@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
 from broker.cli.common import ROOT_KEY, note
 from broker.domain.errors import BrokerError, OutcomeUnknown
@@ -74,6 +75,16 @@ class Broker(click.Group):
         for title, section in SECTIONS.items():
             with formatter.section(title):
                 formatter.write_dl([(name, summary) for name, (_, summary) in section.items()])
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """From the table, since a group would load every command to ask for its summary."""
+        commands = [
+            CompletionItem(name, help=summary)
+            for section in SECTIONS.values()
+            for name, (_, summary) in section.items()
+            if name.startswith(incomplete)
+        ]
+        return commands + click.Command.shell_complete(self, ctx, incomplete)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
