@@ -1,7 +1,13 @@
 import pytest
 
 from tests.promise.hosts import ForkedHost
+from tests.promise.support import ONE_WORKER, use_small_chunks
 from tests.promise.world import World
+
+
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    use_small_chunks(monkeypatch.setattr)
 
 
 @pytest.fixture
@@ -12,5 +18,5 @@ def world(tmp_path):
 @pytest.fixture
 def host(tmp_path):
     """A host of the test's own, to kill or to harm."""
-    with ForkedHost(tmp_path, config="[simulation]\nworkers = 1\n") as started:
+    with ForkedHost(tmp_path, config=ONE_WORKER) as started:
         yield started

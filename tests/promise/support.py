@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from broker.client import Refusal
+from broker.simulation import scheduling
 
 ONE_WORKER = "[simulation]\nworkers = 1\n"
 BRIEF = {"duration_s": 0.5}
@@ -26,6 +27,11 @@ while True:
 print("holding", flush=True)
 sys.stdin.read()
 """
+
+
+def use_small_chunks(set_attribute=setattr):
+    """So that a simulation soon has runs on disk."""
+    set_attribute(scheduling, "CHUNK_STEPS", 4000)
 
 
 @contextmanager

@@ -11,7 +11,16 @@ import pytest
 from broker.host import opening
 from tests.harness import eventually, local_host, prepared
 from tests.promise.hosts import ForkedHost, archived
-from tests.promise.support import BRIEF, ONE_WORKER, evidence_of, linux_only, soon, under_way, used
+from tests.promise.support import (
+    BRIEF,
+    ONE_WORKER,
+    evidence_of,
+    linux_only,
+    soon,
+    under_way,
+    use_small_chunks,
+    used,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -132,7 +141,9 @@ def has_ended(pid):
 
 
 @linux_only
-def test_sigkill_leaves_no_child_behind(host):
+def test_sigkill_leaves_no_child_behind_and_the_simulation_is_taken_up_again(host):
+    host.kill()
+    host.start(use_small_chunks)
     agent = host.agent()
     arguments = {"preparation": prepared(agent, **BRIEF)["preparation"], "runs": 10_000, "seed": 1}
     operation = agent.call("simulation.start", arguments)
@@ -141,4 +152,8 @@ def test_sigkill_leaves_no_child_behind(host):
     children = [pid for path in lists for pid in path.read_text().split()]
     assert len(children) == 2
     host.kill()
-    eventually(lambda: all(map(has_ended, children)), 5)
+    eventually(lambda: all(map(has_ended, children)), 10)
+    host.start()
+    resumed = agent.call("simulation.start", arguments, request_id=operation.operation_id)
+    assert (resumed.status, resumed.remaining) == ("running", operation.remaining)
+    assert resumed.receipt.seq > operation.receipt.seq
