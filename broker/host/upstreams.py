@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from broker.host.host import Host
 
 log = logging.getLogger("broker.upstream")
+
+_HEAD_START_S = 3
+"""How long a starting host waits to learn which tools to hold back. Calls wait for that in any case."""
 
 
 class Named(Written):
@@ -88,6 +91,10 @@ class OutsideTools:
         for each in accepted:
             self._start(each)
         try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HEAD_START_S):
+                    for each in accepted:
+                        await each.link.tried.wait()
             yield
         finally:
             closing = [each.link.close() for each in self._served.values()]
@@ -110,7 +117,7 @@ class OutsideTools:
 
     def _hide_held_back(self) -> None:
         ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
-        if ids != getattr(self._host.core, "held_back", ids):
+        if ids != self._host.core.held_back:
             self._host.core.hold_back(ids)
             if ids:
                 log.warning("tools held back: %d; see `broker upstream diff`", len(ids))
@@ -123,10 +130,10 @@ class OutsideTools:
         if upstream.url or _held_back(running):
             return offered
         # The program may have been upgraded since it started. Some refuse to run twice at once.
-        try:
-            return await ask_once(self._link(name, upstream))
-        except SetupError:
-            return offered
+        with suppress(SetupError):
+            if (fresh := await ask_once(self._link(name, upstream))) != running.link.offered_at_start:
+                return fresh
+        return offered
 
     async def _review(self, request: Named) -> Review:
         upstream = configured(load_config(self._workspace), request.name)
@@ -242,6 +249,10 @@ def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Defi
 def check_domain_is_free(name: str, plugins: list[Tool]) -> None:
     if any(tool.spec.domain == name for tool in plugins):
         raise SetupError("invalid_config", f"a plug-in has the domain {quoted(name)}", "rename the upstream")
+
+
+_HEAD_START_S = 3
+"""How long a starting host waits to learn which tools to hold back. Calls wait for that in any case."""
 
 
 def breaks_rules(error: InvalidPolicy) -> SetupError:

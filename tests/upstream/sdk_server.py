@@ -1,4 +1,4 @@
-"""A server made with the SDK: `sdk_server.py` on stdio, `sdk_server.py PORT json|sse modern|legacy` on HTTP."""
+"""A server made with the SDK: on stdio or, given `DESCRIPTOR json|sse modern|legacy`, on HTTP."""
 
 import json
 import os

@@ -23,27 +23,10 @@ Schema = dict[str, Any]
 
 class Arguments:
     def __init__(self, schema: Schema) -> None:
-        self._schema = schema
         # With an empty registry, a `$ref` to elsewhere is never fetched.
         self.validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
-        self._resource = DRAFT202012.create_resource(schema)
-        self._resolver = Registry().resolver_with_root(self._resource)
+        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         self.shape = Shape(self, [schema])
-
-    def fault(self) -> str | None:
-        """Why the schema cannot be used, if so."""
-        try:
-            self.validator.check_schema(self._schema)
-            for reference in _references(self._schema):
-                self.target(reference)
-            self.validator.is_valid({})
-        except SchemaError as error:
-            return f"its input schema is invalid: {quoted(error.message)}"
-        except Unresolvable as error:
-            return f"its input schema refers to {quoted(error.ref)}, which is not within it"
-        except RecursionError:
-            return "its input schema refers to itself without end"
-        return None
 
     def target(self, reference: str) -> Any:
         return self._resolver.lookup(reference).contents
@@ -60,6 +43,27 @@ class Arguments:
             )
             raise invalid(f"{quoted(text, 300)[1:-1]} - at {quoted('$.arguments' + error.json_path[1:])}")
         return value
+
+
+def schema_fault(schema: Schema) -> str | None:
+    """Why a schema cannot be used, if so."""
+    try:
+        if not isinstance(schema.get("$schema", ""), str):
+            raise SchemaError("$schema is not a string")
+        validator_for(schema, Draft202012Validator).check_schema(schema)
+        arguments = Arguments(schema)
+        for reference in _references(schema):
+            arguments.target(reference)
+        arguments.validator.is_valid({})
+    except SchemaError as error:
+        return f"its input schema is invalid: {quoted(error.message)}"
+    except Unresolvable as error:
+        return f"its input schema refers to {quoted(error.ref)}, which is not within it"
+    except RecursionError:
+        return "its input schema refers to itself without end"
+    except ValueError as error:
+        return f"its input schema is invalid: {quoted(error)}"
+    return None
 
 
 def _references(node: Any) -> Iterator[str]:

@@ -45,7 +45,7 @@ class _Bounded(httpx2.AsyncByteStream):
 
 
 def _fault_in(response: httpx2.Response) -> UpstreamFault | None:
-    """The SDK would report each of these as the server's own error, which would mean that nothing was done."""
+    """The SDK would report each of these as the server's own answer."""
     status, kind = response.status_code, response.headers.get("content-type", "").lower()
     if status == 401:
         return TurnedAway("it answered HTTP 401, so its credential is missing or wrong")

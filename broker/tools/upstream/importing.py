@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -58,10 +59,18 @@ class Draft:
     table: dict[str, Any] = field(default_factory=dict)
     secrets: dict[Path, str] = field(default_factory=dict)
 
-    def value(self, label: str, text: str, *, secret: bool) -> Any:
+    def argument(self, label: str, before: str, text: str) -> Any:
+        """A secret follows a flag such as `--token`, or a name such as `TOKEN=`."""
+        if re.fullmatch(r"-[\w-]+", before) and _SECRET_NAME.search(before) and not text.startswith("--"):
+            return self.value(label, text, secret=True)
+        if (named := re.match(r"[\w-]+=(?=[^=])", text)) and _SECRET_NAME.search(named[0]):
+            return self.value(label, text, secret=True, prefix=named[0])
+        return self.value(label, text, secret=False)
+
+    def value(self, label: str, text: str, *, secret: bool, prefix: str = "") -> Any:
         """`${NAME}` of a secret stays a reference to the host's environment; any other is filled in now."""
-        scheme = re.match(r"(Bearer|Basic|Token) |--[\w-]+=|", text)
-        prefix = scheme[0] if scheme else ""
+        if scheme := re.match(r"(Authorization: ?)?(Bearer|Basic|Token) ", text):
+            prefix = scheme[0]
         prefixed = {"prefix": prefix} if prefix else {}
         secret = secret or any(_SECRET_NAME.search(found[1]) for found in _VARIABLE.finditer(text))
         if secret and (whole := _VARIABLE.fullmatch(text, len(prefix))) and whole[2] is None:
@@ -134,12 +143,8 @@ def draft(workspace: Workspace, name: str, entry: Any) -> Draft:
         # The host may be started with another PATH.
         found = None if "PATH" in server.env or (server.cwd and "/" in program) else shutil.which(program)
         made.table["command"] = command = [str(Path(found).absolute()) if found else program]
-        for index, argument in enumerate(server.args):
-            before = server.args[index - 1] if index else ""
-            flag = argument.partition("=")[0] if "=" in argument else before if "=" not in before else ""
-            secret = bool((flag.startswith("-") or "=" in argument) and _SECRET_NAME.search(flag))
-            secret = secret and ("=" in argument or not argument.startswith("-"))
-            command.append(made.value(f"argument-{index + 1}", argument, secret=secret))
+        for index, (before, argument) in enumerate(pairwise(["", *server.args]), 1):
+            command.append(made.argument(f"argument-{index}", before, argument))
         if any(arg and not arg.startswith("/") and os.path.lexists(arg) for arg in server.args):
             made.table["cwd"] = str(Path.cwd())
     if server.cwd:

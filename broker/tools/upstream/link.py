@@ -43,6 +43,9 @@ class Link:
         self.offered: Definitions | None = None
         """The server's tools when it last listed them."""
         self.digests: dict[str, str] = {}
+        self.offered_at_start: Definitions | None = None
+        self.tried = asyncio.Event()
+        """Set once the first attempt to connect has an outcome."""
         self.problem: str | None = None
         self.on_listed: Callable[[], None] = lambda: None
         self._address: Address | None = None
@@ -150,6 +153,7 @@ class Link:
     def _release(self, session: "Session | None") -> None:
         waiting, self._waiting = self._waiting, []
         self._wanted.clear()
+        self.tried.set()
         for waiter in waiting:
             if not waiter.done():
                 waiter.set_result(session)
@@ -196,6 +200,7 @@ class Link:
         async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as session:
             ended = asyncio.create_task(session.ended.wait())
             ended.add_done_callback(lambda _: ended.cancelled() or self._doubt())
+            self.offered_at_start = None
             try:
                 while not session.ended.is_set():
                     self._doubted.clear()
@@ -215,13 +220,14 @@ class Link:
 
     def _listed(self, offered: Definitions) -> None:
         self.offered, self.problem = offered, None
+        self.offered_at_start = self.offered_at_start or offered
         self.digests = {name: digest(definition) for name, definition in offered.items()}
         self.on_listed()
 
 
 def held_back(upstream: str, tool: str) -> tuple[str, str]:
     return (
-        f"{quoted(f'{upstream}.{tool}')} is held back: its server no longer offers it as the owner accepted it",
+        f"{quoted(f'{upstream}.{tool}')} is held back: its server has changed it since it was accepted",
         f"the owner reviews it with `broker upstream diff {upstream}`",
     )
 

@@ -1,14 +1,20 @@
 """Edits the `[upstreams]` tables of broker.toml, leaving the owner's comments and layout as they are."""
 
-from collections.abc import Mapping
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import tomlkit
 
 from broker.config import Config, load_config, parse_config
-from broker.config.upstreams import Upstream, check_name
+from broker.config.upstreams import Upstream, UpstreamTool, check_name
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.workspace import Workspace, write_private
+
+_Edits = dict[tuple[str, ...], Mapping[str, Any]]
+"""Keys to set, by the path of their table."""
 
 
 def configured(config: Config, name: str) -> Upstream:
@@ -31,25 +37,24 @@ class Settings:
         if check_name(name) in self.config.upstreams:
             hint = f"choose another name, or run `broker upstream remove {name}` first"
             raise SetupError("upstream_exists", f"there is already an upstream {quoted(name)}", hint)
-        document = tomlkit.parse(self._text)
-        _put(document, ["upstreams", name], table)
-        self._keep(document)
+        self._set({("upstreams", name): table})
 
     def fill(self, name: str, proposals: Mapping[str, Mapping[str, Any]]) -> None:
         """Sets keys of tools, but none that the owner has set for the tool or its upstream."""
-        upstream, document = configured(self.config, name), tomlkit.parse(self._text)
+        upstream = configured(self.config, name)
+        edits: _Edits = {}
         for tool, proposal in proposals.items():
-            owners = upstream.model_fields_set | getattr(upstream.tools.get(tool), "model_fields_set", set())
+            owners = upstream.model_fields_set | upstream.tools.get(tool, UpstreamTool()).model_fields_set
             if keys := {key: value for key, value in proposal.items() if key not in owners}:
-                _put(document, ["upstreams", name, "tools", tool], keys)
-                # tomlkit loses its way in a table that is written in several places, unless it reads it anew.
-                document = tomlkit.parse(tomlkit.dumps(document)) if _is_scattered(document) else document
-        self._keep(document)
+                edits["upstreams", name, "tools", tool] = keys
+        if edits:
+            self._set(edits)
 
     def remove(self, name: str) -> None:
+        wanted = tomllib.loads(self._text)
         document: Any = tomlkit.parse(self._text)
-        del document["upstreams"][name]
-        self._keep(document)
+        del wanted["upstreams"][name], document["upstreams"][name]
+        self._keep(wanted, [tomlkit.dumps(document)])
 
     def save(self) -> None:
         text = self._text.replace("\n", "\r\n") if b"\r\n" in self._original else self._text
@@ -66,17 +71,35 @@ class Settings:
     def _on_disk(self) -> bytes:
         return self._workspace.config.read_bytes() if self._workspace.config.exists() else b""
 
-    def _keep(self, document: tomlkit.TOMLDocument) -> None:
-        text = tomlkit.dumps(document)
-        self.config, self._text = parse_config(text, self._workspace.config), text
+    def _set(self, edits: _Edits) -> None:
+        wanted, new = tomllib.loads(self._text), set()
+        for path, keys in edits.items():
+            table = reduce(lambda outer, step: outer.setdefault(step, {}), path, wanted)
+            new |= set() if table else {path}
+            table.update(keys)
+        # tomlkit misplaces a new table among dotted keys. At the end of the file it is safe.
+        self._keep(wanted, (self._edited(edits, at_end) for at_end in (set(), new)))
+
+    def _edited(self, edits: _Edits, at_end: set[tuple[str, ...]]) -> str:
+        document, appendix = tomlkit.parse(self._text), tomlkit.document()
+        for path, keys in edits.items():
+            _put(appendix if path in at_end else document, path, keys)
+        return tomlkit.dumps(document) + (f"\n{tomlkit.dumps(appendix)}" if at_end else "")
+
+    def _keep(self, wanted: dict[str, Any], drafts: Iterable[str]) -> None:
+        """Takes the first draft that means exactly what is wanted."""
+        plain = tomlkit.dumps(wanted)
+        config = parse_config(plain, self._workspace.config)
+        for text in drafts:
+            with suppress(tomllib.TOMLDecodeError):
+                if {"upstreams": {}} | tomllib.loads(text) == {"upstreams": {}} | tomllib.loads(plain):
+                    self.config, self._text = config, text
+                    return
+        hint = "give each upstream and tool a `[table]` of its own, in place of dotted keys"
+        raise SetupError("invalid_config", "broker.toml cannot be edited as it is laid out", hint)
 
 
-def _is_scattered(document: Any) -> bool:
-    tables = [document["upstreams"], *document["upstreams"].values()]
-    return not all(isinstance(table, tomlkit.items.AbstractTable) for table in tables)
-
-
-def _put(node: Any, path: list[str], keys: Mapping[str, Any]) -> None:
+def _put(node: Any, path: tuple[str, ...], keys: Mapping[str, Any]) -> None:
     inline = False
     for index, step in enumerate(path):
         if step not in node:

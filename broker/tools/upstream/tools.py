@@ -10,7 +10,7 @@ from broker.domain.tools import ToolSpec
 from broker.gate.call import Work
 from broker.gate.core import digest
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
-from broker.tools.upstream.arguments import Arguments
+from broker.tools.upstream.arguments import Arguments, schema_fault
 from broker.tools.upstream.faults import Oversized
 from broker.tools.upstream.link import Link, held_back
 from broker.tools.upstream.paths import resolve_arguments
@@ -23,7 +23,7 @@ def unusable(name: str, definition: dict[str, Any]) -> str | None:
     """Why a tool cannot stand behind the gate, if so."""
     if not re.fullmatch(r"[A-Za-z0-9_./:-]{1,128}", name):
         return "its name is not 1 to 128 of A-Z, a-z, 0-9 and `_./:-`"
-    return Arguments(definition["inputSchema"]).fault()
+    return schema_fault(definition["inputSchema"])
 
 
 def holds_paths(arguments: Arguments, name: str) -> bool:

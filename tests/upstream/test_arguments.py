@@ -1,0 +1,141 @@
+import os
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from broker.domain.errors import Refusal
+from broker.tools.upstream import paths
+from broker.tools.upstream.arguments import Arguments, schema_fault
+from broker.tools.upstream.stdio import Lines
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string"},
+        "count": {"type": "integer", "default": 5},
+        "note": {"type": ["string", "null"], "default": None},
+        "misfit": {"type": "string", "default": 0},
+        "free": {"type": "object"},
+        "tree": {"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "null"}]},
+    },
+    "required": ["path"],
+    "$defs": {
+        "tree": {
+            "type": "object",
+            "properties": {
+                "size": {"type": "integer", "default": 1},
+                "branches": {"type": "array", "items": {"$ref": "#/$defs/tree"}},
+            },
+        }
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("sent", "settled"),
+    [
+        ({}, {}),
+        ({"count": None}, {}),
+        ({"count": 10.0}, {"count": 10}),
+        ({"note": None}, {"note": None}),
+        ({"free": {"any": {"thing": None}}}, {"free": {"any": {"thing": None}}}),
+        ({"tree": {"branches": [{"size": 2.0}]}}, {"tree": {"branches": [{"size": 2}], "size": 1}}),
+    ],
+)
+def test_arguments_settle_into_one_value(sent, settled):
+    assert repr(Arguments(SCHEMA).parse({"path": "a", **sent})) == repr(
+        {"path": "a", **settled} | {"count": settled.get("count", 5)}
+    )
+
+
+@pytest.mark.parametrize(
+    ("sent", "message"),
+    [
+        ({"path": "a", "Path": "b"}, "unknown field `Path`"),
+        ({"path": "a", "tree": {"branches": [{"Size": 1}]}}, "`Size` at `$.arguments.tree.branches[0]`"),
+        ({"path": None}, "'path' is a required property"),
+        ({"path": "a", "count": 1.5}, "at `$.arguments.count`"),
+        ({"path": "a", "count": True}, "is not of type 'integer'"),
+        ({"path": "a", "count": "9" * 100_000}, "is not of type 'integer'"),
+    ],
+)
+def test_bad_arguments_are_named(sent, message):
+    with pytest.raises(Refusal) as refused:
+        Arguments(SCHEMA).parse(sent)
+    assert message in refused.value.message
+    assert len(refused.value.message) < 500
+
+
+@pytest.mark.parametrize("allowing", [{"additionalProperties": True}, {"patternProperties": {"^[xP]": {}}}])
+def test_a_schema_may_allow_undeclared_arguments_but_no_other_spelling(allowing):
+    arguments = Arguments(SCHEMA | allowing)
+    assert arguments.parse({"path": "a", "x": 1})["x"] == 1
+    with pytest.raises(Refusal, match="unknown field `PATH`"):
+        arguments.parse({"path": "a", "PATH": "b"})
+
+
+def test_a_tool_that_declares_nothing_takes_nothing():
+    with pytest.raises(Refusal, match="unknown field `x`"):
+        Arguments({"type": "object"}).parse({"x": 1})
+
+
+def test_draft_seven_is_read_as_draft_seven():
+    pair = {"type": "array", "items": [{"type": "integer"}, {"$ref": "#/definitions/name"}]}
+    draft = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "definitions": {"name": {"type": "string"}},
+    }
+    arguments = Arguments(draft | {"properties": {"pair": pair}})
+    assert schema_fault(draft | {"properties": {"pair": pair}}) is None
+    assert arguments.parse({"pair": [1, "a"]}) == {"pair": [1, "a"]}
+    with pytest.raises(Refusal):
+        arguments.parse({"pair": [1, 2]})
+
+
+@pytest.mark.parametrize(
+    ("schema", "fault"),
+    [
+        ({"properties": {"a": {"type": "strng"}}}, "is invalid"),
+        ({"properties": {"a": {"$ref": "other.json"}}}, "which is not within it"),
+        ({"properties": {"a": {"$ref": "#/$defs/missing"}}}, "which is not within it"),
+        ({"$schema": 7}, "is invalid"),
+        ({"$ref": "#"}, "without end"),
+    ],
+)
+def test_a_schema_that_cannot_be_used_says_why(schema, fault):
+    assert fault in schema_fault(schema)
+
+
+@pytest.mark.parametrize(
+    "given", ["", "relative", "/a\0b", "/a/.env ", '/a/.env"', "/a\\b", "/" + "a" * 5000, 7]
+)
+def test_a_path_that_could_mean_another_is_refused(given):
+    with pytest.raises(Refusal):
+        paths.resolve(given, "path", None)
+
+
+def test_a_link_is_resolved_even_behind_a_loop_or_another_unicode_form(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "café").symlink_to("target")
+    for sent in ("loop/../café", "missing/../café", unicodedata.normalize("NFD", "café")):
+        assert paths.resolve(sent, "path", tmp_path) == str(tmp_path / "target")
+
+
+def test_where_the_disk_ignores_case_rules_get_the_spelling_on_disk(tmp_path, monkeypatch):
+    (tmp_path / ".env").touch()
+    exists = os.path.lexists
+    monkeypatch.setattr(os.path, "lexists", lambda path: exists(path) or path.lower().endswith("/.env"))
+    assert paths.resolve(".ENV", "path", tmp_path) == str(tmp_path / ".env")
+    assert paths.resolve("New", "path", tmp_path) == str(tmp_path / "New")
+
+
+@given(st.lists(st.integers(0, 900), max_size=6), st.integers(1, 700))
+def test_lines_are_the_same_however_they_arrive(lengths, chunk):
+    lines = [(b"abcdefg" * 200)[:length] for length in lengths]
+    stream, seen = b"".join(line + b"\n" for line in lines), []
+    splitter = Lines(600, seen.append, lambda *ends: seen.append(ends))
+    for start in range(0, len(stream), chunk):
+        splitter.data_received(stream[start : start + chunk])
+    assert seen == [line if len(line) <= 600 else (line[:256], line[-256:]) for line in lines]

@@ -1,0 +1,56 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tests.harness import run_cli
+from tests.upstream.support import REPOSITORY, real_server
+
+
+def follow_readme(example, tmp_path, *servers):
+    """Runs every command of an example's README, and returns what they printed."""
+    text = (REPOSITORY / "examples" / example / "README.md").read_text()
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
+    folders = [Path(program).parent for program in (sys.executable, *map(real_server, servers))]
+    env = os.environ | {
+        "PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]]),
+        "TMPDIR": str(tmp_path),
+    }
+    with (tmp_path / "output").open("w") as output:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script], cwd=REPOSITORY, env=env, stdout=output, stderr=output, process_group=0
+        )
+    try:
+        status = shell.wait(170)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+    printed = (tmp_path / "output").read_text()
+    assert status == 0, printed
+    return printed
+
+
+def statuses(printed):
+    return re.findall(r'^  "status": "(\w+)"', printed, re.MULTILINE)
+
+
+def test_refunds_over_100_wait_for_finance(tmp_path):
+    printed = follow_readme("refunds", tmp_path)
+    assert statuses(printed) == ["succeeded", "pending_approval", "succeeded"]
+    assert "order B-2: 250.00 refunded in all" in printed
+    assert re.search(r"approval .*large-refund", printed)
+    (config,) = tmp_path.glob("*/broker.toml")
+    tested = run_cli("policy", "test", root=config.parent)
+    assert tested.returncode == 0, tested.stdout + tested.stderr
+
+
+def test_a_coding_agent_reads_asks_to_write_and_cannot_name_dotenv(tmp_path):
+    printed = follow_readme("coding-agent", tmp_path, "files", "git")
+    assert statuses(printed) == ["succeeded", "denied", "pending_approval", "succeeded"]
+    assert "no-dotenv" in printed
+    assert "exit 3" in printed
+    assert "swordfish" not in printed
+    assert printed.endswith("Written with approval.\n")
