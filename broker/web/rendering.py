@@ -24,6 +24,7 @@ _TONES = {
 }
 _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
 _MOST_COLUMNS = 8
+_MOST_VALUES = 1000
 
 
 def _visible(text: str) -> str:
@@ -61,7 +62,17 @@ def _columns(rows: list[Any]) -> list[str]:
     if not all(isinstance(row, dict) for row in rows):
         return []
     names = list(dict.fromkeys(name for row in rows for name in row))
-    return names if len(names) <= _MOST_COLUMNS else []
+    return names if len(names) <= _MOST_COLUMNS and all(name.strip() for name in names) else []
+
+
+def _sprawls(value: object) -> bool:
+    """Whether laying a value out would take long. An agent may send a great many small ones."""
+    found = [value]
+    for member in found:
+        found += member.values() if isinstance(member, dict) else member if isinstance(member, list) else ()
+        if len(found) > _MOST_VALUES:
+            return True
+    return False
 
 
 def make_environment() -> Environment:
@@ -84,6 +95,7 @@ def make_environment() -> Environment:
         "prose": _prose,
         "sentence": _sentence,
         "size": size_in_words,
+        "sprawls": _sprawls,
         "tone": lambda word: _TONE_OF.get(word, "plain"),
         "until": _until,
         "who": lambda actor: actor.removeprefix("person:"),

@@ -1,8 +1,12 @@
 """A host with something on every page, and a browser to look at it with."""
 
+import re
 import secrets
 import shutil
 from types import SimpleNamespace
+from uuid import uuid4
+
+import httpx2
 
 from broker.client import result_of
 from broker.domain.tokens import token_digest
@@ -42,6 +46,34 @@ def link(party, site="url"):
     secret = secrets.token_urlsafe()
     opened = result_of(party.act("open_workbench", {"link_sha256": token_digest(secret).hex()}))
     return f"{opened[site]}/sign-in/{secret}"
+
+
+class Visitor:
+    """Someone signed in, with no browser."""
+
+    def __init__(self, address):
+        self.http = httpx2.Client(follow_redirects=True, trust_env=False, timeout=60)
+        self.origin = address.partition("/sign-in")[0]
+        first = self.http.get(address).raise_for_status().text
+        path, self.csrf = re.search(r'data-base="(.*?)" data-csrf="(.*?)"', first).groups()
+        self.base = self.origin + path
+
+    def get(self, path, **query):
+        return self.http.get(self.base + path, params=query or None)
+
+    def post(self, path, headers=None, **fields):
+        form = {"csrf": self.csrf, "request_id": str(uuid4())} | fields
+        return self.http.post(self.base + path, data=form, headers=headers)
+
+
+def gated_call(agent, name="gated"):
+    operation = agent.call("experiments.save", GOAL | {"name": name})
+    assert operation.status == "pending_approval"
+    return operation
+
+
+def item_path(agent, operation):
+    return f"/inbox/{agent.client_id}/{operation.operation_id}"
 
 
 def claim(agent, session_id):

@@ -44,7 +44,7 @@ async def conversation(visit: Visit) -> Reply:
     if _session_id(visit):
         return await _show(visit)
     if "live" in visit.query:
-        await visit.core.signals.wait("nothing but the host's end", _LIST_REFRESH_S)
+        await visit.core.signals.wait(__name__, _LIST_REFRESH_S)  # A pause that ends when the host does.
     sessions = await Conversations(visit.core).sessions_for(visit.person)
     return await visit.show("conversations.html", sessions=sessions)
 

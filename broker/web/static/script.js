@@ -22,8 +22,8 @@ function findSession() {
   const known = stored("base");
   if (base) stored("base", base);
   else if (signedOut && signedOut === known) stored("base", "");
-  else if (signedOut === "" && known && !location.pathname.startsWith("/sign-in")) {
-    location.replace(known + location.pathname + location.search);
+  else if (signedOut !== undefined && known && !location.pathname.startsWith("/sign-in")) {
+    location.replace(known + location.pathname.slice(signedOut.length) + location.search);
   }
 }
 

@@ -1,0 +1,177 @@
+"""What the pages say and do, over plain HTTP: so all of it works without the script."""
+
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from uuid import uuid4
+
+from broker.connection import read_token
+from broker.shipped import DOCS
+from tests.harness import prepared
+from tests.web.scene import TALKING, append, ask, assign, claim, gated_call, item_path
+
+CHOICES = {"preset": "prepare", "minutes": "15", "calls": "12", "kibibytes": "64", "runs": "99"}
+
+
+def commands(reply):
+    return [
+        html.unescape(block) for block in re.findall(r"<pre[^>]*><code>(.*?)</code>", reply.text, re.DOTALL)
+    ]
+
+
+def run(command):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-c", command], capture_output=True, text=True, env=os.environ | {"PATH": path}
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return json.loads(done.stdout)["result"]
+
+
+def test_connect_creates_nothing_and_its_commands_work_as_printed(host, visit):
+    owner, name = visit(), "it's $(me)\nJSON é"
+    form = CHOICES | {"plan": str(uuid4()), "name": name, "share": "true", "tasks": "so101-reach"}
+    position = host.owner.receipts().position
+    first = owner.post("/connect", **form)
+    assert host.owner.receipts().position == position
+    assert "Up to 64 KiB will be sent" in first.text
+    assert "cannot recall what was sent" in first.text
+
+    form["client_id"] = run(commands(first)[0])["client_id"]
+    second = commands(owner.post("/connect", **form))
+    assert second[0] == commands(first)[0]
+    form["grant_id"] = run(second[1])["grant_id"]
+    last = owner.post("/connect", **form)
+    _, _, configuration, _, status, revoke = commands(last)
+    (grant,) = [grant for grant in host.act("list")["grants"] if grant["grant_id"] == form["grant_id"]]
+    assert grant["client_name"] == name
+    assert grant["limits"] == {"tool_calls": 12, "transmission_bytes": 65536, "simulation_runs": 0}
+    *_, credential, _, grant_id = json.loads(configuration)["mcpServers"][name]["args"]
+    assert grant_id == form["grant_id"]
+    assert read_token(credential) not in last.text
+    assert run(status)["result"]["grant_id"] == grant_id
+    assert run(revoke) == {"revoked_grants": [grant_id]}
+
+
+def test_connect_gives_other_terms_another_uuid_and_drops_a_pasted_token(host, visit):
+    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "name": "agent"}
+    delegations = [commands(owner.post("/connect", **form | {"calls": calls}))[1] for calls in "12"]
+    assert len({re.search(r"--request-id (\S+)", command)[1] for command in delegations}) == 2
+    token = read_token(host.scene.agent.credential)
+    reply = owner.post("/connect", **form, client_id=token)
+    assert reply.status_code == 400
+    assert token not in reply.text
+    assert "No client has this id" in owner.post("/connect", **form, client_id=str(uuid4())).text
+
+
+def test_a_form_sent_twice_acts_once(host, visit):
+    owner, agent = visit(), host.agent()
+    call, form = gated_call(agent), {"decision": "deny", "reason": "not today", "request_id": str(uuid4())}
+    assert "Denied" in owner.post(item_path(agent, call), **form).text
+    assert "already settled" in owner.post(item_path(agent, call), **form).text
+    assert agent.inspect(call.operation_id).error.code == "denied"
+    timeline = owner.get(f"/activity/{call.receipt.seq}").text
+    assert timeline.count("<h3>Approval</h3>") == 1
+    assert "not today" in timeline
+
+
+def test_a_running_simulation_shows_its_progress_and_can_be_stopped(host, visit):
+    owner, agent = visit(), host.agent(runs=10**5, name="long runner")
+    start = {"preparation": prepared(agent, duration_s=20)["preparation"], "runs": 500, "seed": 1}
+    running = agent.call("simulation.start", start)
+    assert re.search(r'aria-label="Progress" value="\d+" max="500"', owner.get("/").text)
+    owner.post(f"/operations/{agent.client_id}/{running.operation_id}/stop").raise_for_status()
+    stopped = agent.wait(running)
+    assert stopped.status == "cancelled"
+    for path in re.findall(r'href="[^"]*(/evidence/[^"]*)"', owner.get("/experiments").text):
+        owner.get(path).raise_for_status()
+
+
+def test_six_options_are_buttons_and_seven_a_radio_form(host, visit):
+    owner, agent = visit(), host.agent(TALKING)
+    six, seven = ask(agent, "Six?", "abcdef"), ask(agent, "Seven?", "abcdefg", allow_freeform=True)
+    few, many = (owner.get(item_path(agent, question)).text for question in (six, seven))
+    assert (few.count('<button name="option"'), few.count('type="radio"'), few.count("<textarea")) == (
+        6,
+        0,
+        0,
+    )
+    assert (many.count('<button name="option"'), many.count('type="radio"'), many.count("<textarea")) == (
+        0,
+        7,
+        1,
+    )
+    assert owner.post(item_path(agent, six), text="my own").status_code == 400
+    owner.post(item_path(agent, six), option="5")
+    owner.post(item_path(agent, seven), text="my own")
+    assert agent.wait(six).result == {"option_id": "id f"}
+    assert agent.wait(seven).result == {"text": "my own"}
+
+
+def test_an_action_that_skips_the_form_needs_none_of_it(host, visit):
+    agent = host.agent(TALKING)
+    task = assign(agent)
+    visit().post(item_path(agent, task), action="1", **{"field-0": "", "field-1": ""})
+    assert agent.wait(task).result == {"action": "later", "data": {}, "handled_by": "owner"}
+
+
+def test_a_sprawling_argument_is_shown_whole(host, visit):
+    agent = host.agent(TALKING)
+    task = assign(agent, context={"readings": list(range(5000))})
+    assert "4998, 4999]" in visit().get(item_path(agent, task)).text
+    agent.cancel(task.operation_id)
+
+
+def test_fetching_a_conversation_reports_no_delivery(host, visit):
+    agent = host.agent(TALKING)
+    claim(agent, "a/b?c#d")
+    seq = append(agent, "a/b?c#d", "Unread")["seq"]
+    assert "Unread" in visit().get("/conversation", session="a/b?c#d").text
+    assert host.act("read_session", session_id="a/b?c#d")["deliveries"] == {str(seq): ["stored"]}
+
+
+def test_activity_filters_explains_and_shows_the_last_verification(host, visit):
+    owner, denied = visit(), host.scene.denied
+    listed = owner.get("/activity", client_id=host.scene.agent.client_id.upper(), decision="deny").text
+    assert re.findall(r">#(\d+)<", listed) == [str(denied.receipt.seq)]
+    explained = owner.get(f"/activity/{denied.receipt.seq}").text
+    assert "<code>task-scope</code>" in explained
+    assert "context.grant.tasks" in explained
+    assert host.cli("audit", "verify").returncode == 0
+    assert "Last verification passed" in owner.get("/activity").text
+
+
+def test_policies_count_hits_and_explain_an_imagined_call(host, visit):
+    owner, call = visit(), {"tool": "simulation.start", "arguments": '{"runs": 5000}'}
+    assert re.search(r'rule=big-batch">1 hit<', owner.get("/policies").text)
+
+    def rules(**form):
+        explanation = owner.post("/policies", **call | form).text.partition('id="explanation"')[2]
+        return re.findall(r'<div class="rule">\s*<p><code>(.*?)<', explanation)
+
+    assert rules() == ["big-batch"]
+    assert rules(arguments='{"runs": 5}', facts="present = false") == ["presence"]
+    assert "limit-simulation-runs" in rules(grant=host.scene.agent.grant_id)
+    misspelt = owner.post("/policies", **call | {"arguments": '{"rnus": 1}'})
+    assert misspelt.status_code == 400
+    assert "Did you mean <code>runs</code>" in misspelt.text
+
+
+def test_agents_read_the_manual_with_no_session(visit, stranger):
+    origin = visit().origin
+    names = re.findall(r"\]\(/docs/(.*?)\)", stranger.get(f"{origin}/llms.txt").text)
+    assert names == sorted(path.name for path in DOCS.glob("*.md"))
+    own = stranger.get(f"{origin}/docs/workbench.md").text
+    assert own == (DOCS / "workbench.md").read_text()
+    assert own in stranger.get(f"{origin}/llms-full.txt").text
+
+
+def test_every_page_of_the_manual_is_shown_and_found(visit):
+    owner = visit()
+    for path in DOCS.glob("*.md"):
+        assert "<h1 id=" in owner.get(f"/help/{path.stem}").text
+    assert "/help/workbench#other-machines" in owner.get("/help", q="public_url").text

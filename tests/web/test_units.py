@@ -1,0 +1,183 @@
+"""Sessions, the record and forms, with no server. Coroutines run in a thread, clear of Playwright's loop."""
+
+import asyncio
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
+
+import duckdb
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from broker.audit.browsing import Filter
+from broker.domain.errors import Refusal
+from broker.domain.tokens import token_digest
+from broker.shipped import DOCS
+from broker.web.fields import data_of, fields_of
+from broker.web.record import Record
+from broker.web.sessions import LINK_S, Sessions
+from tests.harness import GOAL, local_host
+from tests.web.scene import RULES
+
+SHADOW = '@id("watch") @shadow forbid (principal, action == Action::"tasks.discover", resource);'
+
+
+def in_own_loop(test):
+    @wraps(test)
+    def run(**fixtures):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, test(**fixtures)).result()
+
+    return run
+
+
+@in_own_loop
+async def test_links_and_sessions_expire(tmp_path):
+    async with local_host(tmp_path) as local:
+        sessions = Sessions(local.core, session_s=3600)
+        local.host.actions.add([sessions.action("http://127.0.0.1:1", None)])
+        for secret in ("early", "late"):
+            await local.act("open_workbench", link_sha256=token_digest(secret).hex())
+        cookie = sessions.redeem("early", "/w/a")
+        local.time.advance(LINK_S + 1)
+        assert sessions.redeem("late", "/w/b") is None
+        assert sessions.find(cookie, "/w/a")
+        assert sessions.find(cookie, "/w/b") is None
+        local.time.advance(3600 - LINK_S)
+        assert sessions.find(cookie, "/w/a") is None
+
+
+def matches(receipt, wanted):
+    values = {"rule": receipt.rules + receipt.shadow, "day": [receipt.recorded_at[:10]]}
+    return all(
+        value in (values[n] if n in values else [getattr(receipt, n)]) for n, value in wanted.given.items()
+    )
+
+
+@in_own_loop
+async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
+    async with local_host(tmp_path, rules=RULES + SHADOW) as local:
+        agent, record = await local.agent(), Record(local.host)
+
+        async def traffic():
+            await agent.call("tasks.discover")
+            await agent.call("experiments.save", GOAL | {"task": "so101-push"})
+            return await agent.call("experiments.save", GOAL | {"name": "gated"})
+
+        gated = await traffic()
+        assert await record.rule_hits() == {"watch": 1, "task-scope": 1, "gated-name": 1}
+        await traffic()
+        await local.host.archiving.move()
+        await local.resolve(agent, gated)
+        await traffic()
+        assert await record.rule_hits() == {"watch": 3, "task-scope": 3, "gated-name": 3}
+
+        for wanted in [
+            Filter(client_id=agent.client_id),
+            Filter(decision="deny", grant_id=agent.grant_id),
+            Filter(rule="watch"),
+            Filter(rule="gated-name", kind="call"),
+            Filter(tool="tasks.discover", status="succeeded"),
+            Filter(day=local.receipts[-1].recorded_at[:10], kind="outcome"),
+            Filter(day="2001-01-01"),
+        ]:
+            seqs = []
+            while page := (await record.lines(wanted, seqs[-1] if seqs else None, 2)).lines:
+                seqs += [line.seq for line in page]
+            assert seqs == [r.seq for r in reversed(local.receipts) if matches(r, wanted)], wanted
+
+        timeline = await record.timeline(gated.receipt.seq, 100)
+        assert [receipt.kind for receipt in timeline] == ["call", "approval", "call", "outcome"]
+        before = (await record.lines(Filter(), None, 100)).lines
+        await local.host.archiving.move()
+        assert (await record.lines(Filter(), None, 100)).lines == before
+
+
+@in_own_loop
+async def test_a_held_archive_leaves_the_newest_receipts_and_says_so(tmp_path):
+    async with local_host(tmp_path) as local:
+        await local.host.archiving.move()
+        with duckdb.connect(local.workspace.archive):
+            await local.enroll()
+            found = await Record(local.host).lines(Filter(), None, 50)
+        assert [line.tool for line in found.lines] == ["enroll"]
+        assert found.problem.code == "archive_busy"
+
+
+def filled(schema, *entered):
+    return data_of(
+        fields_of({"properties": {"x": schema}, "$defs": {"n": {"type": "integer"}}}), entered.__getitem__
+    )
+
+
+@pytest.mark.parametrize(
+    ("schema", "entered", "data"),
+    [
+        ({"type": "integer"}, ["9007199254740993"], {"x": 9007199254740993}),
+        ({"type": "number"}, [" 0.5 "], {"x": 0.5}),
+        ({"type": "string"}, ["007"], {"x": "007"}),
+        ({"type": "string"}, [""], {}),
+        ({"type": "string", "maxLength": 900}, ["a\r\nb"], {"x": "a\nb"}),
+        ({"type": "boolean"}, [], {"x": False}),
+        ({"enum": [1, "1", None]}, ["1"], {"x": "1"}),
+        ({"oneOf": [{"const": 7, "title": "Seven"}]}, ["0"], {"x": 7}),
+        ({"type": "array", "items": {"enum": ["a", "b", "c"]}}, ["0", "2"], {"x": ["a", "c"]}),
+        ({"anyOf": [{"$ref": "#/$defs/n"}, {"type": "null"}]}, ["3"], {"x": 3}),
+        ({"type": "object", "properties": {"y": {"type": "number"}}}, ["2"], {"x": {"y": 2}}),
+        ({"type": "array"}, ["[1, 2]"], {"x": [1, 2]}),
+    ],
+)
+def test_what_is_entered_gets_the_schemas_type(schema, entered, data):
+    assert filled(schema, entered) == data
+
+
+@pytest.mark.parametrize(
+    ("schema", "entered"),
+    [
+        ({"type": "number"}, "nan"),
+        ({"type": "number"}, "1,5"),
+        ({"enum": ["a"]}, "1"),
+        ({"type": "array"}, "["),
+    ],
+)
+def test_what_does_not_fit_names_its_field(schema, entered):
+    with pytest.raises(Refusal, match="`x`"):
+        filled(schema, [entered])
+
+
+KEYWORDS = st.sampled_from(
+    ["properties", "type", "enum", "items", "anyOf", "oneOf", "$ref", "default", "const"]
+)
+SCHEMAS = st.recursive(
+    st.sampled_from([None, True, 1, "#", "string", "array", "boolean"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYWORDS, inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@settings(max_examples=150)
+@given(SCHEMAS)
+def test_any_schema_gives_a_bounded_form(schema):
+    fields = fields_of({"properties": {"x": schema, "itself": {"$ref": "#"}}})
+    assert 0 < len(fields) <= 200
+    assert isinstance(data_of(fields, lambda _: []), dict)
+
+
+@in_own_loop
+async def test_docs_mcp_serves_the_manual_with_no_workspace(tmp_path):
+    from mcp import Client, StdioServerParameters
+
+    command = ["-m", "broker", "docs-mcp", "--root", str(tmp_path / "none")]
+    async with Client(StdioServerParameters(command=sys.executable, args=command)) as client:
+        tools = (await client.list_tools()).tools
+        assert {tool.name: tool.annotations.read_only_hint for tool in tools} == dict.fromkeys(
+            ["list_docs", "read_doc", "search_docs"], True
+        )
+        page = await client.call_tool("read_doc", {"page": "workbench"})
+        assert page.content[0].text == (DOCS / "workbench.md").read_text()
+        found = await client.call_tool("search_docs", {"query": "public_url certificate"})
+        assert "`workbench`" in found.content[0].text
+        assert (await client.call_tool("read_doc", {"page": "../README"})).is_error
+        assert "workbench" in [resource.name for resource in (await client.list_resources()).resources]
+    assert not (tmp_path / "none").exists()
