@@ -24,18 +24,26 @@ from tests.harness import HostProcess
 FASTMCP = "4.2.10"
 ERAS = ["2025-11-25", "2026-07-28"]
 
-ECHO = '''
-from mcp.server import MCPServer
+# Without the SDK, whose stdio server would be the slowest part and hide the difference between the gateways.
+ECHO = """
+import json, sys
 
-server = MCPServer("echo", log_level="WARNING")
-
-@server.tool()
-async def say(text: str) -> str:
-    """Says it back."""
-    return text
-
-server.run()
-'''
+SAY = {"name": "say", "inputSchema": {"type": "object", "properties": {"text": {"type": "string"}}}}
+ABOUT = {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}}
+ANSWERS = {
+    "initialize": lambda _: ABOUT | {"serverInfo": {"name": "echo", "version": "1"}},
+    "tools/list": lambda _: {"tools": [SAY]},
+    "tools/call": lambda call: {"content": [{"type": "text", "text": call["arguments"]["text"]}]},
+    "ping": lambda _: {},
+}
+for request in map(json.loads, sys.stdin):
+    if "id" in request:
+        if answer := ANSWERS.get(request["method"]):
+            reply = {"result": answer(request.get("params"))}
+        else:
+            reply = {"error": {"code": -32601, "message": "no such method"}}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}), flush=True)
+"""
 UPSTREAM = [sys.executable, "-c", ECHO]
 
 # Its quickest setting: one upstream session for all, no sessions of its own, JSON replies, uvloop.
@@ -96,7 +104,7 @@ def echoes(url: str, tool: str, era: str, connections: int, seconds: float, toke
     return post_load(
         url,
         lambda: call % next(numbers),
-        b'"structuredContent":{"result":"hello"}',
+        b'"text":"hello"',
         connections=connections,
         seconds=seconds,
         headers=headers,

@@ -29,6 +29,10 @@ _LEDGER_LIMIT = 1000
 _NO_ANSWER = ("unavailable", "lost_reply")
 
 
+class NoSuchTool(Refusal):
+    """The one mistake in a call that MCP makes an error of the protocol."""
+
+
 @dataclass(frozen=True)
 class Standing:
     """What the host says of a client, and what keeps it from calling tools."""
@@ -112,8 +116,9 @@ class Agent:
         try:
             operation = await self._send(request)
         except Refusal as refusal:
-            if refusal.code == "unknown_tool":
-                raise await self._unknown(name) from None
+            # Of a granted tool, the gate's own words say more: that it is held back, for one.
+            if refusal.code == "unknown_tool" and name not in await self._granted():
+                raise self._unknown(name) from None
             if refusal.code == "request_conflict" and (first := await self._first_grant(request)):
                 return await self._send(replace(request, grant_id=first))
             raise
@@ -227,7 +232,7 @@ class Agent:
         """A tool that the list hides goes to the gate like any other, unless it is outside the domain."""
         tool_id = plain_id(name) or self._ids.get(name)
         if tool_id is None and (tool_id := (await self._granted()).get(name)) is None:
-            raise await self._unknown(name)
+            raise self._unknown(name)
         if self.domain not in (None, tool_id.partition(".")[0]):
             message = f"{quoted(name)} is outside {quoted(self.domain)}, the only domain served here"
             raise Refusal("outside_domain", message, "use the tools that are listed")
@@ -239,10 +244,8 @@ class Agent:
         self._ids = {mcp_name(tool_id): tool_id for tool_id in grant.capabilities}
         return self._ids
 
-    async def _unknown(self, name: str) -> Refusal:
-        return Refusal(
-            "unknown_tool", f"there is no tool {quoted(name)}", nearest(name, await self._granted())
-        )
+    def _unknown(self, name: str) -> NoSuchTool:
+        return NoSuchTool("unknown_tool", f"there is no tool {quoted(name)}", nearest(name, self._ids))
 
 
 def _not_one(live: list[str]) -> Refusal:

@@ -14,7 +14,7 @@ from mcp.shared.exceptions import MCPError
 from broker.domain.decoding import convert
 from broker.domain.errors import BrokerError, invalid
 from broker.mcp import results
-from broker.mcp.agent import Agent
+from broker.mcp.agent import Agent, NoSuchTool
 from broker.mcp.free import FREE_TOOLS, free_tools
 from broker.mcp.listing import REQUEST_ID, listed
 from broker.mcp.names import request_uuid
@@ -89,7 +89,7 @@ async def answer_call(
         # Models fill optional strings with blanks, which must not make all their calls one request.
         request_id = request_uuid(identity) if identity and identity.strip() else None
         return results.outcome(await agent.call(name, arguments, request_id, user_context), protocol_version)
+    except NoSuchTool as error:
+        raise MCPError(types.INVALID_PARAMS, str(error), results.problem(error)) from None
     except BrokerError as error:
-        if error.code == "unknown_tool":  # The one mistake that MCP makes an error of the protocol.
-            raise MCPError(types.INVALID_PARAMS, str(error), results.problem(error)) from None
         return results.refused(error)

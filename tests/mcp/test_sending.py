@@ -135,3 +135,8 @@ async def test_presence_over_http_is_written_at_most_every_thirty_seconds(local)
 
     assert not await present_after(29, 62)
     assert await present_after(31, 62)
+
+
+async def test_a_granted_tool_that_is_held_back_is_not_called_a_misspelling(client, backend):
+    backend.faults = [Refusal("unknown_tool", "its definition changed", "the owner must accept it")]
+    assert said(await client.call_tool("notes_n0"))["error"]["message"] == "its definition changed"
