@@ -72,7 +72,7 @@ def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response
 
 
 def make_app(host: Host, mcp_routes: Sequence[ASGIRouteHandler] = ()) -> Litestar:
-    release, description = version("broker"), openapi.document()
+    release, description = version("broker"), openapi.document(host.actions.known.values())
     features = [*_FEATURES, "http-mcp"] if mcp_routes else _FEATURES
 
     @get("/v1/info")

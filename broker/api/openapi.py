@@ -1,23 +1,54 @@
 """The OpenAPI document, made from the same table and types that serve the requests."""
 
+from collections.abc import Collection
 from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
 from msgspec import json
+from pydantic.json_schema import models_json_schema
 
-from broker.api.routes import ROUTES
+from broker.api.routes import ROUTES, Route
 from broker.domain.operations import ErrorReply, Operation
-from broker.domain.requests import Info
+from broker.domain.requests import Info, OwnerRequest
+from broker.gate.actions import Action
 
 _ERRORS = (400, 401, 404, 409, 413, 429, 503)
 _OPERATION_STATUSES = {200: "The operation has ended", 202: "It runs or waits", 403: "It was denied"}
 
 
-def document() -> dict[str, Any]:
+def _action_schemas(actions: Collection[Action], frame: dict[str, Any]) -> dict[str, Any]:
+    """A request for each action, and the types of its arguments."""
+    references, found = models_json_schema(
+        [(action.arguments, "validation") for action in actions],
+        ref_template="#/components/schemas/arguments.{model}",
+    )
+    schemas = {f"arguments.{name}": schema for name, schema in found.get("$defs", {}).items()}
+    for action in actions:
+        own = {"action": {"const": action.name}, "arguments": references[action.arguments, "validation"]}
+        needs_arguments = any(field.is_required() for field in action.arguments.model_fields.values())
+        schemas[f"action.{action.name}"] = frame | {
+            "title": action.name,
+            "description": action.description,
+            "properties": frame["properties"] | own,
+            "required": [*frame["required"], "arguments"] if needs_arguments else frame["required"],
+        }
+    return schemas
+
+
+def document(actions: Collection[Action] = ()) -> dict[str, Any]:
+    """Given a host's `actions`, it describes the arguments of each."""
     types = list(dict.fromkeys([ErrorReply, Info, *(t for r in ROUTES for t in (r.request, r.reply))]))
     references, schemas = json.schema_components(types, ref_template="#/components/schemas/{name}")
     content = {t: {"application/json": {"schema": ref}} for t, ref in zip(types, references, strict=True)}
+    schemas |= _action_schemas(actions, schemas[OwnerRequest.__name__])
+
+    def request(route: Route) -> dict[str, Any]:
+        if route.request is not OwnerRequest or not actions:
+            return content[route.request]
+        names = [action.name for action in actions if action.for_people or route.role == "owner"]
+        choices = [{"$ref": f"#/components/schemas/action.{name}"} for name in names]
+        return {"application/json": {"schema": {"oneOf": choices}}}
 
     def responses(kind: type, statuses: dict[int, str]) -> dict[str, Any]:
         return {str(code): {"description": text, "content": content[kind]} for code, text in statuses.items()}
@@ -31,7 +62,7 @@ def document() -> dict[str, Any]:
                 "operationId": route.path.removeprefix("/v1/").replace("/", "_"),
                 "summary": route.summary,
                 "security": [{route.role: []}],
-                "requestBody": {"required": True, "content": content[route.request]},
+                "requestBody": {"required": True, "content": request(route)},
                 "responses": errors
                 | responses(route.reply, _OPERATION_STATUSES if route.reply is Operation else {200: "OK"}),
             }

@@ -46,7 +46,8 @@ def json_printable(text: str) -> str:
 
 
 def print_json(value: object) -> None:
-    click.echo(json_printable(msgspec.json.format(msgspec.json.encode(value), indent=2).decode()))
+    """In UTF-8 whatever the locale, as JSON is."""
+    click.echo(json_printable(msgspec.json.format(msgspec.json.encode(value), indent=2).decode()).encode())
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from unicodedata import normalize
 
 from broker.domain.tokens import TOKEN
 
@@ -68,8 +69,9 @@ def quoted(text: object, limit: int = 120) -> str:
 def nearest(name: str, known: Iterable[str]) -> str:
     """A hint that names the closest of `known`, or lists what there is."""
     names = sorted(known)
-    if close := get_close_matches(name[:200], names, n=1, cutoff=0.5):
-        return f"did you mean {quoted(close[0])}?"
+    folded = {known_name.casefold(): known_name for known_name in names}
+    if close := get_close_matches(normalize("NFKC", name[:200]).casefold(), folded, n=1, cutoff=0.5):
+        return f"did you mean {quoted(folded[close[0]])}?"
     if not names:
         return "there are none"
     return "known: " + ", ".join(map(quoted, names[:20])) + (", …" if len(names) > 20 else "")

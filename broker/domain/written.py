@@ -38,6 +38,8 @@ def validate(model: type[Model], value: Any) -> Model:
             messages.append(f"{place if fault['loc'] else 'it'} should have named fields")
         else:
             reason = fault["msg"].removeprefix("Value error, ")
+            if fault["type"] in ("int_type", "bool_type") and isinstance(fault["input"], str):
+                reason += ", without quotes"
             messages.append(f"{place}: {reason}" if fault["loc"] else reason)
     raise invalid("; ".join(messages), hint)
 
