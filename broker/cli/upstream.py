@@ -81,7 +81,7 @@ def add(
         "cwd": cwd,
         "env": dict(variable.split("=", 1) for variable in variables if "=" in variable),
         "url": url,
-        "headers": dict(map(str.strip, header.split(":", 1)) for header in headers),
+        "headers": {key.strip(): text.strip() for key, text in (header.split(":", 1) for header in headers)},
     }
     draft = importing.draft(workspace, name, entry)
     for variable in variables:
@@ -294,7 +294,7 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
         return print_table(
             _COLUMNS, [[s.id, *(_cell(getattr(s, key)) for key in _COLUMNS[1:])] for s in specs]
         )
-    waiting = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
+    waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
     with open_desk(workspace) as desk:
         health = dict.fromkeys(config.upstreams, waiting) | desk.health()
     if as_json:

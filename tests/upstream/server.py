@@ -55,7 +55,7 @@ def call(request_id, params):
         case "announce":
             send({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"})
         case "tell":
-            print("a stray line", flush=True)
+            print("a stray line", json.dumps({"log": "a stray record", "id": request_id}), sep="\n")
             print(f"my token is {os.environ.get('TOKEN')}", file=sys.stderr, flush=True)
             facts = {"env": dict(os.environ), "umask": os.umask(0o022), "pid": os.getpid()}
             return text(json.dumps(facts)) | {"structuredContent": facts, "isError": "fail" in arguments}

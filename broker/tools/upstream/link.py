@@ -199,7 +199,7 @@ class Link:
         patience_s = self.upstream.start_timeout_s
         async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as session:
             ended = asyncio.create_task(session.ended.wait())
-            ended.add_done_callback(lambda _: ended.cancelled() or self._doubt())
+            ended.add_done_callback(lambda _: None if ended.cancelled() else self._doubt())
             self.offered_at_start = None
             try:
                 while not session.ended.is_set():

@@ -27,6 +27,7 @@ MAX_TOOLS = 5000
 _AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
 _WE = types.Implementation(name="broker", version=version("broker"))
 _GOODBYE_S = 5
+_LONGEST_DEAFNESS_S = 60
 
 # These log URLs and what servers send, unscrubbed.
 for _logger in ("httpx2", "httpcore2", "mcp.client", "client"):
@@ -149,13 +150,18 @@ async def _over_http(
 
 async def _subscribe(session: ClientSession, changed: Callable[[], None], heard: asyncio.Event) -> None:
     """Since 2026-07-28, a server tells of changes only those who ask."""
-    with suppress(Exception):
-        async with listen(session, tools_list_changed=True) as events:
-            heard.set()
-            async for _ in events:
-                changed()
-        changed()
-    heard.set()
+    pause_s = 1
+    while True:
+        with suppress(Exception):
+            async with listen(session, tools_list_changed=True) as events:
+                if heard.is_set():  # A change may have come while no one listened.
+                    changed()
+                heard.set()
+                async for _ in events:
+                    changed()
+        heard.set()
+        await asyncio.sleep(pause_s)
+        pause_s = min(2 * pause_s, _LONGEST_DEAFNESS_S)
 
 
 @asynccontextmanager

@@ -37,6 +37,7 @@ _ID_LAST = re.compile(rb'[,\s]"id"\s*:\s*(\d+)\s*(?:,\s*%s\s*)?\}\s*$' % _VERSIO
 
 
 class _Message(msgspec.Struct):
+    jsonrpc: str | None = None
     id: int | str | None = None
     method: str | None = None
     params: dict[str, Any] | None = None
@@ -97,7 +98,7 @@ class Pipes:
         self._intercept: OnNotifyIntercept | None = None
         self.input: asyncio.WriteTransport
         self.output = Lines(limit, self._receive, self._drop)
-        self.errors = Lines(_LOG_LINE_BYTES, self._log, lambda *_: self._log(b"(a line too long to log)"))
+        self.errors = Lines(_LOG_LINE_BYTES, self._log, lambda *_: None)
         self.last_words: deque[str] = deque(maxlen=3)
 
     async def run(
@@ -124,7 +125,8 @@ class Pipes:
             raise NotSent("the server has ended")
         opts = opts or {}
         request_id = opts.get("request_id") or next(self._ids)
-        answer = self._pending[request_id] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
+        self._pending[request_id] = answer
         try:
             self._send({"id": request_id, "method": method, "params": params or {}})
             async with asyncio.timeout(opts.get("timeout")):
@@ -151,10 +153,12 @@ class Pipes:
         except (ValueError, RecursionError):
             if found := _ID_FIRST.match(line) or _ID_LAST.search(line[-_EDGE_BYTES:]):
                 self._settle(int(found[1]), Unanswered("the server's answer is not valid JSON"))
-            elif len(line) <= _LOG_LINE_BYTES:
+            else:
                 self._log(line)
             return
-        if message.method is None:
+        if message.jsonrpc is None:
+            self._log(line)
+        elif message.method is None:
             if message.id is not None:
                 self._settle(coerce_request_id(message.id), _outcome(message))
         elif message.id is None:
@@ -179,6 +183,8 @@ class Pipes:
                 answer.set_result(outcome)
 
     def _log(self, line: bytes) -> None:
+        if len(line) > _LOG_LINE_BYTES:
+            return
         if text := self._scrubber.text(line.decode(errors="replace")).strip():
             self.last_words.append(quoted(text, 300))
             log.debug("%s: %s", self._name, quoted(text, 2000))
