@@ -26,6 +26,16 @@ FORMAT_VERSION = 1
 APPLICATION_ID = 0x42524B52
 _UNSHARED_S = 5
 """A nearly full disk takes some writes and not others, so one success does not end the caution."""
+_WRITER_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "temp_store = MEMORY",
+    "secure_delete = FAST",  # Some builds would otherwise rewrite every page that the outbox frees.
+    "cache_size = -8000",
+    "wal_autocheckpoint = 3000",
+    f"journal_size_limit = {16 << 20}",
+)
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +77,8 @@ def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
             "upgrade broker",
         )
     if not read_only:
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON", "temp_store = MEMORY"):
+        for pragma in _WRITER_PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
-        connection.execute(f"PRAGMA journal_size_limit = {16 << 20}")
     return connection
 
 
