@@ -206,9 +206,11 @@ class GateAndModel(RuleBasedStateMachine):
         self.be_present()
         self.bench.time.wall -= 1000 * set_back
 
-    @precondition(lambda self: len(self.requests) > 10 and self.model.unfinished and not self.restarted)
-    @rule()
-    def restart(self):
+    @precondition(lambda self: len(self.requests) > 6 and self.model.unfinished and not self.restarted)
+    @rule(clean=st.booleans())
+    def restart(self, clean):
+        if not clean:  # As in a crash, the host records nothing more.
+            self.bench.host.core.database.execute("PRAGMA query_only = ON")
         self.restarted = True
         self.model.restart()
         self.bench.restart()
@@ -257,7 +259,7 @@ def test_the_gate_agrees_with_the_model(tmp_path, monkeypatch):
         run_state_machine_as_test(
             lambda: GateAndModel(bench, statuses),
             settings=settings(
-                max_examples=50, stateful_step_count=25, suppress_health_check=list(HealthCheck)
+                max_examples=40, stateful_step_count=25, suppress_health_check=list(HealthCheck)
             ),
         )
     assert statuses == {

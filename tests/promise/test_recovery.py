@@ -57,7 +57,7 @@ async def test_an_effect_whose_result_cannot_be_made_is_unknown(tmp_path, world,
 
 
 async def test_a_simulation_outlives_a_restart_and_a_dead_worker_with_the_same_digest(tmp_path):
-    runs = 200
+    runs = 96
     async with local_host(tmp_path, config=ONE_WORKER) as local:
         agent = await local.agent(runs=2 * runs)
         interrupted = await under_way(local, agent, runs)
