@@ -1,0 +1,244 @@
+"""The agent's commands, `connect` and the owner's everyday commands, against one real host."""
+
+import json
+import subprocess
+import sys
+from uuid import uuid4
+
+import pytest
+from click.testing import CliRunner
+
+from broker.cli.connecting import exit_code
+from broker.cli.main import main
+from broker.cli.values import DURATION, SIZE
+from broker.client import Client, Operation, result_of
+from broker.connection import read_token
+from broker.domain.operations import ReceiptRef
+from tests.harness import GOAL, HostProcess, terms
+
+RULE = """@id("hold") @approval("owner")
+forbid (principal, action == Action::"experiments.save", resource)
+when { context.input.name == "hold" } unless { context.approvals.contains("hold") };"""
+
+
+@pytest.fixture(scope="module")
+def host(tmp_path_factory):
+    with HostProcess(tmp_path_factory.mktemp("cli"), rules=RULE) as started:
+        yield started
+
+
+@pytest.fixture
+def run(host, tmp_path, monkeypatch):
+    """In this process, because starting a hundred would take half a minute."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BROKER_ROOT", str(host.root))
+
+    def invoke(*arguments, input=None, code=0):
+        text = json.dumps(input) if isinstance(input, dict) else input
+        done = CliRunner().invoke(main, list(map(str, arguments)), input=text, catch_exceptions=False)
+        assert done.exit_code == code, done.output
+        assert "brk_" not in done.output.replace("brk_…", "")
+        return done
+
+    return invoke
+
+
+def printed(done):
+    return json.loads(done.stdout)
+
+
+def grants_of(run, name, *flags):
+    return [grant for grant in printed(run("grants", "--json", *flags)) if grant["client_name"] == name]
+
+
+def test_a_request_file_as_windows_saves_it_enrolls_once_beside_the_caller(run, tmp_path):
+    request_id = uuid4()
+    arguments = {"name": "café", "credential_file": "agent.json"}
+    body = {"request_id": request_id.hex.upper(), "action": "enroll", "arguments": arguments}
+    text = json.dumps(body, indent=2, ensure_ascii=False)
+    (tmp_path / "request.json").write_text(text, "utf-8-sig", newline="\r\n")
+    first = run("owner", "--request", "request.json", "--request-id", request_id)
+    assert (printed(first)["operation_id"], first.stderr) == (str(request_id), "")
+    assert printed(run("owner", "--request", "-", input=body)) == printed(first)
+    assert read_token(tmp_path / "agent.json").startswith("brk_")
+    assert "differs" in run("owner", "--request", "request.json", "--request-id", uuid4(), code=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("", "is empty"),
+        ("[]", "must be a JSON object"),
+        ('{"action": "list", "action": "status"}', "`action` is given 2 times"),
+        ('{"action": "list", "request_id": ""}', "`$.request_id`"),
+        ('{"action": "LIST"}', "did you mean `list`"),
+    ],
+)
+def test_a_faulty_request_is_told_to_people_and_to_programs(run, content, said):
+    done = run("owner", "--request", "-", input=content, code=1)
+    assert said in done.stderr
+    assert printed(done)["error"]["code"] == "invalid_request"
+
+
+def test_execute_needs_presence_and_call_keeps_it(run, host):
+    agent = host.agent()
+    flags = ("--credential", agent.credential, "--request", "-")
+    body = {"grant_id": agent.grant_id, "tool": "experiments.save", "arguments": GOAL}
+    denied = run("execute", *flags, input=body, code=3)
+    assert printed(denied)["error"]["rules"] == ["presence"]
+    assert denied.stderr == f"request id: {printed(denied)['operation_id']}\n"
+    run("presence", *flags, input={"active": True})
+    saved = printed(run("execute", *flags, input=body))["result"]
+    run("presence", *flags, input={"active": False})
+
+    update = ("call", "experiments.save", *flags[:2], "--expected-revision", saved["revision"], "--arguments")
+    run(*update, json.dumps(GOAL | {"experiment": saved["experiment"]}))
+    stale = run(*update, json.dumps(GOAL | {"experiment": saved["experiment"]}), code=1)
+    assert printed(stale)["error"]["code"] == "stale_revision"
+    found = printed(run("discover", *flags, input={"grant_id": agent.grant_id, "domain": "tasks"}))
+    assert ([tool["id"] for tool in found["tools"]], found["next_cursor"]) == (["tasks.discover"], None)
+
+
+def test_the_exit_code_tells_what_became_of_the_call(run, host):
+    agent = host.agent(size=5)
+    flags = ("--credential", agent.credential)
+    held = printed(
+        run("call", "experiments.save", *flags, "--arguments", json.dumps(GOAL | {"name": "hold"}))
+    )
+    target = {"grant_id": agent.grant_id, "operation_id": held["operation_id"]}
+    assert printed(run("inspect", *flags, "--request", "-", input=target))["status"] == "pending_approval"
+    assert printed(run("cancel", *flags, "--request", "-", input=target, code=1))["status"] == "cancelled"
+    assert printed(run("call", "experiments.list", *flags, code=3))["error"]["code"] == "withheld"
+    run("call", "tasks.discover", code=2)
+    run("call", "tasks.discover", *flags, "--url", host.url, "--port", host.url.rpartition(":")[2], code=2)
+    nothing = {"result": None, "error": None, "remaining": None, "receipt": ReceiptRef(0, "")}
+    assert exit_code(Operation(operation_id="", tool="", status="unknown", **nothing)) == 4
+
+
+def test_a_wrong_credential_or_workspace_is_named_and_no_host_is_started(run, host, tmp_path):
+    for credential in (read_token(host.workspace.owner_credential), "~no-such-user/a.json"):
+        assert "cannot read the credential" in run("call", "a.b", "--credential", credential, code=1).stderr
+    assert "not a credential file" in run("status", "--credential", host.workspace.host_file, code=1).stderr
+    assert "broker serve" in run("--root", tmp_path / "none", "status", code=1).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_client_commands_import_nothing_heavy(host):
+    script = """
+import sys
+from broker.cli.main import main
+for name in "owner discover presence execute inspect cancel fetch connect status grants tail".split():
+    main.get_command(None, name)
+try:
+    main(["call", "tasks.discover", "--root", sys.argv[1], "--credential", sys.argv[2]])
+finally:
+    print(sorted({"litestar", "duckdb", "mujoco", "mcp", "numpy", "httpx2"} & set(sys.modules)))
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, host.root, host.agent().credential], text=True
+    )
+    assert output.splitlines()[-1] == "['httpx2']"
+
+
+@pytest.mark.parametrize(
+    ("flags", "answer", "code", "said"),
+    [
+        ([], "n\n", 1, "no consent"),
+        ([], "", 1, "no consent"),
+        (["--allow", "experiment.*"], "y\n", 1, "did you mean `experiments.*`"),
+        (["--task", "reach"], "y\n", 1, "did you mean `so101-reach`"),
+        (["--on-behalf-of", "nobody"], "y\n", 1, "no person `nobody`"),
+        (["--resource", "grant:1"], "y\n", 1, "no record or grant"),
+        (["--for", "8"], "y\n", 2, "such as 90s"),
+        (["--for", "400d"], "y\n", 2, "366d"),
+        (["--bytes", "1,5MB"], "y\n", 2, "such as 4096"),
+    ],
+)
+def test_connect_changes_nothing_without_consent_or_with_a_mistake(run, host, flags, answer, code, said):
+    done = run("connect", "unwanted", "--allow", "tasks", *flags, input=answer, code=code)
+    assert (said in done.stderr, done.stdout) == (True, "")
+    assert "unwanted" not in run("clients").stdout
+
+
+def test_connect_gives_what_it_showed_and_again_keeps_the_credential_and_records(run, host):
+    done = run("connect", "../coder", "--allow", "tasks,experiments.*", "--for", "8h", input="y\n")
+    assert "2,000 calls" in done.stderr
+    assert "model provider" in done.stderr
+    entry = json.loads(done.stdout[done.stdout.index("{") :])["mcpServers"]["../coder"]
+    (credential,) = host.workspace.credentials.glob("*coder.json")
+    assert (entry["command"], entry["args"][-1]) == (sys.executable, str(credential))
+    (grant,) = grants_of(run, "../coder")
+    assert grant["limits"] == {"tool_calls": 2000, "transmission_bytes": 32_768_000, "simulation_runs": 0}
+    with Client(credential) as client:
+        saved = result_of(client.call("experiments.save", GOAL))
+
+    for _ in range(2):
+        again = run("connect", "../coder", "--allow", "experiments.read", "--bytes", "2kB", "--yes")
+    assert printed(again)["mcpServers"]["../coder"] == entry
+    with Client(credential) as client:
+        assert client.call("experiments.read", {"revision": saved["revision"]}).status == "succeeded"
+        assert client.call("experiments.save", GOAL).error.rules == ("capability",)
+
+
+def test_connect_discloses_nothing_unasked_and_enrolls_a_revoked_name_anew(run):
+    assert "No records" in run("connect", "twice", "--allow", "tasks", "-y").stderr
+    run("revoke", "twice", "--client")
+    run("connect", "twice", "--allow", "tasks", "-y")
+    new, old = grants_of(run, "twice", "--all")
+    assert (new["state"], old["state"], new["transmission"]) == ("live", "revoked", False)
+    assert new["client_id"] != old["client_id"]
+    assert "cannot be a client's name" in run("connect", " ", "--allow", "tasks", "-y", code=1).stderr
+
+
+def test_a_grant_is_named_by_its_client_or_its_ids_start_and_never_guessed(run, host):
+    agent = host.agent(name="worker")
+    renewed = printed(run("renew", "worker", "--for", "2h", "--json"))["grant_id"]
+    assert "already renewed" in run("renew", agent.grant_id[:8], code=1).stderr
+    other = host.act("delegate", client_id=agent.client_id, policy=terms())["grant_id"]
+    assert "fits 2 grants" in run("revoke", "worker", code=1).stderr
+    assert "did you mean `worker`" in run("revoke", "wroker", code=1).stderr
+    host.agent(name=other[:6])
+    assert "fits 2 grants" in run("revoke", other[:6], code=1).stderr
+    assert other in run("revoke", other[:8].upper()).stdout
+    assert [grant["grant_id"] for grant in grants_of(run, "worker")] == [renewed]
+
+
+def test_the_owner_sees_and_stops_work_and_a_name_stays_text(run, host):
+    agent = host.agent(["experiments.*"], name="[red]x\x1b[2J")
+    agent.call("tasks.discover")
+    held = agent.call("experiments.save", GOAL | {"name": "hold"})
+    for command in (["status"], ["clients"], ["grants"], ["tail", "--no-follow"]):
+        assert r"[red]x\x1b[2J" in run(*command).stdout
+    assert printed(run("status", "--json"))["waiting"] == 1
+    assert "is cancelled" in run("stop", held.operation_id[:8]).stdout
+    for _ in range(25):
+        host.act("status")
+    lines = [json.loads(line) for line in run("tail", "--no-follow", "--json").stdout.splitlines()[-3:]]
+    assert [(line["status"], line["rules"]) for line in lines] == [
+        ("denied", ["capability"]),
+        ("pending_approval", ["hold"]),
+        ("cancelled", []),
+    ]
+
+
+def test_tail_follows_decisions_as_they_are_made(host):
+    agent = host.agent(name="followed")
+    agent.call("tasks.discover")
+    command = [sys.executable, "-m", "broker", "tail", "--root", host.root]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tail:
+        try:
+            next(line for line in tail.stdout if "followed" in line)
+            agent.call("experiments.save", GOAL | {"task": "so101-push"})
+            assert tail.stdout.readline().split()[2:] == [
+                "deny",
+                "followed",
+                "experiments.save",
+                "task-scope",
+            ]
+        finally:
+            tail.kill()
+
+
+def test_durations_and_sizes_are_read_as_typed():
+    assert [*map(DURATION, ("90s", "1.5H", "1d 12h"))] == [90, 5400, 129_600]
+    assert [*map(SIZE, ("4096", "500 kB", "10MiB"))] == [4096, 500_000, 10 << 20]
