@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
+from uuid import uuid4
 
 import psutil
 
@@ -39,7 +40,7 @@ def page_paths(host: HostProcess) -> dict[str, str]:
         "Activity": "/activity",
         "Activity, an early page": "/activity?before=1000",
         "Activity, a rare rule": "/activity?rule=big-batch",
-        "Activity, a filter that matches nothing": "/activity?operation_id=00000000-0000-4000-8000-000000000000",
+        "Activity, a filter that matches nothing": f"/activity?operation_id={uuid4()}",
         "An early operation, explained": "/activity/1001",
         "Policies": "/policies",
         "An experiment": f"/experiments/{experiment['id']}",

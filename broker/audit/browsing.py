@@ -8,8 +8,9 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
 import msgspec
@@ -19,6 +20,7 @@ from msgspec import Struct
 from broker.audit import database, reading
 from broker.domain.receipts import Receipt
 from broker.state.database import connect
+from broker.workspace import Workspace
 
 _MEMORY_MB = 96
 _FIRST_WINDOW = 2 * database.ROW_GROUP_SIZE
@@ -55,6 +57,10 @@ class Line(Struct, frozen=True, array_like=True):
     rules: tuple[str, ...] | None
     event: str | None
     actor: str | None
+
+    @property
+    def sender(self) -> tuple[str | None, str | None]:
+        return self.client_id, self.actor if self.kind == "owner" else None
 
 
 _OUTBOX_LINE = """json_extract(body, '$.seq', '$.recorded_at', '$.kind', '$.client_id', '$.operation_id',
@@ -177,3 +183,29 @@ def archived(path: Path) -> Iterator[Archived]:
             yield Archived(connection)
         except duckdb.Error as error:
             raise database.explain(path, error) from error
+
+
+class Timeline(NamedTuple):
+    receipts: list[Receipt]
+    policy_documents: dict[str, str]
+    """By digest: the rules that decided them."""
+
+
+def timeline(workspace: Workspace, seq: int, limit: int) -> Timeline:
+    """Receipt `seq` and the others of its operation, in order. It opens the archive only once."""
+    with waiting(workspace.state) as outbox, archived(workspace.archive) as archive:
+
+        def read(seqs: list[int]) -> list[Receipt]:
+            return outbox.receipts(seqs) + archive.receipts([each for each in seqs if each < outbox.first])
+
+        (own,) = receipts = read([seq])
+        if own.operation_id is not None:
+            wanted = Filter(operation_id=own.operation_id)
+            lines = outbox.lines(wanted, outbox.size, limit) + archive.lines(wanted, outbox.first, limit)
+            # Anyone may use a UUID that someone else has, so an operation is known by its sender too.
+            sender = own.client_id, own.detail.by if own.detail and own.kind == "owner" else None
+            receipts += read([line.seq for line in lines if line.sender == sender and line.seq != seq])
+        recent = {sha256(document.encode()).hexdigest(): document for document in outbox.policy_documents()}
+        digests = {receipt.policy_digest for receipt in receipts if receipt.policy_digest and receipt.facts}
+        documents = {digest: recent.get(digest) or archive.policy_document(digest) for digest in digests}
+    return Timeline(sorted(receipts, key=lambda receipt: receipt.seq), documents)

@@ -4,13 +4,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import sha256
+from functools import partial
 from typing import TypeVar
 
 from broker.audit import browsing
-from broker.audit.browsing import Archived, Filter, Line, Waiting
+from broker.audit.browsing import Archived, Filter, Line, Timeline, Waiting
 from broker.domain.errors import BrokerError, Refusal
-from broker.domain.receipts import Receipt
 from broker.host.host import Host
 
 T = TypeVar("T")
@@ -55,40 +54,13 @@ class Record:
                 return Found(lines, problem)
         return Found(lines)
 
-    async def timeline(self, seq: int, limit: int) -> list[Receipt]:
-        """Receipt `seq` and the others of its operation, in order."""
+    async def timeline(self, seq: int, limit: int) -> Timeline:
         size = self._host.core.ledger.committed
         if not 0 <= seq < size:
             raise Refusal("not_found", f"there is no receipt {seq}", f"the record has {size:,}, from 0")
-        (own,) = await self._receipts([seq])
-        if own.operation_id is None:
-            return [own]
-        found = await self.lines(Filter(operation_id=own.operation_id), None, limit)
-        if found.problem:
-            raise found.problem
-        # Anyone may use a UUID that someone else has, so an operation is known by its sender too.
-        actor = own.detail.by if own.detail and own.kind == "owner" else None
-        others = [
-            line.seq
-            for line in found.lines
-            if (line.client_id, line.actor if line.kind == "owner" else None) == (own.client_id, actor)
-            and line.seq != seq
-        ]
-        return sorted([own, *await self._receipts(others)], key=lambda receipt: receipt.seq)
-
-    async def _receipts(self, seqs: list[int]) -> list[Receipt]:
-        receipts, first = await self._from_outbox(lambda box: (box.receipts(seqs), box.first))
-        if older := [seq for seq in seqs if seq < first]:
-            receipts += await self._from_archive(lambda archive: archive.receipts(older))
-        return receipts
-
-    async def policy_document(self, digest: str) -> str:
-        if digest == (active := self._host.core.policy).digest:
-            return active.document
-        for document in await self._from_outbox(Waiting.policy_documents):
-            if sha256(document.encode()).hexdigest() == digest:
-                return document
-        return await self._from_archive(lambda archive: archive.policy_document(digest))
+        return await self._host.archiving.in_thread(
+            partial(browsing.timeline, self._host.workspace, seq, limit)
+        )
 
     async def rule_hits(self) -> Counter[str]:
         """How often each rule has applied. Receipts never change, so each is counted only once."""

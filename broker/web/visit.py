@@ -111,7 +111,7 @@ class Visit:
         """A form's field. Browsers send each line break as CRLF."""
         return self.form.get(name, "").replace("\r\n", "\n").strip()
 
-    async def act(self, action: str, **arguments: object) -> Any:
+    async def act(self, action: str, /, **arguments: object) -> Any:
         """The only way in which a page changes anything. A form sent twice has the same request UUID."""
         try:
             request_id = UUID(self.typed("request_id"))

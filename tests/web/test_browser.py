@@ -64,7 +64,11 @@ def test_a_refused_form_keeps_what_was_typed(host, browse):
     expect(page.get_by_role("alert")).to_contain_text("maximum of 5")
     page.get_by_label("Measured offset").fill("0.5")
     page.get_by_role("button", name="Done").click()
-    assert agent.wait(task).result["data"] == {"joint": "elbow", "offset_deg": 0.5, "recalibrated": True}
+    assert agent.inspect(task.operation_id, 30).result["data"] == {
+        "joint": "elbow",
+        "offset_deg": 0.5,
+        "recalibrated": True,
+    }
 
 
 def test_a_conversation_announces_reports_truthfully_and_keeps_a_draft(host, browse):

@@ -108,15 +108,15 @@ def test_six_options_are_buttons_and_seven_a_radio_form(host, visit):
     assert owner.post(item_path(agent, six), text="my own").status_code == 400
     owner.post(item_path(agent, six), option="5")
     owner.post(item_path(agent, seven), text="my own")
-    assert agent.wait(six).result == {"option_id": "id f"}
-    assert agent.wait(seven).result == {"text": "my own"}
+    assert agent.inspect(six.operation_id).result == {"option_id": "id f"}
+    assert agent.inspect(seven.operation_id).result == {"text": "my own"}
 
 
 def test_an_action_that_skips_the_form_needs_none_of_it(host, visit):
     agent = host.agent(TALKING)
     task = assign(agent)
     visit().post(item_path(agent, task), action="1", **{"field-0": "", "field-1": ""})
-    assert agent.wait(task).result == {"action": "later", "data": {}, "handled_by": "owner"}
+    assert agent.inspect(task.operation_id).result == {"action": "later", "data": {}, "handled_by": "owner"}
 
 
 def test_a_sprawling_argument_is_shown_whole(host, visit):

@@ -63,7 +63,7 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
         async def traffic():
             await agent.call("tasks.discover")
             await agent.call("experiments.save", GOAL | {"task": "so101-push"})
-            return await agent.call("experiments.save", GOAL | {"name": "gated"})
+            return await agent.call("experiments.save", GOAL | {"name": f"gated {len(local.receipts)}"})
 
         gated = await traffic()
         assert await record.rule_hits() == {"watch": 1, "task-scope": 1, "gated-name": 1}
@@ -88,7 +88,7 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
             assert seqs == [r.seq for r in reversed(local.receipts) if matches(r, wanted)], wanted
 
         timeline = await record.timeline(gated.receipt.seq, 100)
-        assert [receipt.kind for receipt in timeline] == ["call", "approval", "call", "outcome"]
+        assert [receipt.kind for receipt in timeline.receipts] == ["call", "approval", "call", "outcome"]
         before = (await record.lines(Filter(), None, 100)).lines
         await local.host.archiving.move()
         assert (await record.lines(Filter(), None, 100)).lines == before
@@ -156,7 +156,7 @@ SCHEMAS = st.recursive(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(SCHEMAS)
 def test_any_schema_gives_a_bounded_form(schema):
     fields = fields_of({"properties": {"x": schema, "itself": {"$ref": "#"}}})

@@ -9,10 +9,10 @@ import msgspec
 from broker.audit.browsing import Filter
 from broker.audit.verify import last_verification
 from broker.domain.errors import invalid, quoted
-from broker.domain.facts import Decision, Facts
+from broker.domain.facts import Decision
 from broker.domain.operations import Status
 from broker.domain.receipts import Kind
-from broker.policy.explain import Explanation, explain
+from broker.policy.explain import explain
 from broker.web.visit import Reply, Visit, page
 
 _ON_A_PAGE = 50
@@ -54,20 +54,17 @@ async def activity(visit: Visit) -> Reply:
     )
 
 
-async def _explained(visit: Visit, digest: str, facts: Facts) -> Explanation:
-    """Under the rules that were in force then."""
-    bench, document = visit.bench, await visit.bench.record.policy_document(digest)
-    return await bench.off_loop(lambda: explain(bench.policy_of(document), facts))
-
-
 @page("/activity/{seq:str}", "owner")
 async def operation(visit: Visit) -> Reply:
-    receipts = await visit.bench.record.timeline(visit.number("seq") or 0, _TIMELINE_RECEIPTS)
-    explanations = {
-        receipt.seq: await _explained(visit, receipt.policy_digest, receipt.facts)
-        for receipt in receipts
-        if receipt.facts and receipt.policy_digest
-    }
+    bench = visit.bench
+    receipts, documents = await bench.record.timeline(visit.number("seq") or 0, _TIMELINE_RECEIPTS)
+    explanations = await bench.off_loop(
+        lambda: {
+            receipt.seq: explain(bench.policy_of(documents[receipt.policy_digest]), receipt.facts)
+            for receipt in receipts
+            if receipt.facts and receipt.policy_digest
+        }
+    )
     return await visit.show(
         "operation.html",
         receipts=receipts,

@@ -41,7 +41,8 @@ async def overview(visit: Visit) -> Reply:
     core, offset = visit.core, visit.number("offset") or 0
     if visit.number("live") == core.ledger.committed:
         await core.signals.wait(RECEIPTS, _BUSY_REFRESH_S if core.progress else _QUIET_REFRESH_S)
-    clients = sorted(oversight.clients(core)[::-1], key=lambda c: (c["revoked"], not c["present"]))
+    clients = oversight.clients(core)[::-1]  # Among equals, the newest first.
+    clients.sort(key=lambda client: (client["revoked"], not client["present"]))
     grants, more_grants = _grant_trees(core, offset)
     health = visit.host.health()
     return await visit.show(
