@@ -50,6 +50,15 @@ class _Server(uvicorn.Server):
         """Signals are the host's to handle, once for all its servers."""
         yield
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Closing TLS politely waits for the peer, and an idle client never answers.
+        connections: list[Any] = list(self.server_state.connections)
+        for connection in connections:
+            idle = connection.cycle is None or connection.cycle.response_complete
+            if idle and not connection.transport.get_write_buffer_size():
+                connection.transport.abort()
+        await super().shutdown(sockets)
+
 
 @asynccontextmanager
 async def listening(app: Any, listener: socket.socket, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
