@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from pathlib import Path
 
 import click
@@ -13,14 +14,21 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @click.command()
-@click.option("--port", type=click.IntRange(0, 65535), help="0, the default, picks a free port.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="0 picks a free one. Default: `host.port`, else 0."
+)
 @click.option("--http-mcp", is_flag=True, help="Also serve MCP at /mcp.")
 @root_option
 def serve(workspace: Workspace, port: int | None, http_mcp: bool) -> None:
     """Run the host in the foreground, making the workspace on first use. Ctrl-C stops it."""
     from broker.server.serve import serve
 
-    serve(workspace, port, http_mcp, lambda url: note(f"serving {workspace.root} at {url}"))
+    def ready(url: str) -> None:
+        # Anywhere else, standard error is a log of JSON lines, which says the same.
+        if sys.stderr.isatty():
+            note(f"serving {workspace.root} at {url}")
+
+    serve(workspace, port, http_mcp, ready)
 
 
 @click.group()
@@ -75,4 +83,5 @@ def restore(workspace: Workspace, source: Path) -> None:
     os.umask(0o077)
     revoked = asyncio.run(restore(source, workspace))
     note(f"restored {workspace.root}; grants revoked: {len(revoked)}")
-    note("clients and people removed since the backup are back: check them, then delegate anew")
+    note("clients revoked since the backup are back, with no grant: check `broker clients`, then delegate")
+    note("people need new credentials: `broker people remove`, then `add`")

@@ -48,7 +48,8 @@ async def discover(core: Core, client_id: str, request: DiscoverRequest) -> Tool
 
     selection: list[Tool] = []
     for count, tool in enumerate(candidates, 1):
-        if policy.visible(Facts(action="call", tool=tool.spec.id, now=now, chain=chain, present=True)):
+        facts = Facts(action="call", tool=tool.spec.id, now=now, chain=chain, present=True)
+        if tool.spec.id not in core.held_back and policy.visible(facts):
             selection.append(tool)
         if count % _DECISIONS_PER_TURN == 0:
             await asyncio.sleep(0)

@@ -5,7 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import anyio
 import pytest
+from click.testing import CliRunner
 
+from broker.cli.main import main
 from broker.connection import read_token
 from broker.domain.errors import Refusal, SetupError
 from broker.host import identity
@@ -96,6 +98,18 @@ async def test_renewing_mends_the_identity_and_keeps_the_grants(workspace):
         ]
 
 
+def test_the_certificate_commands_show_a_fault_and_mend_it(workspace):
+    def run(command):
+        return CliRunner().invoke(main, ["certificate", command, "--root", str(workspace.root)])
+
+    before = run("show")
+    workspace.tls_key.unlink()
+    broken, renewed, after = run("show"), run("renew"), run("show")
+    assert [done.exit_code for done in (before, broken, renewed, after)] == [0, 1, 0, 0]
+    assert "server.key is missing" in broken.stderr
+    assert before.stdout != renewed.stdout == after.stdout
+
+
 async def test_deleting_the_owners_credential_replaces_its_token(workspace):
     old = read_token(workspace.owner_credential)
     workspace.owner_credential.unlink()
@@ -112,7 +126,8 @@ async def test_a_newer_state_is_refused_by_name(workspace):
 
 
 async def test_a_rule_with_a_typo_stops_the_host(workspace):
-    rule = '@id("x") forbid (principal, action == Action::"simulation.start", resource) when { context.input.rns > 1 };'
+    rule = """@id("x") forbid (principal, action == Action::"simulation.start", resource)
+    when { context.input.rns > 1 };"""
     assert "local.cedar" in str(await refusal(workspace, rules=rule))
 
 
