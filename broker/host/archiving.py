@@ -78,7 +78,7 @@ class Archiving:
             problem = str(error)
         except Exception as error:
             log.exception("the archiver failed")
-            problem = repr(error)
+            problem = f"the archiver failed unexpectedly, with {type(error).__name__}"
         if problem and problem != self._problem:
             log.warning("receipts wait in the outbox: %s", problem)
         elif self._problem and not problem:
