@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AnyHttpUrl, Field, StrictInt, field_validator, model_validator
 
+from broker.config.secrets import Secret
 from broker.config.upstreams import Upstream
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal, SetupError, quoted
@@ -15,21 +16,6 @@ from broker.workspace import Workspace
 
 Port = Annotated[StrictInt, Field(ge=0, le=65535)]
 Label = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
-
-
-class Secret(Written):
-    """Where a secret is kept. It never stands in broker.toml itself."""
-
-    env: str | None = None
-    """An environment variable of the host."""
-    file: Path | None = None
-    """A file, absolute or from the workspace."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.env is None) == (self.file is None):
-            raise ValueError("give either `env` or `file`")
-        return self
 
 
 class HostSettings(Written):

@@ -1,10 +1,29 @@
-"""Reads the secrets that broker.toml points to."""
+"""The secrets that broker.toml points to."""
 
 import os
+from pathlib import Path
+from typing import Self
 
-from broker.config import Secret
+from pydantic import model_validator
+
 from broker.domain.errors import SetupError, quoted
+from broker.domain.written import Written
 from broker.workspace import Workspace, expand_home
+
+
+class Secret(Written):
+    """Where a secret is kept. It never stands in broker.toml itself."""
+
+    env: str | None = None
+    """An environment variable of the host."""
+    file: Path | None = None
+    """A file, absolute or from the workspace."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.env is None) == (self.file is None):
+            raise ValueError("give either `env` or `file`")
+        return self
 
 
 def read_secret(secret: Secret, workspace: Workspace, purpose: str) -> str:

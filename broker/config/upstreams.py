@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, StrictBool, Tag, model_validator
 
+from broker.config.secrets import Secret
 from broker.domain.errors import SetupError, quoted
 from broker.domain.tools import BUILTIN_DOMAINS, Band
 from broker.domain.written import Written
@@ -13,21 +14,11 @@ from broker.domain.written import Written
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 
 
-class SecretValue(Written):
+class SecretValue(Secret):
     """A value that is kept elsewhere, and is removed from all that the upstream says."""
 
-    env: str | None = None
-    """An environment variable of the host."""
-    file: Path | None = None
-    """A file, absolute or from the workspace."""
     prefix: str = ""
     """Put before the secret, such as `Bearer `."""
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if (self.env is None) == (self.file is None):
-            raise ValueError("give either `env` or `file`")
-        return self
 
 
 def _form(value: Any) -> str:

@@ -19,8 +19,8 @@ from cryptography import x509
 from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
-from broker.config import Config, Secret, load_config
-from broker.config.secrets import read_secret
+from broker.config import Config, load_config
+from broker.config.secrets import Secret, read_secret
 from broker.config.upstreams import Upstream
 from broker.connection import Endpoint, read_token
 from broker.domain.errors import BrokerError, SetupError, quoted

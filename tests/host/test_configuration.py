@@ -1,7 +1,7 @@
 import pytest
 
-from broker.config import Config, Secret, load_config
-from broker.config.secrets import read_secret
+from broker.config import Config, load_config
+from broker.config.secrets import Secret, read_secret
 from broker.domain.errors import SetupError
 from broker.host.catalog import load_catalog
 from broker.workspace import Workspace

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from broker.config import Secret
 from broker.config.secrets import read_secret
 from broker.config.upstreams import SecretValue, Upstream
 from broker.domain.errors import quoted
@@ -75,7 +74,7 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
     def read(value: str | SecretValue) -> str:
         if isinstance(value, str):
             return value
-        source = Secret(env=value.env, file=value.file)
+        source = value
         secrets.append(read_secret(source, workspace, f"a secret of the upstream {quoted(name)}"))
         return value.prefix + secrets[-1]
 
