@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint format bench reference
+.PHONY: demo test lint format bench reference fixture
 
 demo: .venv/.runtime
 	$(BIN)/broker demo
@@ -25,6 +25,9 @@ bench: .venv/.dev
 
 reference: .venv/.dev
 	$(BIN)/python -m scripts.reference
+
+fixture: .venv/.dev
+	$(BIN)/python -m scripts.make_fixture
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("broker needs Python 3.11 or later: make PYTHON=python3.11")'

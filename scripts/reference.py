@@ -121,7 +121,7 @@ async def generate() -> dict[str, str]:
                 "tools": {
                     spec.id: {"input": spec.input_schema, "output": spec.output_schema} for spec in specs
                 },
-                "openapi": openapi.document(),
+                "openapi": openapi.document(host.actions.known.values()),
                 "config": Config.model_json_schema(),
             }
             return {

@@ -18,6 +18,7 @@ from broker.client import Owner, result_of
 from broker.connection import Endpoint
 from broker.domain.consent import size_in_words, time_in_words
 from broker.domain.errors import OutcomeUnknown, Refusal, invalid, nearest, quoted
+from broker.domain.health import problems
 from broker.domain.requests import ReceiptLine, ReceiptPage
 from broker.domain.times import from_text
 
@@ -74,13 +75,6 @@ def _grant_id(owner: Owner, wanted: str) -> str:
     return str(_pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
 
 
-def _problems(name: str, health: object) -> list[str]:
-    if not isinstance(health, dict):
-        return []
-    own = [f"{name}: {health['problem']}"] if health.get("problem") else []
-    return own + [line for key, part in health.items() for line in _problems(f"{name} {key}".strip(), part)]
-
-
 @click.command()
 @json_option
 @as_owner
@@ -100,7 +94,7 @@ def status(owner: Owner, as_json: bool) -> None:
         ("operations", f"{health['running']} running, {health['waiting']} waiting for a person"),
         ("record", f"{archive['receipts']:,} receipts, a backlog of {archive['backlog']:,} for audit.duckdb"),
         *(("upstream", f"{name}: {state['state']}") for name, state in health.get("upstreams", {}).items()),
-        *(("PROBLEM", problem) for problem in _problems("", health)),
+        *(("PROBLEM", f"{part}: {problem}") for part, problem in problems(health)),
     ]
     for name, text in lines:
         click.echo(f"{name:<12}{printable(text)}")

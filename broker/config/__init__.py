@@ -2,9 +2,9 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AnyHttpUrl, Field, StrictInt, field_validator, model_validator
+from pydantic import AnyHttpUrl, Field, StrictInt, field_validator
 
 from broker.config.secrets import Secret
 from broker.config.upstreams import Upstream

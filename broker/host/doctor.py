@@ -24,6 +24,7 @@ from broker.config.secrets import Secret, read_secret
 from broker.config.upstreams import Upstream
 from broker.connection import Endpoint, read_token
 from broker.domain.errors import BrokerError, SetupError, quoted
+from broker.domain.health import problems
 from broker.domain.times import to_text
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
@@ -31,7 +32,6 @@ from broker.host import identity
 from broker.host.catalog import load_catalog
 from broker.host.diagnosis import Diagnosis, failed, ok, warning
 from broker.host.exposure import addresses, own_certificate
-from broker.host.health import problems
 from broker.host.host import Host
 from broker.host.permissions import permission_faults
 from broker.host.telemetry import check_telemetry
@@ -238,7 +238,7 @@ class _Doctor:
             self._health = result_of(owner.act("status"))
         yield ok(f"it answers at {url}")
         for name, part in self._health.items():
-            for problem in problems(part) if name != "upstreams" else ():
+            for _, problem in problems(part) if name != "upstreams" else ():
                 yield warning(f"{name}: {problem}", _HOST_FIXES.get(name, "read the host's log"))
 
     def _policies(self) -> Diagnoses:
@@ -340,7 +340,7 @@ def _expiry(what: str, certificate: x509.Certificate, fix: str) -> Diagnosis:
 
 def _secrets_of(upstream: Upstream) -> list[Secret]:
     values = [*(upstream.command or ()), upstream.url, *upstream.env.values(), *upstream.headers.values()]
-    return [Secret(env=v.env, file=v.file) for v in values if v is not None and not isinstance(v, str)]
+    return [value for value in values if isinstance(value, Secret)]
 
 
 def _is_locked(workspace: Workspace) -> bool:

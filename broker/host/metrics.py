@@ -11,10 +11,10 @@ from typing import Any
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
 
+from broker.domain.health import problems
 from broker.domain.operations import TRANSITIONS
 from broker.domain.receipts import Receipt
 from broker.domain.times import from_text
-from broker.host.health import problems
 from broker.host.host import Host
 
 Health = dict[str, Any]
