@@ -94,7 +94,11 @@ def measure_host(host: HostProcess, seconds: float) -> list[Figure]:
     agent = host.agent(calls=10**9, size=10**12)
     alone = call_ms(agent, seconds)
     beside = call_ms_beside_pages(agent, seconds, visitor, list(paths.values()))
-    for name, figure in [("median", median), ("p99", lambda ms: quantiles(ms, n=100)[-1]), ("slowest", max)]:
+    for name, figure in [
+        ("median", median),
+        ("p99", lambda ms: quantiles(ms, n=100, method="inclusive")[-1]),
+        ("slowest", max),
+    ]:
         label = f"A call beside ceaseless browsing, {name}"
         figures.append(Figure(label, figure(beside), "ms", figure(alone), "no page open"))
     return figures

@@ -22,7 +22,9 @@ from broker.domain.receipts import Receipt
 from broker.state.database import connect
 from broker.workspace import Workspace
 
-_MEMORY_MB = 96
+# What a page's query has used goes back to the system at once, so that an idle host stays small.
+_FRUGAL = """SET memory_limit = '96MiB'; SET allocator_flush_threshold = '1MiB';
+    SET allocator_bulk_deallocation_flush_threshold = '1MiB'"""
 _FIRST_WINDOW = 2 * database.ROW_GROUP_SIZE
 
 
@@ -66,7 +68,7 @@ class Line(Struct, frozen=True, array_like=True):
 _OUTBOX_LINE = """json_extract(body, '$.seq', '$.recorded_at', '$.kind', '$.client_id', '$.operation_id',
     '$.tool', '$.decision', '$.status', '$.rules', '$.detail.event', '$.detail.by')"""
 _ARCHIVE_LINE = """seq, strftime(recorded_at, '%Y-%m-%dT%H:%M:%S.%gZ'), kind, client_id, operation_id,
-    tool, decision, status, rules, event, actor"""
+    tool, decision, status, nullif(rules, []), event, actor"""
 _OUTBOX_TESTS = {
     "rule": """EXISTS (SELECT 1 FROM json_each(body, '$.rules') WHERE value = :rule
         UNION ALL SELECT 1 FROM json_each(body, '$.shadow') WHERE value = :rule)""",
@@ -177,9 +179,9 @@ class Archived:
 @contextmanager
 def archived(path: Path) -> Iterator[Archived]:
     """Raises ArchiveBusy at once while another program holds the file for writing."""
-    with database.open_archive(path, threads=2) as connection:
+    with database.open_archive(path, threads=1) as connection:
         try:
-            connection.execute(f"SET memory_limit = '{_MEMORY_MB}MiB'")
+            connection.execute(_FRUGAL)
             yield Archived(connection)
         except duckdb.Error as error:
             raise database.explain(path, error) from error

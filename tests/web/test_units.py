@@ -98,7 +98,7 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
 async def test_a_held_archive_leaves_the_newest_receipts_and_says_so(tmp_path):
     async with local_host(tmp_path) as local:
         await local.host.archiving.move()
-        with duckdb.connect(local.workspace.archive):
+        with await local.host.archiving.in_thread(lambda: duckdb.connect(local.workspace.archive)):
             await local.enroll()
             found = await Record(local.host).lines(Filter(), None, 50)
         assert [line.tool for line in found.lines] == ["enroll"]
