@@ -74,8 +74,7 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
     def read(value: str | SecretValue) -> str:
         if isinstance(value, str):
             return value
-        source = value
-        secrets.append(read_secret(source, workspace, f"a secret of the upstream {quoted(name)}"))
+        secrets.append(read_secret(value, workspace, f"a secret of the upstream {quoted(name)}"))
         return value.prefix + secrets[-1]
 
     return Address(
