@@ -173,5 +173,7 @@ def test_agents_read_the_manual_with_no_session(visit, stranger):
 def test_every_page_of_the_manual_is_shown_and_found(visit):
     owner = visit()
     for path in DOCS.glob("*.md"):
-        assert "<h1 id=" in owner.get(f"/help/{path.stem}").text
+        shown = owner.get(f"/help/{path.stem}").text
+        assert "<h1 id=" in shown
+        assert 'href="../' not in shown
     assert "/help/workbench#other-machines" in owner.get("/help", q="public_url").text

@@ -47,6 +47,8 @@ def _html(name: str) -> Markup:
             token.tag = "td"
         elif token.type == "link_open" and (link := _PAGE_LINK.fullmatch(str(token.attrs["href"]))):
             token.attrSet("href", link[1] + (link[2] or ""))
+        elif token.type == "link_open" and str(token.attrs["href"]).startswith("../"):
+            token.attrSet("title", f"In the repository: {str(token.attrs.pop('href'))[3:]}")
     html = markdown.renderer.render(tokens, markdown.options, {})
     # What scrolls sideways must take the focus, or a keyboard could not scroll it.
     return Markup(html.replace("<pre>", '<pre tabindex="0">').replace("<td></th>", "<td></td>"))
