@@ -24,7 +24,8 @@ class _Carried(httpx2.RequestError):
 def fault_of(cause: BaseException | None) -> UpstreamFault:
     if isinstance(cause, _Carried):
         return cause.fault
-    if isinstance(cause, _NEVER_CONNECTED):
+    # A GET resumes the answer to a call that did arrive, so its failure must not pass for the call's.
+    if isinstance(cause, _NEVER_CONNECTED) and cause.request.method == "POST":
         return NotSent(f"cannot connect: {cause or type(cause).__name__}")
     return Unanswered("the connection ended before the answer")
 
@@ -47,9 +48,11 @@ class _Bounded(httpx2.AsyncByteStream):
 def _fault_in(response: httpx2.Response) -> UpstreamFault | None:
     """The SDK would report each of these as the server's own answer."""
     status, kind = response.status_code, response.headers.get("content-type", "").lower()
+    if response.request.method != "POST":
+        return None
     if status == 401:
         return TurnedAway("it answered HTTP 401, so its credential is missing or wrong")
-    if response.request.method != "POST" or b'"tools/call"' not in response.request.content[:100]:
+    if b'"tools/call"' not in response.request.content[:100]:
         return None
     if status in (403, 413, 429):
         return TurnedAway(f"it answered HTTP {status}")
