@@ -4,6 +4,7 @@ import unicodedata
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
 
 from broker.domain.errors import Refusal
 from broker.tools.upstream import paths
@@ -129,6 +130,53 @@ def test_where_the_disk_ignores_case_rules_get_the_spelling_on_disk(tmp_path, mo
     monkeypatch.setattr(os.path, "lexists", lambda path: exists(path) or path.lower().endswith("/.env"))
     assert paths.resolve(".ENV", "path", tmp_path) == str(tmp_path / ".env")
     assert paths.resolve("New", "path", tmp_path) == str(tmp_path / "New")
+
+
+def test_a_call_lists_a_folder_once_and_names_only_so_much(tmp_path, monkeypatch):
+    listed, scandir = [], os.scandir
+    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
+    names = [f"é{number}" for number in range(50)]
+    assert len(paths.resolve_arguments({"all": names}, ["all"], tmp_path)) == 50
+    assert listed.count(str(tmp_path)) == 1
+    with pytest.raises(Refusal, match="20000 parts"):
+        paths.resolve_arguments({"all": ["/a" * 2000] * 11}, ["all"], None)
+
+
+def test_arguments_hold_only_so_many_values():
+    arguments = Arguments({"properties": {"rows": {}}})
+    assert arguments.parse({"rows": [0] * 19_999})
+    with pytest.raises(Refusal, match="at most 20000 values"):
+        arguments.parse({"rows": [[0] * 200] * 100})
+
+
+JSON = st.recursive(
+    st.sampled_from([None, True, False, 0, 1, 1.0, 1.5, "1", "True"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+    max_leaves=3,
+)
+
+
+@given(JSON, JSON)
+def test_items_are_unique_as_json_schema_defines_it(one, other):
+    equal = Draft202012Validator({"const": one}).is_valid(other)
+    assert Arguments({"uniqueItems": True}).validator.is_valid([one, other]) is not equal
+
+
+def test_no_value_makes_a_keyword_run_for_hours():
+    properties = {"set": {"uniqueItems": True}, "name": {"pattern": "^([a-z]+-?)+$"}, "inner": {"$ref": "#"}}
+    arguments = Arguments({"$schema": "http://json-schema.org/draft-07/schema#", "properties": properties})
+    sent = {"set": [{"n": number} for number in range(9000)], "name": "a-b"}
+    assert arguments.parse({"inner": sent}) == {"inner": sent}
+    for name in ("a" * 60 + "!", "a\n"):
+        with pytest.raises(Refusal, match="does not match"):
+            arguments.parse({"inner": {"name": name}})
+
+
+def test_a_pattern_may_look_around_and_matches_anywhere():
+    arguments = Arguments({"properties": {"a": {"pattern": r"^(?!\.)\S+$"}, "b": {"pattern": "x"}}})
+    assert arguments.parse({"a": "env", "b": "axb"})
+    with pytest.raises(Refusal, match="does not match"):
+        arguments.parse({"a": ".env"})
 
 
 @given(st.lists(st.integers(0, 900), max_size=6), st.integers(1, 700))

@@ -4,9 +4,9 @@ Validation alone would leave room for the two sides to differ: over a default th
 or an undeclared `Path` that it reads as `path`.
 """
 
-import re
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from jsonschema import Draft202012Validator, SchemaError
@@ -17,14 +17,16 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from broker.domain.errors import invalid, nearest, quoted
+from broker.tools.upstream.validating import bounded_validator, require_few_values, searcher
 
 Schema = dict[str, Any]
+
+_ERRORS_WEIGHED = 20
 
 
 class Arguments:
     def __init__(self, schema: Schema) -> None:
-        # With an empty registry, a `$ref` to elsewhere is never fetched.
-        self.validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+        self.validator = bounded_validator(schema)
         self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         self.shape = Shape(self, [schema])
 
@@ -32,9 +34,10 @@ class Arguments:
         return self._resolver.lookup(reference).contents
 
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
+        require_few_values(sent)
         try:
             value: dict[str, Any] = self.shape.settle(sent, "$.arguments")
-            error = best_match(self.validator.iter_errors(value))
+            error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
         except (RecursionError, OverflowError, Unresolvable):
             raise invalid("the tool's schema cannot be applied to these arguments") from None
         if error is not None:
@@ -165,7 +168,7 @@ class Shape:
     def _undeclared(self, name: str, where: str) -> "Shape":
         schemas = [*self._all("additionalProperties"), *self._all("unevaluatedProperties")]
         for patterns in self._all("patternProperties"):
-            schemas += [schema for pattern, schema in patterns.items() if re.search(pattern, name)]
+            schemas += [schema for pattern, schema in patterns.items() if searcher(pattern)(name)]
         free_form = self is not self._root.shape and not any(self._all("properties"))
         if not (schemas or free_form) or _loosely(name) in map(_loosely, self.fields):
             raise invalid(f"unknown field {quoted(name)} at {quoted(where)}", nearest(name, self.fields))

@@ -11,35 +11,45 @@ from broker.domain.errors import invalid, quoted
 
 MAX_PATHS = 1000
 MAX_PATH_CHARACTERS = 4096
+MAX_PARTS = 20_000
+"""Of all a call's paths. The disk is asked about each, while every other call waits."""
 _ROUNDS = 8
+
+_Listings = dict[tuple[str, bool], tuple[set[str], dict[str, str]]]
+"""The folders that one call has listed: their entries, and those by folded name."""
 
 
 def resolve_arguments(arguments: dict[str, Any], names: Iterable[str], base: Path | None) -> tuple[str, ...]:
     """Rewrites the named arguments in place, and returns each path once."""
     found: list[str] = []
+    listings: _Listings = {}
+    parts = 0
     for name in names:
         if (value := arguments.get(name)) is None:
             continue
         given = value if isinstance(value, list) else [value]
-        if len(found) + len(given) > MAX_PATHS:
-            raise invalid(f"a call may name at most {MAX_PATHS} paths", "split it into several")
-        resolved = [resolve(path, name, base) for path in given]
+        parts += sum(path.count("/") for path in given if isinstance(path, str))
+        if len(found) + len(given) > MAX_PATHS or parts > MAX_PARTS:
+            message = f"a call may name at most {MAX_PATHS} paths, of {MAX_PARTS} parts in all"
+            raise invalid(message, "split it into several")
+        resolved = [resolve(path, name, base, listings) for path in given]
         arguments[name] = resolved if isinstance(value, list) else resolved[0]
         found += resolved
     return tuple(dict.fromkeys(found))
 
 
-def resolve(given: object, argument: str, base: Path | None) -> str:
+def resolve(given: object, argument: str, base: Path | None, listings: _Listings | None = None) -> str:
     if not isinstance(given, str) or not 0 < len(given) <= MAX_PATH_CHARACTERS or "\0" in given:
         raise invalid(f"{quoted(argument)} holds {quoted(given)}, which is not a path")
     path = Path.home() / given[2:] if given == "~" or given.startswith("~/") else Path(given)
     if not path.is_absolute() and base is None:
         raise invalid(f"{quoted(argument)} holds the relative path {quoted(given)}", "give an absolute path")
     text = str((base or Path()) / path)
+    listings = {} if listings is None else listings
     # One pass is not enough: at a loop of links `realpath` gives up, and leaves the rest unresolved.
     for _ in range(_ROUNDS):
         try:
-            previous, text = text, _as_stored(os.path.realpath(text))
+            previous, text = text, _as_stored(os.path.realpath(text), listings)
         except (OSError, RecursionError):
             break
         if text == previous:
@@ -50,7 +60,7 @@ def resolve(given: object, argument: str, base: Path | None) -> str:
     raise invalid(f"{quoted(given)} cannot be resolved")
 
 
-def _as_stored(path: str) -> str:
+def _as_stored(path: str, listings: _Listings) -> str:
     """Where another spelling reaches a file, as `.ENV` does on macOS, rules get the one on disk."""
     folder = ""
     for name in path.split("/")[1:]:
@@ -58,13 +68,20 @@ def _as_stored(path: str) -> str:
             os.path.lexists(f"{folder}/{spelling}") for spelling in (name.swapcase(), name)
         )
         if ignores_case or not name.isascii():
-            with suppress(OSError):
-                entries = [entry.name for entry in Path(folder or "/").iterdir()]
-                if name not in entries:
-                    wanted = _folded(name, ignores_case)
-                    name = next((entry for entry in entries if _folded(entry, ignores_case) == wanted), name)
+            if (folder, ignores_case) not in listings:
+                listings[folder, ignores_case] = _listing(folder, ignores_case)
+            entries, by_folded = listings[folder, ignores_case]
+            if name not in entries:
+                name = by_folded.get(_folded(name, ignores_case), name)
         folder = f"{folder}/{name}"
     return folder
+
+
+def _listing(folder: str, ignores_case: bool) -> tuple[set[str], dict[str, str]]:
+    entries: list[str] = []
+    with suppress(OSError), os.scandir(folder or "/") as found:
+        entries = [entry.name for entry in found]
+    return set(entries), {_folded(entry, ignores_case): entry for entry in reversed(entries)}
 
 
 def _folded(name: str, ignores_case: bool) -> str:
