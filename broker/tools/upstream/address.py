@@ -15,6 +15,7 @@ from broker.workspace import Workspace
 MASK = "[secret]"
 _SHORTEST = 4
 """Masking anything shorter would garble ordinary text, and give the secret away by where it struck."""
+_KEY_IN_A_PATH = 20
 
 
 class Scrubber:
@@ -43,11 +44,12 @@ class Scrubber:
 
 
 def _parts(secret: str) -> list[str]:
-    """What a server may quote of a longer secret: a line, a token without its scheme, a URL's password."""
+    """What a server may quote of a longer secret: a line, a token without its scheme, a key in a URL."""
     parts = [line.strip() for line in secret.splitlines()] + secret.split()[-1:]
     if "://" in secret:
         address, _, query = secret.partition("://")[2].partition("?")
         parts.append(address.rpartition("@")[0].partition(":")[2])
+        parts += [step for step in address.split("/")[1:] if len(step) >= _KEY_IN_A_PATH]
         parts += [pair.partition("=")[2] for pair in query.split("&")]
     return parts
 

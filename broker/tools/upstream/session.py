@@ -94,7 +94,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, BaseExceptionGroup):
         return explain(error.exceptions[0])
     if isinstance(error, MCPError):
-        return str(_fault_of(error) or f"it answered {error.message!r}")
+        return str(_fault_of(error) or f"it answered: {error.message}")
     if isinstance(error, TimeoutError):
         return "it did not answer in time"
     if isinstance(error, ValidationError):
