@@ -33,7 +33,9 @@ def read_token(path: str | Path) -> str:
         token = msgspec.json.decode(text, type=_Credential).token.strip()
     except OSError as error:
         message = f"cannot read the credential {quoted(path, 400)}: {error.strerror}"
-        raise SetupError("credential", message, "name the file that `enroll` wrote") from None
+        raise SetupError(
+            "credential", message, "name the file that `broker connect` or `enroll` wrote"
+        ) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         token = ""
     if not (token and token.isascii() and token.isprintable()):

@@ -1,6 +1,5 @@
 """Steps 9 and 10 of verification: every decision is made again, and the budgets are added up again."""
 
-import os
 import signal
 from collections import deque
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from broker.audit.decisions import decide_again
 from broker.audit.findings import Findings, OnProgress, Step
 from broker.audit.reading import policy_document, receipt_bodies, record_size
 from broker.domain.receipts import RECEIPT_VERSION, Receipt
+from broker.policy.replay import usable_cores
 
 WORKERS_FROM_RECEIPTS = 10_000
 """Below this, starting processes takes longer than it saves."""
@@ -27,7 +27,7 @@ _decode = msgspec.json.Decoder(Receipt).decode
 def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> int:
     """For a record that has passed the other steps. Returns the number of decisions that were made again."""
     size = record_size(connection)
-    workers = min(os.cpu_count() or 1, _MAX_WORKERS) if size >= WORKERS_FROM_RECEIPTS else 1
+    workers = min(usable_cores(), _MAX_WORKERS) if size >= WORKERS_FROM_RECEIPTS else 1
     document = lru_cache(16)(lambda digest: policy_document(connection, digest))
     budgets = Budgets(findings)
     jobs: deque[Future[list[tuple[int, str]]]] = deque()

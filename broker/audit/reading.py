@@ -13,6 +13,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import appending, database
 from broker.audit.database import one_row
+from broker.domain.bounds import SHORTEST_ID
 from broker.domain.errors import Refusal, SetupError, invalid, quoted
 from broker.domain.receipts import Receipt
 from broker.state.outbox import Outbox, read_outbox
@@ -184,11 +185,13 @@ def receipt_body(connection: Connection, seq: int) -> str:
 def operation_receipts(
     connection: Connection, operation_id: str, client_id: str | None = None
 ) -> list[Receipt]:
-    """One operation's receipts, in order. Raises Refusal if there are none, or the id is ambiguous."""
+    """One operation's receipts, in order, by its id or that id's start. Raises Refusal unless one fits."""
+    wanted = operation_id.strip().lower()
+    fits = "starts_with(operation_id, $1)" if len(wanted) >= SHORTEST_ID else "operation_id = $1"
     rows = connection.execute(
-        "SELECT seq, client_id FROM receipts WHERE operation_id = lower($1) "
+        f"SELECT seq, client_id, operation_id FROM receipts WHERE {fits} "
         "AND ($2 IS NULL OR client_id = lower($2)) ORDER BY seq",
-        (operation_id.strip(), client_id and client_id.strip()),
+        (wanted, client_id and client_id.strip()),
     ).fetchall()
     if not rows:
         whose = f" of client {quoted(client_id)}" if client_id else ""
@@ -197,12 +200,17 @@ def operation_receipts(
             f"the record has no operation {quoted(operation_id)}{whose}",
             "the view `operation_timeline` of `broker audit sql` lists them",
         )
-    if len(clients := {client or "the owner" for _, client in rows}) > 1:
+    if len(operations := {operation for _, _, operation in rows}) > 1:
+        raise invalid(
+            f"{quoted(operation_id)} fits {len(operations)} operations",
+            "name one by its whole id: " + ", ".join(sorted(operations)[:5]),
+        )
+    if len(clients := {client or "the owner" for _, client, _ in rows}) > 1:
         raise invalid(
             f"the operation id {quoted(operation_id)} was used by {len(clients)} clients",
             "name one with --client: " + ", ".join(sorted(clients)[:10]),
         )
-    return [_decode(seq, receipt_body(connection, seq)) for seq, _ in rows]
+    return [_decode(seq, receipt_body(connection, seq)) for seq, _, _ in rows]
 
 
 def policy_document(connection: Connection, digest: str) -> str:

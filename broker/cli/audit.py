@@ -15,7 +15,7 @@ from broker.audit import verify as verification
 from broker.audit.checkpoints import VerifierKey, read_verifier_key
 from broker.audit.findings import OnProgress, VerificationFailed
 from broker.audit.reading import MEMORY_MB, Record, operation_receipts, read_record
-from broker.cli.common import json_option, note, print_json, print_table, printable, root_option
+from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
 from broker.workspace import Workspace
 
 TABLE_ROWS = 1000
@@ -135,17 +135,17 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
         print_json({"verified": True, **vars(report), **keys, "root": root})
         return
     click.echo(
-        f"verified {_count(report.size, 'receipt')}, {_count(report.checkpoints, 'checkpoint')}, "
-        f"{_count(report.policy_sets, 'policy set')} and {_count(report.simulation_runs, 'simulation run')}"
+        f"verified {counted(report.size, 'receipt')}, {counted(report.checkpoints, 'checkpoint')}, "
+        f"{counted(report.policy_sets, 'policy set')} and {counted(report.simulation_runs, 'simulation run')}"
     )
     if waiting := report.size - report.signed_size:
         click.echo(
-            f"not yet archived or signed, and checked against state.sqlite: {_count(waiting, 'receipt')}"
+            f"not yet archived or signed, and checked against state.sqlite: {counted(waiting, 'receipt')}"
         )
     if report.kept_checkpoints:
-        click.echo(f"the record extends {_count(report.kept_checkpoints, 'kept checkpoint')}")
+        click.echo(f"the record extends {counted(report.kept_checkpoints, 'kept checkpoint')}")
     if report.decisions is not None:
-        click.echo(f"Cedar repeats {_count(report.decisions, 'decision')}, and every budget adds up")
+        click.echo(f"Cedar repeats {counted(report.decisions, 'decision')}, and every budget adds up")
     click.echo(f"root {root}\nkey fingerprint {report.key.fingerprint}")
 
 
@@ -163,7 +163,7 @@ def export(target: Path, style: snapshot.Format | None, workspace: Workspace) ->
     style = style or ("parquet" if target.suffix == ".parquet" else "duckdb")
     with _progress() as progress:
         written = snapshot.export(workspace, target, style, progress)
-    click.echo(f"wrote {_count(written.size, 'receipt')} to {printable(target)}")
+    click.echo(f"wrote {counted(written.size, 'receipt')} to {printable(target)}")
     _print_key(written.key)
 
 
@@ -197,7 +197,7 @@ def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace)
 
 @audit.command()
 @click.argument("seq", type=click.IntRange(0, 2**63 - 1), required=False)
-@click.option("--operation", metavar="UUID", help="Prove this operation's latest receipt, in place of SEQ.")
+@click.option("--operation", metavar="ID", help="Prove this operation's latest receipt, in place of SEQ.")
 @click.option("--client", metavar="UUID", help="The operation's client, if several used its id.")
 @file_option
 @key_option
@@ -233,12 +233,8 @@ def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> 
     key = key or read_verifier_key(workspace.verifier_key)
     claim = proofs.read_proof(proof)
     signed = proofs.check_proof(claim, key)
-    click.echo(f"verified: receipt {claim.seq} is in the signed record of {_count(signed.size, 'receipt')}")
+    click.echo(f"verified: receipt {claim.seq} is in the signed record of {counted(signed.size, 'receipt')}")
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
 
 
 @contextmanager

@@ -68,3 +68,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 def note(text: str) -> None:
     """A diagnostic, on standard error."""
     click.echo(printable(text, keep="\n"), err=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -11,7 +11,8 @@ import click
 import msgspec
 
 from broker.cli.common import note, print_json
-from broker.cli.owning import EVERYTHING, Row, as_owner
+from broker.cli.naming import Row
+from broker.cli.owning import EVERYTHING, as_owner
 from broker.cli.values import DURATION, SIZE
 from broker.client import Owner, result_of
 from broker.domain.consent import disclosure, time_in_words

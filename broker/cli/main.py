@@ -8,7 +8,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from broker.cli.common import ROOT_KEY, note
-from broker.domain.errors import BrokerError, OutcomeUnknown
+from broker.domain.errors import BrokerError, OutcomeUnknown, nearest, quoted
 
 SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run the host": {
@@ -70,6 +70,13 @@ class Broker(click.Group):
         module, _, attribute = COMMANDS[cmd_name].partition(":")
         command: click.Command = getattr(import_module(f"broker.cli.{module}"), attribute)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            ctx.fail(f"there is no command {quoted(args[0])}; {nearest(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in SECTIONS.items():

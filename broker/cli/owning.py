@@ -13,19 +13,17 @@ import msgspec
 
 from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
 from broker.cli.connecting import FILE, endpoint_options, located_at
+from broker.cli.naming import Row, pick, pick_grant
 from broker.cli.values import DURATION
 from broker.client import Owner, result_of
 from broker.connection import Endpoint
 from broker.domain.consent import size_in_words, time_in_words
-from broker.domain.errors import OutcomeUnknown, Refusal, invalid, nearest, quoted
+from broker.domain.errors import OutcomeUnknown, Refusal
 from broker.domain.health import problems
 from broker.domain.requests import ReceiptLine, ReceiptPage
 from broker.domain.times import from_text
 
-Row = dict[str, Any]
-
 EVERYTHING = {"limit": 100_000}
-_SHORTEST_ID = 4
 _COUNTED = 500
 _TAIL_LINES = 20
 _request_id = click.option("--request-id", type=click.UUID, help="Makes the request safe to send again.")
@@ -44,35 +42,10 @@ def as_owner(command: Callable[..., Any]) -> Callable[..., Any]:
     return connected
 
 
-def _starts(row_id: str, wanted: str) -> bool:
-    return len(wanted) >= _SHORTEST_ID and row_id.startswith(wanted.lower())
-
-
-def _pick(rows: list[Row], wanted: str, id_field: str, name_field: str, what: str) -> Row:
-    """The one row with that id, the start of that id, or that name."""
-    found = [row for row in rows if _starts(row[id_field], wanted) or row[name_field] == wanted]
-    if len(found) > 1:
-        ids = ", ".join(row[id_field] for row in found[:5])
-        raise invalid(f"{quoted(wanted)} fits {len(found)} {what}s", f"name one by its id: {ids}")
-    if not found:
-        hint = nearest(wanted, {row[name_field] for row in rows})
-        raise invalid(f"no current {what} fits {quoted(wanted)}", hint)
-    return found[0]
-
-
 def _grant_id(owner: Owner, wanted: str) -> str:
-    """A name stands for the client's live grant or, if it has none, for its expired one."""
     with suppress(ValueError):
         return str(UUID(wanted))
-    known = result_of(owner.act("list", EVERYTHING))["grants"]
-    have_live = {grant["client_id"] for grant in known if grant["state"] == "live"}
-    candidates = [
-        grant
-        for grant in known
-        if _starts(grant["grant_id"], wanted)
-        or grant["state"] == ("live" if grant["client_id"] in have_live else "expired")
-    ]
-    return str(_pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
+    return pick_grant(result_of(owner.act("list", EVERYTHING))["grants"], wanted)
 
 
 @click.command()
@@ -199,7 +172,7 @@ def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | Non
     arguments: Row
     if whole_client:
         enrolled = [c for c in result_of(owner.act("list", {"limit": 1}))["clients"] if not c["revoked"]]
-        client = _pick(enrolled, target, "client_id", "name", "client")
+        client = pick(enrolled, target, "client_id", "name", "client")
         arguments = {"client_id": client["client_id"], "expected_revision": client["revision"]}
     else:
         arguments = {"grant_id": _grant_id(owner, target)}
@@ -218,7 +191,7 @@ def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | Non
 def stop(owner: Owner, operation: str, as_json: bool) -> None:
     """Stop OPERATION, named by its id or its id's start. `broker status` lists them."""
     unfinished = result_of(owner.act("list", EVERYTHING))["operations"]
-    found = _pick(unfinished, operation, "operation_id", "operation_id", "operation")
+    found = pick(unfinished, operation, "operation_id", "operation_id", "operation")
     result = result_of(owner.act("stop", {name: found[name] for name in ("client_id", "operation_id")}))
     if as_json:
         print_json(result)
@@ -240,7 +213,8 @@ def _print_receipt(line: ReceiptLine, client_names: dict[str, str], as_json: boo
     what = line.decision or line.kind
     if line.kind == "outcome":
         what = "withheld" if line.rules else line.status or what
-    text = f"{line.recorded_at[11:19]}Z {line.seq:>6}  {what:<9} {name:<16} {line.tool or '':<24} "
+    operation = (line.operation_id or "-")[:8]
+    text = f"{line.recorded_at[11:19]}Z {operation:<8}  {what:<9} {name:<16} {line.tool or '':<24} "
     colour = {"deny": "red", "pending": "yellow"}.get(what)
     click.secho(printable(text + ", ".join(line.rules)).rstrip(), fg=colour)
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import click
 import msgspec
 
-from broker.cli.common import json_option, note, print_json, print_table, root_option
+from broker.cli.common import counted, json_option, note, print_json, print_table, root_option
 from broker.cli.policy_explain import explain
-from broker.cli.policy_options import Candidate, candidate_options, counted, say
+from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.policy_replay import replay
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.policy import check as checking
@@ -154,7 +154,8 @@ def fmt(candidate: Candidate, files: tuple[Path, ...], only_check: bool) -> None
             write_private(target, text.encode())
             target.chmod(mode)
         say(f"{'would format' if only_check else 'formatted'} {path}")
-    say(f"{counted(len(paths) - len(changes), 'file')} already formatted")
+    if len(changes) < len(paths) or not paths:
+        say(f"{counted(len(paths) - len(changes), 'file')} already formatted")
     sys.exit(1 if only_check and changes else 0)
 
 

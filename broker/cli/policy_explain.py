@@ -1,13 +1,16 @@
 """`broker policy explain`: a past operation, an imagined call, or a grant."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import click
 import msgspec
 
 from broker.cli.common import json_option, print_json, print_table
+from broker.cli.naming import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
 from broker.domain import times
 from broker.domain.errors import invalid, quoted
@@ -31,7 +34,9 @@ _COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
 @click.option(
     "--file", "audit_file", type=READABLE_FILE, help="An exported audit file that holds the operation."
 )
-@click.option("--grant", help="A grant's id: alone, for its tools; with --tool, for a call under it.")
+@click.option(
+    "--grant", help="An id, its start or a client's name: alone, for its tools; with --tool, for a call."
+)
 @click.option("--tool", help="The tool of an imagined call.")
 @click.option("--arguments", metavar="JSON", help="Its arguments.")
 @click.option(
@@ -60,9 +65,9 @@ def explain(
     """Show the facts that Cedar saw and the rules that applied.
 
     \b
-    broker policy explain OPERATION_ID
+    broker policy explain OPERATION
     broker policy explain --tool simulation.start --arguments '{"runs": 600}'
-    broker policy explain --grant GRANT_ID
+    broker policy explain --grant GRANT
 
     A past operation is explained under the rules that decided it, or under --policies.
     """
@@ -137,8 +142,9 @@ def _imagined(candidate: Candidate, table: dict[str, Any], grant: str | None, as
 
 def _grant(candidate: Candidate, grant: str, as_json: bool) -> None:
     chain, user, seen = _live(candidate.workspace, grant)
-    now = times.to_text(times.from_datetime(datetime.now(UTC)))
-    outlooks = explaining.explain_grant(candidate.load(), candidate.catalog, chain, now, user=user, seen=seen)
+    outlooks = explaining.explain_grant(
+        candidate.load(), candidate.catalog, chain, _now(), user=user, seen=seen
+    )
     if as_json:
         print_json(outlooks)
         return
@@ -147,9 +153,30 @@ def _grant(candidate: Candidate, grant: str, as_json: bool) -> None:
     say("As of now, for a client that is present and names only the grant's own tasks and records.", dim=True)
 
 
-def _live(workspace: Workspace, grant_id: str) -> tuple[tuple[Link, ...], User | None, tuple[str, ...]]:
+def _now() -> str:
+    return times.to_text(times.from_datetime(datetime.now(UTC)))
+
+
+def _grant_id(workspace: Workspace, wanted: str) -> str:
+    with suppress(ValueError):
+        return str(UUID(wanted))
+    now = _now()
+    with read_state(workspace) as store:
+        grants = [
+            {
+                "grant_id": grant.grant_id,
+                "client_id": grant.client_id,
+                "client_name": store.clients[grant.client_id].name,
+                "state": grant.state(now),
+            }
+            for grant in store.grants.recent(now, store.grants.count())
+        ]
+    return pick_grant(grants, wanted)
+
+
+def _live(workspace: Workspace, wanted: str) -> tuple[tuple[Link, ...], User | None, tuple[str, ...]]:
     """A grant's chain, the person that it acts for, and the labels that it has seen."""
-    links = grant_chain(workspace, grant_id.strip())
+    links = grant_chain(workspace, _grant_id(workspace, wanted.strip()))
     with read_state(workspace) as store:
         grants = store.grants.chain(links[0].grant.grant_id)
         person = store.people.get(name) if (name := grants[0].on_behalf_of) else None

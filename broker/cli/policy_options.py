@@ -78,7 +78,3 @@ def say(text: str = "", *, indent: int = 0, **style: Any) -> None:
     """Prints anyone's text, line by line."""
     for line in text.expandtabs(4).split("\n"):
         click.secho(" " * indent + printable(line), **style)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

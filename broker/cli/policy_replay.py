@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
-from broker.cli.common import json_option, print_json
-from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, counted, say
+from broker.cli.common import counted, json_option, print_json
+from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.receipts import Receipt
 from broker.policy import replay as replaying

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 from uuid import UUID, uuid4
 
 import click
@@ -27,10 +27,18 @@ _credential = click.option("--credential", type=FILE, required=True, help="The c
 _request = click.option(
     "--request", "file", type=click.File("rb"), required=True, help="The JSON body; - is standard input."
 )
+_optional_request = click.option(
+    "--request",
+    "file",
+    type=click.File("rb"),
+    help="The JSON body, in place of the rest; - is standard input.",
+)
 _request_id = click.option(
     "--request-id", type=click.UUID, help="Makes the request safe to send again. Default: a new UUID."
 )
 _grant = click.option("--grant", type=click.UUID, help="Default: the client's one live grant.")
+_operation = click.argument("operation", type=click.UUID, required=False)
+_wait = click.option("--wait", is_flag=True, help="Wait until the operation has ended.")
 
 
 @contextmanager
@@ -45,7 +53,7 @@ def _errors_as_json() -> Iterator[None]:
         raise
 
 
-def _finish(reply: object) -> None:
+def _finish(reply: object) -> NoReturn:
     print_json(reply)
     raise click.exceptions.Exit(exit_code(reply) if isinstance(reply, Operation) else 0)
 
@@ -84,27 +92,91 @@ def _identified(body: dict[str, Any], request_id: UUID | None) -> dict[str, Any]
     return body
 
 
-def _send(endpoint: Endpoint, credential: Path, path: str, body: dict[str, Any], reply: type) -> None:
+def _send(endpoint: Endpoint, credential: Path, path: str, body: dict[str, Any], reply: type) -> NoReturn:
     with closing(Connection(endpoint, credential)) as connection:
         _finish(connection.post(path, body, reply))
 
 
-def _plain(name: str, reply: type, summary: str) -> Callable[..., Any]:
-    @click.command(name, help=summary)
-    @_credential
-    @_request
-    @endpoint_options
-    @_errors_as_json()
-    def command(endpoint: Endpoint, credential: Path, file: BinaryIO) -> None:
-        _send(endpoint, credential, f"/v1/{name}", _read(file), reply)
-
-    return command
+def _body_alone(file: BinaryIO | None, *others: object) -> None:
+    if file and any(others):
+        raise click.UsageError("--request holds the whole body, so give nothing else of it")
 
 
-discover = _plain("discover", dict, "List the tools that a grant permits. Body: grant_id, cursor?, domain?")
-presence = _plain("presence", dict, "Send a heartbeat, or end presence. Body: active, connection?")
-inspect = _plain("inspect", Operation, "Read an operation. Body: grant_id, operation_id, wait_seconds?")
-cancel = _plain("cancel", Operation, "Stop an operation. Body: grant_id, operation_id")
+@click.command()
+@_credential
+@_grant
+@click.option("--domain", help="Only this domain's tools.")
+@_optional_request
+@endpoint_options
+@_errors_as_json()
+def discover(
+    endpoint: Endpoint, credential: Path, grant: UUID | None, domain: str | None, file: BinaryIO | None
+) -> None:
+    """List the tools that a grant permits. Body, for one page: grant_id, cursor?, domain?"""
+    _body_alone(file, grant, domain)
+    if file:
+        _send(endpoint, credential, "/v1/discover", _read(file), dict)
+    with Client(credential, grant, **located_at(endpoint)) as client:
+        _finish({"tools": client.discover(domain), "next_cursor": None})
+
+
+@click.command()
+@_credential
+@_request
+@endpoint_options
+@_errors_as_json()
+def presence(endpoint: Endpoint, credential: Path, file: BinaryIO) -> None:
+    """Send a heartbeat, or end presence. Body: active, connection?"""
+    _send(endpoint, credential, "/v1/presence", _read(file), dict)
+
+
+@click.command()
+@_operation
+@_credential
+@_grant
+@_wait
+@_optional_request
+@endpoint_options
+@_errors_as_json()
+def inspect(
+    endpoint: Endpoint,
+    operation: UUID | None,
+    credential: Path,
+    grant: UUID | None,
+    wait: bool,
+    file: BinaryIO | None,
+) -> None:
+    """Read OPERATION, or wait for its end. Body: grant_id, operation_id, wait_seconds?"""
+    _body_alone(file, operation, grant, wait)
+    if file:
+        _send(endpoint, credential, "/v1/inspect", _read(file), Operation)
+    with Client(credential, grant, **located_at(endpoint)) as client:
+        found = client.inspect(_named(operation))
+        _finish(client.wait(found) if wait else found)
+
+
+@click.command()
+@_operation
+@_credential
+@_grant
+@_optional_request
+@endpoint_options
+@_errors_as_json()
+def cancel(
+    endpoint: Endpoint, operation: UUID | None, credential: Path, grant: UUID | None, file: BinaryIO | None
+) -> None:
+    """Stop OPERATION. Body: grant_id, operation_id"""
+    _body_alone(file, operation, grant)
+    if file:
+        _send(endpoint, credential, "/v1/cancel", _read(file), Operation)
+    with Client(credential, grant, **located_at(endpoint)) as client:
+        _finish(client.cancel(_named(operation)))
+
+
+def _named(operation: UUID | None) -> UUID:
+    if operation is None:
+        raise click.UsageError("give an operation's id, or --request")
+    return operation
 
 
 @click.command()
@@ -141,7 +213,7 @@ def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_i
 @click.option("--expected-revision", help="The revision that an update replaces.")
 @click.option("--user-context", envvar="BROKER_USER_CONTEXT", help="A front end's signed JWT.")
 @_request_id
-@click.option("--wait", is_flag=True, help="Wait until the operation has ended.")
+@_wait
 @endpoint_options
 @_errors_as_json()
 def call(

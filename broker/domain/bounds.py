@@ -6,6 +6,8 @@ from typing import Any
 HEARTBEAT_S = 30
 PRESENCE_LAPSE_S = 90
 MAX_GRANT_S = 366 * 24 * 3600
+SHORTEST_ID = 4
+"""A command takes this many characters, or more, as the start of an id."""
 
 
 def _bound(default: int, meaning: str) -> Any:

@@ -91,6 +91,20 @@ def test_evidence_runs_and_policy_sets_are_found(record):
         reading.find_evidence(connection, "nothing")
 
 
+def test_the_start_of_an_id_names_an_operation_if_only_one_fits(ledger):
+    grant = ledger.delegate(ledger.enroll("one"))
+    first, second = (f"abcd{digit}000-0000-4000-8000-000000000000" for digit in "12")
+    for operation_id in (first, second):
+        ledger.read(grant, operation_id=operation_id)
+    ledger.commit()
+    with open_record(ledger.workspace) as connection:
+        assert {r.operation_id for r in reading.operation_receipts(connection, "ABCD2")} == {second}
+        with pytest.raises(Refusal, match=f"fits 2 operations.*{first}, {second}"):
+            reading.operation_receipts(connection, "abcd")
+        with pytest.raises(Refusal, match="has no operation"):
+            reading.operation_receipts(connection, "abc")
+
+
 def test_an_operation_id_of_two_clients_needs_the_client(ledger):
     grants = [ledger.delegate(ledger.enroll(name)) for name in ("one", "two")]
     operation_id = ledger.uuid()

@@ -99,6 +99,25 @@ def test_execute_needs_presence_and_call_keeps_it(run, host):
     assert ([tool["id"] for tool in found["tools"]], found["next_cursor"]) == (["tasks.discover"], None)
 
 
+def test_an_agent_discovers_inspects_and_cancels_without_writing_a_body(run, host):
+    flags = ("--credential", host.agent().credential)
+    assert [tool["id"] for tool in printed(run("discover", *flags, "--domain", "tasks"))["tools"]] == [
+        "tasks.discover"
+    ]
+    hold = ("call", "experiments.save", *flags, "--arguments", json.dumps(GOAL | {"name": "hold"}))
+    held = printed(run(*hold))["operation_id"]
+    assert f"Z {held[:8]}  pending " in run("tail", "--no-follow").stdout
+    assert printed(run("inspect", held, *flags))["status"] == "pending_approval"
+    assert printed(run("cancel", held, *flags, code=1))["status"] == "cancelled"
+    assert printed(run("inspect", held, *flags, "--wait", code=1))["status"] == "cancelled"
+    assert "an operation's id" in run("cancel", *flags, code=2).stderr
+    assert "whole body" in run("inspect", held, *flags, "--request", "-", input={}, code=2).stderr
+
+
+def test_a_mistyped_command_gets_a_suggestion(run):
+    assert "did you mean `status`?" in run("statsu", code=2).stderr
+
+
 def test_the_exit_code_tells_what_became_of_the_call(run, host):
     agent = host.agent(size=5)
     flags = ("--credential", agent.credential)

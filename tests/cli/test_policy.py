@@ -131,6 +131,16 @@ def test_a_live_grant_is_explained(host):
     )
 
 
+def test_explain_takes_what_the_owners_tables_show(host):
+    grant = host.agent(["tasks.*"], name="explained").grant_id
+    for whole, short in ((host.saved.operation_id, host.saved.operation_id[:8]), (grant, grant[:8])):
+        flag = ["--grant"] * (whole == grant)
+        expected = json.loads(broker("policy", "explain", *flag, whole, "--json").stdout)
+        assert json.loads(broker("policy", "explain", *flag, short, "--json").stdout) == expected
+    assert json.loads(broker("policy", "explain", "--grant", "explained", "--json").stdout) == expected
+    assert "did you mean `explained`?" in broker("policy", "explain", "--grant", "explaned").stderr
+
+
 def test_an_exported_record_is_replayed_far_from_the_workspace(host, tmp_path):
     assert broker("audit", "export", "history.duckdb").exit_code == 0
     write(tmp_path, {"rules/low.cedar": forbid(HIGH, SAVE, "low")})
