@@ -72,7 +72,13 @@ def _field_table(schema: Schema, first: str = "Argument") -> str:
 
 
 def _names(schema: Schema | None) -> str:
-    return ", ".join(f"`{name}`" for name in (schema or {}).get("properties", ()) if name != "schema_version")
+    return ", ".join(f"`{name}`" for name in (schema or {}).get("properties", ()))
+
+
+def _body(schema: Schema) -> str:
+    required = schema.get("required", ())
+    names = (name for name in schema["properties"] if name != "schema_version")
+    return ", ".join(f"`{name}{'' if name in required else '?'}`" for name in names)
 
 
 def _commands(command: click.Command, context: click.Context) -> Iterator[list[str]]:
@@ -82,7 +88,8 @@ def _commands(command: click.Command, context: click.Context) -> Iterator[list[s
             yield from _commands(child, click.Context(child, context, name))
         return
     words = [p.make_metavar(context) for p in command.params if isinstance(p, click.Argument)]
-    flags = [max(p.opts, key=len) for p in command.params if isinstance(p, click.Option) and not p.hidden]
+    options = [p for p in command.params if isinstance(p, click.Option) and not p.hidden]
+    flags = [flag for option in options for flag in (max(option.opts, key=len), *option.secondary_opts)]
     shown = " ".join(f"`{flag}`" for flag in flags if flag != "--root")
     yield [f"`{' '.join([context.command_path, *words])}`", shown, command.get_short_help_str(300)]
 
@@ -100,7 +107,8 @@ def _sections(host: Host) -> Iterator[str]:
         yield f"### {action.name}{' (people too)' * action.for_people}\n\n{action.description}\n"
         yield _field_table(action.arguments.model_json_schema())
     yield "## Routes\n\nAll are POST. `GET /v1/info` and `GET /openapi.json` need no credential.\n"
-    rows = ([f"`{r.path}`", r.role, _names(object_schema(r.request)), r.summary] for r in ROUTES)
+    yield "A `?` marks an optional field.\n"
+    rows = ([f"`{r.path}`", r.role, _body(object_schema(r.request)), r.summary] for r in ROUTES)
     yield _table(["Route", "Credential", "Body", "Purpose"], rows)
     yield "## Settings\n\nKeys of `broker.toml` in the workspace, read when the host starts.\n"
     yield _field_table(Config.model_json_schema(), "Key")

@@ -26,6 +26,7 @@ class HostSettings(Written):
     certificate: Path | None = None
     """The owner's own certificate chain, served to clients that ask for the name in `url`."""
     key: Path | None = None
+    """Its private key, in PEM with no passphrase."""
     url: AnyHttpUrl | None = None
     """How clients on other machines reach the API."""
 
@@ -34,13 +35,16 @@ class ToolSettings(Written):
     band: Band | None = None
     """May raise a built-in tool's band, never lower it."""
     labels: tuple[Label, ...] = ()
+    """Labels for rules to name, and for `context.seen`."""
 
 
 class OwnTask(Written):
     mjcf: Path
     """The robot's model, absolute or from the workspace."""
     tip_site: str
+    """The site that must reach the goal."""
     joints: list[str]
+    """The hinges and slides to drive, each with a position servo."""
     start: list[float] | None = None
     """The joints' start positions."""
     sha256: str | None = None
@@ -79,7 +83,9 @@ class WorkbenchSettings(Written):
     public_port: Port | None = None
     """Default: the port of `public_url`."""
     certificate: Path | None = None
+    """The certificate chain for `public_url`."""
     key: Path | None = None
+    """Its private key, in PEM with no passphrase."""
     session_s: Annotated[StrictInt, Field(ge=1, le=30 * 86400)] = 12 * 3600
     """How long a sign-in lasts."""
 

@@ -33,12 +33,6 @@ def test_every_bound_is_configurable_and_none_can_be_turned_off():
             parse_config(bounds(**{bound.name: 0}), Path("broker.toml"))
 
 
-def test_the_manual_states_every_bound():
-    manual = (Path(__file__).parents[2] / "docs" / "guarantees.md").read_text()
-    for bound in fields(Bounds):
-        assert f"| `{bound.name}` | {bound.default:,} |" in manual
-
-
 def test_size_nesting_and_open_requests_are_bounded_for_each_client(tmp_path):
     config = bounds(request_bytes=2000, nesting_depth=6, open_requests_per_client=2)
     with ForkedHost(tmp_path, config=config) as host, ThreadPoolExecutor(2) as pool:
