@@ -4,7 +4,7 @@ import sys
 import time
 from base64 import b64encode
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
@@ -14,8 +14,9 @@ from broker.audit import database, proofs, queries, snapshot
 from broker.audit import verify as verification
 from broker.audit.checkpoints import VerifierKey, read_verifier_key
 from broker.audit.findings import OnProgress, VerificationFailed
-from broker.audit.reading import MEMORY_MB, Record, operation_receipts, read_record
+from broker.audit.reading import operation_receipts
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
+from broker.cli.record import archive_of, file_option, opened_record
 from broker.workspace import Workspace
 
 TABLE_ROWS = 1000
@@ -31,11 +32,6 @@ def _load_key(_: click.Context, __: click.Parameter, given: str | None) -> Verif
         return read_verifier_key(Path(given))
 
 
-file_option = click.option(
-    "--file",
-    type=click.Path(path_type=Path),
-    help="An audit.duckdb or an exported snapshot, in place of a workspace.",
-)
 key_option = click.option(
     "--key", callback=_load_key, metavar="KEY", help="The verifier key: an audit.vkey, or the line in it."
 )
@@ -63,7 +59,7 @@ def sql(query: str, style: str, file: Path | None, key: VerifierKey | None, work
     """
     if query == "-":
         query = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    with _record(workspace, file, memory_mb=None) as record:
+    with opened_record(workspace, file, memory_mb=None) as record:
         if key:
             database.signed_head(record.connection, record.path, key)
         answer = queries.run_query(record.connection, query)
@@ -99,7 +95,7 @@ def verify(
 ) -> None:
     """Check every receipt, run and policy set against the signed checkpoints. Exits with 1 on any fault."""
     try:
-        with _progress() as progress, _archive(file) as archive:
+        with _progress() as progress, archive_of(file) as archive:
             report = verification.verify(
                 workspace, archive, key, against=against, deep=deep, progress=progress
             )
@@ -175,7 +171,7 @@ def show_key(file: Path | None, workspace: Workspace) -> None:
     if file is None:
         _print_key(read_verifier_key(workspace.require().verifier_key))
         return
-    with _record(workspace, file) as record:
+    with opened_record(workspace, file) as record:
         _print_key(verification.default_key(record, None))
 
 
@@ -190,7 +186,7 @@ def _print_key(key: VerifierKey) -> None:
 def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace) -> None:
     """Print a signed checkpoint of the whole record, to keep where the host cannot reach it."""
     signer = None if file else workspace
-    with _record(workspace, file) as record:
+    with opened_record(workspace, file) as record:
         signed = proofs.latest_checkpoint(record, key or verification.default_key(record, signer), signer)
     click.echo(signed.encode(), nl=False)
 
@@ -214,7 +210,7 @@ def prove(
     if (seq is None) == (operation is None):
         raise click.UsageError("give a receipt's SEQ, or --operation")
     signer = None if file else workspace
-    with _progress() as progress, _record(workspace, file) as record:
+    with _progress() as progress, opened_record(workspace, file) as record:
         if seq is None:
             seq = operation_receipts(record.connection, operation or "", client)[-1].seq
         key = key or verification.default_key(record, signer)
@@ -235,18 +231,6 @@ def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> 
     signed = proofs.check_proof(claim, key)
     click.echo(f"verified: receipt {claim.seq} is in the signed record of {counted(signed.size, 'receipt')}")
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")
-
-
-@contextmanager
-def _archive(file: Path | None) -> Iterator[Path | None]:
-    with snapshot.as_archive(file) if file else nullcontext() as archive:
-        yield archive
-
-
-@contextmanager
-def _record(workspace: Workspace, file: Path | None, memory_mb: int | None = MEMORY_MB) -> Iterator[Record]:
-    with _archive(file) as archive, read_record(workspace, archive, memory_mb=memory_mb) as record:
-        yield record
 
 
 @contextmanager

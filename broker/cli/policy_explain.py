@@ -12,6 +12,7 @@ import msgspec
 from broker.cli.common import json_option, print_json, print_table
 from broker.cli.naming import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
+from broker.cli.record import file_option, opened_record
 from broker.domain import times
 from broker.domain.errors import invalid, quoted
 from broker.domain.facts import Link
@@ -31,9 +32,7 @@ _COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
 @click.argument("operation", required=False)
 @candidate_options
 @click.option("--client", help="The operation's client, if several used its id.")
-@click.option(
-    "--file", "audit_file", type=READABLE_FILE, help="An exported audit file that holds the operation."
-)
+@file_option
 @click.option(
     "--grant", help="An id, its start or a client's name: alone, for its tools; with --tool, for a call."
 )
@@ -54,7 +53,7 @@ def explain(
     candidate: Candidate,
     operation: str | None,
     client: str | None,
-    audit_file: Path | None,
+    file: Path | None,
     grant: str | None,
     tool: str | None,
     arguments: str | None,
@@ -73,8 +72,8 @@ def explain(
     """
     table = _table(call_file, settings, tool, arguments)
     if operation and not (table or grant):
-        _past(candidate, operation, client, audit_file, as_json)
-    elif operation or client or audit_file or not (table or grant):
+        _past(candidate, operation, client, file, as_json)
+    elif operation or client or file or not (table or grant):
         raise click.UsageError("give either an operation's id, or --tool, --call or --grant")
     elif table:
         _imagined(candidate, table, grant, as_json)
@@ -99,7 +98,8 @@ def _table(
 def _past(candidate: Candidate, operation: str, client: str | None, file: Path | None, as_json: bool) -> None:
     from broker.audit import reading
 
-    with reading.open_record(candidate.workspace, file) as record:
+    with opened_record(candidate.workspace, file) as opened:
+        record = opened.connection
         receipts = [
             (receipt, receipt.facts, receipt.policy_digest)
             for receipt in reading.operation_receipts(record, operation, client)

@@ -8,7 +8,8 @@ import click
 import msgspec
 
 from broker.cli.common import counted, json_option, print_json
-from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
+from broker.cli.policy_options import Candidate, candidate_options, say
+from broker.cli.record import file_option, opened_record
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.receipts import Receipt
 from broker.policy import replay as replaying
@@ -34,9 +35,7 @@ def _gates(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> se
 
 @click.command()
 @candidate_options
-@click.option(
-    "--file", type=READABLE_FILE, help="An exported audit file, in place of the workspace's record."
-)
+@file_option
 @click.option(
     "--fail-on",
     multiple=True,
@@ -62,9 +61,10 @@ def replay(
     if file is None or candidate.catalog_file:
         policy, paths = candidate.load(), {tool.id: tool.paths for tool in candidate.catalog.tools}
     with (
-        reading.open_record(candidate.workspace, file, memory_mb=replaying.RECORD_MEMORY_MB) as record,
+        opened_record(candidate.workspace, file, memory_mb=replaying.RECORD_MEMORY_MB) as opened,
         Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar,
     ):
+        record = opened.connection
         policy = policy or Policy.validated(read_files(candidate.folder), _last_policy(record).actions)
         task = bar.add_task("Replaying", total=reading.record_size(record))
         report = replaying.replay(

@@ -12,8 +12,9 @@ from typing import Any
 import click
 import msgspec
 
-from broker.audit.reading import find_evidence, open_record, run_bodies
+from broker.audit.reading import find_evidence, run_bodies
 from broker.cli.common import Command, json_option, note, print_json, printable, root_option
+from broker.cli.record import file_option, opened_record
 from broker.domain.errors import SetupError, quoted
 from broker.simulation import plots, tables
 from broker.simulation import replay as replaying
@@ -69,11 +70,7 @@ def _operation_options(command: Command) -> Command:
     options: list[Callable[[Command], Command]] = [
         click.argument("operation"),
         click.option("--client", help="The client's id, if several used this operation id."),
-        click.option(
-            "--file",
-            type=click.Path(path_type=Path),
-            help="An audit.duckdb or an exported snapshot, in place of the workspace's record.",
-        ),
+        file_option,
         root_option,
     ]
     for option in reversed(options):
@@ -87,7 +84,8 @@ def _recorded(
 ) -> Iterator[_Recorded]:
     """Reads all it needs and lets go of the record, so that a long replay never holds up the archiver."""
     lines: dict[int, bytes] = {}
-    with open_record(workspace, file) as connection:
+    with opened_record(workspace, file) as record:
+        connection = record.connection
         receipt = find_evidence(connection, operation, client)
         noted = receipt.detail.evidence if receipt.detail else None
         assert noted is not None

@@ -141,6 +141,13 @@ def test_explain_takes_what_the_owners_tables_show(host):
     assert "did you mean `explained`?" in broker("policy", "explain", "--grant", "explaned").stderr
 
 
+def test_a_parquet_snapshot_is_explained_and_replayed(host):
+    assert broker("audit", "export", "history", "--format", "parquet").exit_code == 0
+    away = ("--root", "nowhere", "--file", "history")
+    assert "recorded as allow" in broker("policy", "explain", host.saved.operation_id, *away).stdout
+    assert "0 newly denied" in broker("policy", "replay", "--policies", ".", *away).stdout
+
+
 def test_an_exported_record_is_replayed_far_from_the_workspace(host, tmp_path):
     assert broker("audit", "export", "history.duckdb").exit_code == 0
     write(tmp_path, {"rules/low.cedar": forbid(HIGH, SAVE, "low")})

@@ -1,0 +1,37 @@
+"""How a command reads the record: the workspace's, or with `--file` a snapshot in either format."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from broker.workspace import Workspace
+
+# DuckDB loads only when a record is opened, since most policy commands read none.
+if TYPE_CHECKING:
+    from broker.audit.reading import Record
+
+file_option = click.option(
+    "--file",
+    type=click.Path(path_type=Path),
+    help="An audit.duckdb or an exported snapshot, in place of the workspace's record.",
+)
+
+
+@contextmanager
+def archive_of(file: Path | None) -> Iterator[Path | None]:
+    from broker.audit.snapshot import as_archive
+
+    with as_archive(file) if file else nullcontext() as archive:
+        yield archive
+
+
+@contextmanager
+def opened_record(workspace: Workspace, file: Path | None, **options: Any) -> Iterator["Record"]:
+    """`options` are those of `read_record`."""
+    from broker.audit.reading import read_record
+
+    with archive_of(file) as archive, read_record(workspace, archive, **options) as record:
+        yield record
