@@ -7,7 +7,6 @@ import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 from broker.domain.decoding import parse_json
@@ -16,6 +15,9 @@ from broker.domain.errors import Refusal, invalid, quoted
 _DEPTH = 16
 _NESTED_LEVELS = 3
 _MOST_FIELDS = 200
+_MOST_CHARACTERS = 100_000
+"""Of all the fields. By `$ref`, a small schema can repeat a long list or text in each of them."""
+_MARKUP_OF_A_CHOICE = 40
 _LONG_TEXT = 200
 _INPUT_TYPES = {"date": "date", "email": "email", "uri": "url"}
 
@@ -36,10 +38,19 @@ class Field:
 def fields_of(form: dict[str, Any] | None) -> list[Field]:
     if form is None:
         return []
-    fields = list(islice(_fields(form, form, (), (), True), _MOST_FIELDS + 1))
-    if 0 < len(fields) <= _MOST_FIELDS:
-        return fields
-    return [Field((), "Data", "json", description=f"It must fit this schema: {json.dumps(form)}")]
+    fields, characters = [], 0
+    for field in _fields(form, form, (), (), True):
+        fields.append(field)
+        characters += _characters(field)
+        if len(fields) > _MOST_FIELDS or characters > _MOST_CHARACTERS:
+            fields.clear()
+            break
+    return fields or [Field((), "Data", "json", description=f"It must fit this schema: {json.dumps(form)}")]
+
+
+def _characters(field: Field) -> int:
+    texts = (field.label, field.description, *field.initial, *(label for _, label in field.choices))
+    return sum(map(len, texts)) + _MARKUP_OF_A_CHOICE * len(field.choices)
 
 
 def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:

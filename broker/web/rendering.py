@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from broker.domain.consent import size_in_words, time_in_words
 from broker.domain.times import from_text
+from broker.web.fields import fields_of
 
 # Characters that hide or reorder text could make a call look like another to its approver.
 _UNSEEN = re.compile(
@@ -88,6 +89,7 @@ def make_environment() -> Environment:
     environment.globals |= {"new_id": uuid4, "zip": zip}
     environment.filters |= {
         "columns": _columns,
+        "fields": fields_of,
         "figure": "{:,}".format,
         "json": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent),
         "moment": _moment,

@@ -164,6 +164,16 @@ def test_any_schema_gives_a_bounded_form(schema):
     assert isinstance(data_of(fields, lambda _: []), dict)
 
 
+@pytest.mark.parametrize("repeated", [{"enum": list(range(2000))}, {"description": "x" * 10_000}])
+def test_a_form_that_references_blow_up_becomes_one_field_for_json(repeated):
+    def controls(count):
+        properties = {f"p{number}": {"$ref": "#/$defs/it"} for number in range(count)}
+        return [field.path for field in fields_of({"$defs": {"it": repeated}, "properties": properties})]
+
+    assert controls(1) == [("p0",)]
+    assert controls(100) == [()]
+
+
 @in_own_loop
 async def test_docs_mcp_serves_the_manual_with_no_workspace(tmp_path):
     from mcp import Client, StdioServerParameters

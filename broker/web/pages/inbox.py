@@ -21,7 +21,6 @@ def _card(visit: Visit, item: Item) -> dict[str, Any]:
         "sources": {rule.id: found.source for rule in item.rules if (found := policy.rule(rule.id))},
         "extendable": any(rule.id == EXTENDABLE_RULE for rule in mine),
         "assigned": item.is_assigned(person),
-        "fields": fields_of(item.arguments["form"]) if item.kind == "task" else [],
     }
 
 
