@@ -75,15 +75,15 @@ class Webhook(Written):
 
 class WorkbenchSettings(Written):
     port: Port = 0
-    """The loopback HTTP port. 0 picks a free one."""
+    """The loopback HTTP port. 0 keeps the last one if it is free, and else picks one."""
     public_url: AnyHttpUrl | None = None
     """Also serves the Workbench over HTTPS at this URL. Needs `certificate` and `key`."""
     public_listen: str = "127.0.0.1"
     """The address to listen on for `public_url`."""
     public_port: Port | None = None
-    """Default: the port of `public_url`."""
+    """The port to listen on, if a proxy stands between. Default: that of `public_url`."""
     certificate: Path | None = None
-    """The certificate chain for `public_url`."""
+    """The certificate chain for `public_url`, in PEM: absolute or from the workspace."""
     key: Path | None = None
     """Its private key, in PEM with no passphrase."""
     session_s: Annotated[StrictInt, Field(ge=1, le=30 * 86400)] = 12 * 3600
