@@ -50,6 +50,17 @@ async def test_rules_and_server_see_the_same_typed_numbers(tmp_path):
     assert echoed["structuredContent"]["id"] == 9007199254740993
 
 
+async def test_an_error_in_cedar_denies_and_has_its_receipt(tmp_path):
+    server = Scripted(tmp_path / "s", tool("pay", {"cents": {"type": "integer"}}, required=["cents"]))
+    rule = forbid("doubled", "s.pay", "context.input.cents * 2 > 100")
+    async with governed(tmp_path, server.table(), rule) as (host, agent):
+        denied = await agent.call("s.pay", {"cents": 2**62})
+        (receipt,) = (each for each in host.receipts if each.operation_id == denied.operation_id)
+    assert (denied.status, denied.error.code) == ("denied", "policy_error")
+    assert (receipt.seq, receipt.decision, receipt.error) == (denied.receipt.seq, "deny", denied.error)
+    assert server.calls == []
+
+
 async def test_paths_are_resolved_before_the_rule_and_the_server(tmp_path):
     notes, server = tmp_path / "notes", Scripted(tmp_path / "s", READ)
     notes.mkdir()
@@ -148,7 +159,8 @@ async def test_a_slow_or_broken_upstream_affects_only_its_own_tools(tmp_path, mo
 
 
 async def test_secrets_reach_the_server_and_nothing_else(tmp_path, monkeypatch, caplog):
-    caplog.set_level(logging.DEBUG, "broker")
+    for logger in ("broker", "broker.upstream"):  # A command that ran in this process quietens the second.
+        caplog.set_level(logging.DEBUG, logger)
     monkeypatch.setenv("SHOP_TOKEN", SECRET)
     server = Scripted(tmp_path / "s", ACT | {"description": f"uses {SECRET}"})
     config = server.table(more='band = "standard"\nenv = { TOKEN = { env = "SHOP_TOKEN" }, MODE = "plain" }')
