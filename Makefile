@@ -7,7 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 demo: .venv/.runtime
 	$(BIN)/broker demo
 
+# Tests start many processes, and none should have to compile the package first.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q broker tests
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev

@@ -26,6 +26,7 @@ from broker.host.catalog import builtin_tools, catalog_of, load_tasks
 from broker.host.people import attach_people
 from broker.host.upstreams import OutsideTools
 from broker.policy.engine import Policy, load_policy
+from broker.policy.rules import InvalidPolicy
 from broker.simulation.runner import Runner
 from broker.state.store import Store
 from broker.tools.experiments import experiment_actions
@@ -45,7 +46,7 @@ class Host:
         """The tools that stay the same while the host runs."""
         self.outside = OutsideTools(workspace, config)
         tools = {tool.spec.id: tool for tool in [*self.fixed_tools, *self.outside.tools()]}
-        policy = load_policy(workspace.policies, self.catalog(tools.values()))
+        policy = self._first_policy(tools.values())
         self.core = Core(store, clock, config.bounds, policy, tools, str(workspace.root))
         self.gate = Gate(self.core, self._front_ends())
         self.watching = Watching(self.core)
@@ -70,6 +71,15 @@ class Host:
 
     def health(self) -> dict[str, Any]:
         return {name: check() for name, check in self.health_checks.items()}
+
+    def _first_policy(self, tools: Iterable[Tool]) -> Policy:
+        try:
+            return load_policy(self.workspace.policies, self.catalog(tools))
+        except InvalidPolicy as error:
+            for name, health in self.outside.health().items():
+                if health["state"] == "not accepted" and f"{name}." in error.message:
+                    error.hint = f"its tools exist only after `broker upstream accept {name}`"
+            raise
 
     async def _read_policy(self, _: NoArguments) -> Policy:
         catalog = self.catalog(self.core.tools.values())

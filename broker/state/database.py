@@ -1,7 +1,7 @@
 """One SQLite connection on the event loop, with group commit.
 
-Every unit of work that runs in one turn of the loop shares a transaction, each under a savepoint of its
-own, and the next turn commits them with one fsync. A unit never yields, so units cannot interleave.
+Units of work that run close together share a transaction, each under a savepoint of its own, and a
+following turn of the loop commits them with one fsync. A unit never yields, so units cannot interleave.
 
 For a while after a write has failed, each unit ends its own transaction, so that one that only reads,
 such as a replay, does not fail with its neighbours.
@@ -24,6 +24,7 @@ from broker.workspace import sync_folder
 
 FORMAT_VERSION = 1
 APPLICATION_ID = 0x42524B52
+_GATHER_TURNS = 3
 _UNSHARED_S = 5
 """A nearly full disk takes some writes and not others, so one success does not end the caution."""
 _WRITER_PRAGMAS = (
@@ -135,7 +136,7 @@ class Database:
             if self._changes_at_begin is None:
                 self.execute("BEGIN")
                 self._changes_at_begin = self._connection.total_changes
-                asyncio.get_running_loop().call_soon(self.commit)
+                asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
             self.execute("SAVEPOINT unit")
         except sqlite3.Error as error:
             raise self._abort(error) from error
@@ -176,6 +177,15 @@ class Database:
             waiter = asyncio.get_running_loop().create_future()
             self._waiters.append(waiter)
             await waiter
+
+    def _gather(self, waiters: list[asyncio.Future[None]], turns: int) -> None:
+        """Under load, requests that have already arrived get a few turns to join, and share the fsync."""
+        if waiters is not self._waiters:
+            return  # That transaction has ended.
+        if turns and len(waiters) > 1:
+            asyncio.get_running_loop().call_soon(self._gather, waiters, turns - 1)
+        else:
+            self.commit()
 
     def commit(self) -> bool:
         """False if the transaction was lost."""

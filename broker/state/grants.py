@@ -86,7 +86,10 @@ class Grants:
     def charge(self, charges: dict[str, Usage]) -> None:
         for grant_id, charge in charges.items():
             used = self.used(grant_id) + charge
-            self._execute("REPLACE INTO usage VALUES (?, ?)", (grant_id, json.encode(used)))
+            self._execute(
+                "INSERT INTO usage VALUES (?, ?) ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
+                (grant_id, json.encode(used)),
+            )
             self._usage[grant_id] = used
 
     def revoke_tree(self, grant_id: str) -> list[str]:

@@ -5,6 +5,7 @@ from msgspec import json
 from broker.domain.grants import User
 from broker.domain.inbox import Item
 from broker.state.database import Database
+from broker.state.memo import Memo
 from broker.state.operations import Key
 
 
@@ -55,16 +56,24 @@ class Holds:
 
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._ever_held = Memo(database, self._any)
+        """Spares the calls of most grants the look-up."""
+
+    def _any(self, grant_id: str) -> bool:
+        return self._execute("SELECT 1 FROM holds WHERE grant_id = ?", (grant_id,)).fetchone() is not None
 
     def place(self, grant_id: str, call_digest: str, operation_id: str, ends_at: str | None = None) -> None:
         self._execute(
             "REPLACE INTO holds VALUES (?, ?, ?, ?)", (grant_id, call_digest, operation_id, ends_at)
         )
+        self._ever_held.pop(grant_id, None)
 
     def lift(self, grant_id: str, call_digest: str) -> None:
         self._execute("DELETE FROM holds WHERE grant_id = ? AND call_digest = ?", (grant_id, call_digest))
 
     def operation_id(self, grant_id: str, call_digest: str, now: str) -> str | None:
+        if not self._ever_held[grant_id]:
+            return None
         row = self._execute(
             "SELECT operation_id FROM holds"
             " WHERE grant_id = ? AND call_digest = ? AND (ends_at IS NULL OR ends_at > ?)",
@@ -74,6 +83,7 @@ class Holds:
 
     def move(self, old_grant_id: str, new_grant_id: str) -> None:
         self._execute("UPDATE holds SET grant_id = ? WHERE grant_id = ?", (new_grant_id, old_grant_id))
+        self._ever_held.pop(new_grant_id, None)
 
     def drop_ended(self, now: str) -> None:
         self._execute("DELETE FROM holds WHERE ends_at <= ?", (now,))

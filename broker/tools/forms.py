@@ -17,6 +17,7 @@ from jsonschema.validators import validator_for
 from referencing import Registry
 
 FORM_BYTES = 16 * 1024
+_COMPARISONS = 70_000
 _SUBSCHEMAS = 128
 _CPU_S = 1
 _WALL_S = 20
@@ -32,7 +33,7 @@ def require_bounded(form: dict[str, Any]) -> None:
     """Raises ValueError. It is quick, since it runs before the call is decided."""
     if form.get("type", "object") != "object":
         raise ValueError('`form` describes the fields of an object, so its `type` is "object"')
-    count = 0
+    count = pairs = 0
     unread: list[object] = [form]
     while unread:
         node = unread.pop()
@@ -41,6 +42,10 @@ def require_bounded(form: dict[str, Any]) -> None:
             raise ValueError(f"`form` may hold {_SUBSCHEMAS} objects and booleans at most")
         if isinstance(node, list):
             unread += node
+            # Checking that such a list has no repeats compares every pair.
+            pairs += 0 if {*map(type, node)} in ({str}, {int}) else len(node) ** 2
+            if pairs > _COMPARISONS:
+                raise ValueError("`form` has too long a list of mixed types")
         elif isinstance(node, dict):
             targets = [node.get(keyword) for keyword in ("$ref", "$dynamicRef", "$recursiveRef")]
             if any(isinstance(target, str) and not target.startswith("#") for target in targets):

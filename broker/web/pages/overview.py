@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from broker.domain.health import problems
 from broker.gate.core import Core
 from broker.gate.owner import oversight
 from broker.gate.watching import RECEIPTS
@@ -30,8 +31,8 @@ def _grant_trees(core: Core, offset: int) -> tuple[list[dict[str, Any]], bool]:
 
 
 def _problems(health: dict[str, Any]) -> dict[str, str]:
-    parts = {name: part for name, part in health.items() if isinstance(part, dict) and name != "upstreams"}
-    return {name: part["problem"] for name, part in parts.items() if part.get("problem")}
+    """Upstreams have a table of their own."""
+    return dict(problems({name: part for name, part in health.items() if name != "upstreams"}))
 
 
 @page("/", "signed in")
