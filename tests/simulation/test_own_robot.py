@@ -16,7 +16,7 @@ SCARA = """<mujoco><compiler meshdir="parts"/><option integrator="implicitfast"/
 <body pos="0 0 0.3"><joint name="a" range="-120 120"/><geom fromto="0 0 0 0.25 0 0" condim="1"/>
 <body pos="0.25 0 0"><joint name="b" range="-150 150"/><geom fromto="0 0 0 0.2 0 0"/>
 <body pos="0.2 0 0"><joint name="c" type="slide" range="-0.2 0"/><geom type="mesh" mesh="tool"/>
-<site name="tip"/></body></body></body></worldbody><include file="../shared/servos.xml"/></mujoco>"""
+<site name="tip"/></body></body></body></worldbody><include file="../common/servos.xml"/></mujoco>"""
 SERVOS = """<mujoco><actuator><position joint="c" kp="300"/><position joint="a" kp="60" dampratio="1"/>
 <position joint="b" kp="20" gear="2"/></actuator></mujoco>"""
 TOOL = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n"
@@ -27,7 +27,7 @@ STIFF = """<mujoco><worldbody><body><joint name="a" axis="0 1 0"/><site name="ti
 
 @pytest.fixture
 def scara(tmp_path):
-    files = {"arm/scara.xml": SCARA, "shared/servos.xml": SERVOS, "arm/parts/tool.obj": TOOL}
+    files = {"arm/scara.xml": SCARA, "common/servos.xml": SERVOS, "arm/parts/tool.obj": TOOL}
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
@@ -51,7 +51,7 @@ def test_another_arm_reaches_from_the_files_as_they_were_loaded(scara, tmp_path)
         task.prepare(experiment(goal={"x": 0.25, "y": 0.25, "z": 0.4}))
 
 
-@pytest.mark.parametrize("name", ["arm/scara.xml", "shared/servos.xml", "arm/parts/tool.obj"])
+@pytest.mark.parametrize("name", ["arm/scara.xml", "common/servos.xml", "arm/parts/tool.obj"])
 def test_the_pin_covers_every_file(scara, tmp_path, name):
     before = scara(sha256=scara().model_digest.upper())
     (tmp_path / name).write_text((tmp_path / name).read_text() + "\n")
