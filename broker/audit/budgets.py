@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from broker.audit.findings import Findings, Step
 from broker.domain.errors import quoted
-from broker.domain.facts import Facts, GrantFacts
-from broker.domain.grants import NOTHING, Client, Grant, Limits, Usage, grant_scope
+from broker.domain.facts import Facts, GrantFacts, grant_facts
+from broker.domain.grants import NOTHING, Client, Grant, Limits, Usage
 from broker.domain.receipts import Detail, Receipt
 
 
@@ -70,21 +70,7 @@ class Budgets:
     def _terms(self, grant_id: str) -> GrantFacts:
         grant = self._grants[grant_id]
         client = self._clients.get(grant.client_id) or Client(client_id=grant.client_id, name="")
-        return GrantFacts(
-            grant_id=grant_id,
-            client_id=client.client_id,
-            client_name=client.name,
-            read_only=client.read_only,
-            capabilities=grant.capabilities,
-            tasks=grant.tasks,
-            resources=(grant_scope(grant_id), *grant.resources),
-            expires_at=grant.expires_at,
-            revoked=grant.revoked,
-            transmission=grant.transmission,
-            require_user=grant.require_user,
-            limits=grant.limits,
-            delegates=grant.delegates,
-        )
+        return grant_facts(grant, client)
 
     def _check_charges(self, receipt: Receipt) -> None:
         """An admitted call pays its cost, and a released result its bytes, to every grant of the chain."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from broker.domain.grants import NOTHING, Limits, Usage, User
+from broker.domain.grants import NOTHING, Client, Grant, Limits, Usage, User, grant_scope
 
 Decision = Literal["allow", "deny", "pending"]
 
@@ -26,6 +26,24 @@ class GrantFacts(Struct, frozen=True, kw_only=True, cache_hash=True, omit_defaul
     require_user: bool = False
     delegates: tuple[str, ...] = ()
     limits: Limits
+
+
+def grant_facts(grant: Grant, client: Client) -> GrantFacts:
+    return GrantFacts(
+        grant_id=grant.grant_id,
+        client_id=client.client_id,
+        client_name=client.name,
+        read_only=client.read_only,
+        capabilities=grant.capabilities,
+        tasks=grant.tasks,
+        resources=(grant_scope(grant.grant_id), *grant.resources),
+        expires_at=grant.expires_at,
+        revoked=grant.revoked,
+        transmission=grant.transmission,
+        require_user=grant.require_user,
+        delegates=grant.delegates,
+        limits=grant.limits,
+    )
 
 
 class Link(Struct, frozen=True):
