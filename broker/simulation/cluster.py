@@ -13,8 +13,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from broker.simulation.chunks import run_chunk
+from broker.simulation.environment import environment
 from broker.simulation.experiment import Job, SimulationError
-from broker.simulation.physics import environment
 from broker.simulation.results import Environment
 from broker.simulation.robot import Robot
 

@@ -33,6 +33,10 @@ class SimulationError(Exception):
         return self.message
 
 
+def invalid_model(message: str, hint: str = "") -> SimulationError:
+    return SimulationError("invalid_model", " ".join(message.split()), hint)
+
+
 Runs = Annotated[
     int, Meta(ge=1, le=MAX_RUNS, description="Total number of runs, spread over a sweep's cells")
 ]

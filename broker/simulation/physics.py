@@ -1,8 +1,6 @@
 """Closed-loop runs on `mujoco.batch`: the controller acts on the whole chunk, then MuJoCo steps it."""
 
 import math
-import platform
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,19 +14,10 @@ from broker.simulation.conditions import Conditions, rounded
 from broker.simulation.controllers import controller_for
 from broker.simulation.experiment import HOLD_S, Job
 from broker.simulation.kinematics import Array, length, total
-from broker.simulation.results import Environment, Failure, Run
+from broker.simulation.results import Failure, Run
 from broker.simulation.scene import Scene
 
-ENGINE = "1"
-"""Raise this with any change to draws, controllers or judging that alters a run: replay then says so."""
-
 _SATURATED = 0.999
-
-
-def environment() -> Environment:
-    """All that a digest depends on, besides the job."""
-    versions = {"mujoco": mujoco.__version__, "numpy": np.__version__, "engine": ENGINE}
-    return Environment(versions, f"{sys.platform}-{platform.machine()}")
 
 
 @dataclass(frozen=True)

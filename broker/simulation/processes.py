@@ -7,18 +7,16 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
 from broker.simulation import worker
 from broker.simulation.experiment import SimulationError
 
 ATTEMPTS = 3
 """How often a call is made before the death of its worker fails it."""
-
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
 
 # A worker is one core's work and draws nothing, so it needs neither thread pools nor OpenGL.
 _ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MUJOCO_GL": "disable"}
@@ -116,17 +114,18 @@ class Worker:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes if process.alive]
 
-    async def call(
-        self, function: Callable[[Callable[[], None], *_Arguments], _Result], *arguments: *_Arguments
-    ) -> _Result:
-        """Makes the call again if the process dies, so the function must be safe to repeat."""
+    async def call(self, function: str, *arguments: object) -> Any:
+        """`function` is `module:name`, so that the host need not import it.
+
+        The call is made again if the process dies, so the function must be safe to repeat.
+        """
         with self.held():
             for _ in range(ATTEMPTS):
                 if answer := await self._process().call((function, arguments), self._grace_s):
-                    outcome: tuple[_Result, Any] = pickle.loads(answer)
-                    if outcome[1]:
-                        raise outcome[1]
-                    return outcome[0]
+                    result, error = pickle.loads(answer)
+                    if error:
+                        raise error
+                    return result
         raise SimulationError(
             "simulation_failed",
             f"a worker process died {ATTEMPTS} times on the same work",
@@ -163,3 +162,18 @@ class Worker:
             dying = [process for process in self._processes if not process.ended.done()]
             self._processes = [*dying, _Process(self._module, self._niceness)]
         return self._processes[-1]
+
+
+def call_once(function: str, *arguments: object) -> Any:
+    """Blocks on one call to a worker, which then leaves."""
+
+    async def call() -> Any:
+        once = Worker(function.partition(":")[0], niceness=0, grace_s=0, idle_s=0)
+        try:
+            return await once.call(function, *arguments)
+        finally:
+            await once.close()
+
+    # In a thread, because the caller's may have an event loop already.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, call()).result()

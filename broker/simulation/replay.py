@@ -7,8 +7,9 @@ from pathlib import Path
 import msgspec
 
 from broker.simulation.chunks import scene_for
+from broker.simulation.environment import environment
 from broker.simulation.experiment import Job
-from broker.simulation.physics import Outcome, environment, simulate
+from broker.simulation.physics import Outcome, simulate
 from broker.simulation.results import Environment, Evidence
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task

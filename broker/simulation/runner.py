@@ -12,10 +12,9 @@ from collections.abc import Callable, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
 
-from broker.simulation import chunks, cluster, compare, summary
+from broker.simulation.environment import environment
 from broker.simulation.experiment import Job
 from broker.simulation.folder import Folder
-from broker.simulation.physics import environment
 from broker.simulation.processes import Worker
 from broker.simulation.results import Comparison, Evidence
 from broker.simulation.robot import Robot
@@ -23,6 +22,8 @@ from broker.simulation.scheduling import FairSlots, cut, missing
 from broker.simulation.tasks import Task
 
 IDLE_S = 60.0
+_CHUNKS, _CLUSTER = "broker.simulation.chunks", "broker.simulation.cluster"
+_SUMMARY, _COMPARE = "broker.simulation.summary", "broker.simulation.compare"
 _PHYSICS_NICENESS, _SUMMARY_NICENESS = 10, 2
 # A process that serves one chunk is killed if it is slow to stop. One that serves many calls gets longer.
 _OWN_GRACE_S, _SHARED_GRACE_S = 0.1, 2.0
@@ -34,7 +35,7 @@ class _Cores:
     def __init__(self, count: int, idle_s: float) -> None:
         self.slots = FairSlots(count)
         self.workers = [
-            Worker(chunks.__name__, niceness=_PHYSICS_NICENESS, grace_s=_OWN_GRACE_S, idle_s=idle_s)
+            Worker(_CHUNKS, niceness=_PHYSICS_NICENESS, grace_s=_OWN_GRACE_S, idle_s=idle_s)
             for _ in range(count)
         ]
         self._free = list(self.workers)
@@ -46,7 +47,8 @@ class _Cores:
         worker = max(self._free, key=lambda worker: len(worker.pids))  # One that is already up, if any.
         self._free.remove(worker)
         try:
-            return await worker.call(chunks.run_chunk, robot, job, span)
+            chunk: bytes = await worker.call(f"{_CHUNKS}:run_chunk", robot, job, span)
+            return chunk
         finally:
             self._free.append(worker)
 
@@ -58,19 +60,18 @@ class _Cluster:
 
     def __init__(self, address: str, idle_s: float) -> None:
         self.slots = FairSlots(1)
-        self._relay = Worker(
-            cluster.__name__, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s
-        )
+        self._relay = Worker(_CLUSTER, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s)
         self.workers = [self._relay]
         self._address, self._measure_at = address, 0.0
 
     async def measure(self) -> None:
         if time.monotonic() >= self._measure_at:
-            self.slots.resize(await self._relay.call(cluster.count_slots, self._address))
+            self.slots.resize(await self._relay.call(f"{_CLUSTER}:count_slots", self._address))
             self._measure_at = time.monotonic() + self._MEASURE_EVERY_S
 
     async def run(self, robot: Robot, job: Job, span: range) -> bytes:
-        return await self._relay.call(cluster.relay_chunk, self._address, robot, job, span)
+        chunk: bytes = await self._relay.call(f"{_CLUSTER}:relay_chunk", self._address, robot, job, span)
+        return chunk
 
 
 class Runner:
@@ -83,9 +84,7 @@ class Runner:
             _Cluster(scheduler, idle_s) if scheduler else _Cores(workers or usable_cores(), idle_s)
         )
         # Summaries have a process of their own, so that a stopped job never waits behind others' chunks.
-        self._clerk = Worker(
-            compare.__name__, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s
-        )
+        self._clerk = Worker(_COMPARE, niceness=_SUMMARY_NICENESS, grace_s=_SHARED_GRACE_S, idle_s=idle_s)
 
     @property
     def pids(self) -> list[int]:
@@ -109,7 +108,8 @@ class Runner:
         After a cancel or any error, calling again resumes.
         """
         job, store = job.plain(), Folder(folder)
-        found = await asyncio.to_thread(store.open, job, environment())
+        here = await asyncio.to_thread(environment)
+        found = await asyncio.to_thread(store.open, job, here)
         if isinstance(found, Evidence):
             progress(found.runs)
             return found
@@ -127,22 +127,23 @@ class Runner:
 
         async def run_all(spans: list[range]) -> None:
             await self._backend.measure()
-            steps_per_run = job.experiment.duration_s / task.scene.timestep_s
+            steps_per_run = job.experiment.duration_s / task.arm.timestep_s
             await self._feed(run_chunk, cut(spans, steps_per_run, self._backend.slots.capacity))
 
         with self._clerk.held():
             if (spans := missing([range(job.runs)] if only is None else only, found)) and not stop.is_set():
                 task.check(job)
                 await _until(stop, asyncio.create_task(run_all(spans)))
-            evidence = await self._clerk.call(
-                summary.summarise, folder, job, len(task.robot.joints), environment()
+            evidence: Evidence = await self._clerk.call(
+                f"{_SUMMARY}:summarise", folder, job, len(task.robot.joints), here
             )
         if evidence.runs != finished:
             progress(evidence.runs)
         return evidence
 
     async def compare(self, folder_a: Path, folder_b: Path) -> Comparison:
-        return await self._clerk.call(compare.compare, folder_a, folder_b)
+        comparison: Comparison = await self._clerk.call(f"{_COMPARE}:compare", folder_a, folder_b)
+        return comparison
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.close() for worker in (*self._backend.workers, self._clerk)))

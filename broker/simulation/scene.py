@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-from broker.simulation.experiment import Obstacle, SimulationError
-from broker.simulation.kinematics import Array, Chain, Link, total
+from broker.simulation.arm import Arm, Link, Plane, Vector, outside_limits
+from broker.simulation.experiment import JointInfo, Obstacle, invalid_model
+from broker.simulation.kinematics import Array, Chain, total
 from broker.simulation.robot import Robot
 
 CONTROL_PERIOD_S = 0.02
@@ -32,10 +33,6 @@ class _Servo(NamedTuple):
     low: float
     high: float
     torque_limit: float
-
-
-def invalid_model(message: str, hint: str = "") -> SimulationError:
-    return SimulationError("invalid_model", " ".join(message.split()), hint)
 
 
 class Scene:
@@ -63,6 +60,8 @@ class Scene:
         self.timestep_s: float = self.model.opt.timestep
         self.substeps = max(1, round(CONTROL_PERIOD_S / self.timestep_s))
         self.period_s = self.substeps * self.timestep_s
+        self.arm = self._measured()
+        self.chain = Chain(self.arm)
 
     def tip(self, sensordata: Array) -> Array:
         return sensordata[..., self._tip_sensor : self._tip_sensor + 3]
@@ -71,14 +70,6 @@ class Scene:
         # The contact counters come last.
         counters = np.moveaxis(sensordata, -1, 0)[-len(self._contact_signs) :]
         return total(counters * self._contact_signs[:, None, None])
-
-    def planes(self) -> list[tuple[Array, Array]]:
-        """A point on each solid plane, and its normal."""
-        model, data = self.model, self._at_start
-        solid = (model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)) & (
-            (model.geom_contype | model.geom_conaffinity) != 0
-        )
-        return [(data.geom_xpos[g].copy(), data.geom_xmat[g, 2::3].copy()) for g in np.flatnonzero(solid)]
 
     def skeleton(self, qpos: Array) -> Array:
         """The base, each joint on the way out, and the tip, for drawing."""
@@ -93,7 +84,7 @@ class Scene:
         model, robot = self.model, self.robot
         self._site = _find("site", robot.tip_site, [model.site(i).name for i in range(model.nsite)])
         names = [model.joint(i).name for i in range(model.njnt)]
-        joints = [_find("joint", name, names) for name in robot.joints]
+        self._joints = joints = [_find("joint", name, names) for name in robot.joints]
         self._path = _joints_to(model, model.site_bodyid[self._site])
         for joint in [*joints, *self._path]:
             if model.jnt_type[joint] not in (_HINGE, _SLIDE):
@@ -110,17 +101,36 @@ class Scene:
         self._find_servos(joints)
         self._find_start()
         self.object_at: int | None = None
+        self.object_half_size_m = 0.0
         if robot.pushed_body:
             pushed = model.body(robot.pushed_body)
             self.object_at = int(model.jnt_qposadr[pushed.jntadr[0]])
             self.object_half_size_m = float(model.geom_size[pushed.geomadr[0], 0])
-        data = self._at_start
-        links = [
-            Link(joints.index(j), model.jnt_type[j] == _SLIDE, data.xaxis[j].copy(), data.xanchor[j].copy())
-            for j in self._path
-            if j in joints
+
+    def _measured(self) -> Arm:
+        model, data, joints = self.model, self._at_start, self._joints
+        solid = (model.geom_contype | model.geom_conaffinity) != 0
+        planes = np.flatnonzero(solid & (model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)))
+        slides = (model.jnt_type == _SLIDE).tolist()
+        return Arm(
+            joints=self._described_joints(),
+            steered=self.steered,
+            links=[
+                Link(joints.index(j), slides[j], _vector(data.xaxis[j]), _vector(data.xanchor[j]))
+                for j in self._path
+                if j in joints
+            ],
+            start_tip=_vector(data.site_xpos[self._site]),
+            ground=[Plane(_vector(data.geom_xpos[g]), _vector(data.geom_xmat[g, 2::3])) for g in planes],
+            object_half_size_m=self.object_half_size_m,
+            timestep_s=self.timestep_s,
+        )
+
+    def _described_joints(self) -> list[JointInfo]:
+        return [
+            JointInfo(name=name, low=_finite(low), high=_finite(high), start=float(start))
+            for name, low, high, start in zip(self.robot.joints, self.low, self.high, self.start, strict=True)
         ]
-        self.chain = Chain(links, self.start, data.site_xpos[self._site].copy(), self.steered)
 
     def _find_servos(self, joints: list[int]) -> None:
         self._servos = _position_servos(self.model)
@@ -140,7 +150,7 @@ class Scene:
         self.rest_qpos: Array = (model.key_qpos[0] if model.nkey else model.qpos0).copy()
         self.start: Array = np.clip(self.rest_qpos[self.qpos_at], self.low, self.high)
         if robot.start is not None:
-            if problem := self.outside_limits(robot.start):
+            if problem := outside_limits(self._described_joints(), robot.start):
                 raise invalid_model(f"`start` {problem}")
             self.start = np.array(robot.start)
         self.rest_qpos[self.qpos_at] = self.start
@@ -150,16 +160,6 @@ class Scene:
         self._at_start = mujoco.MjData(model)
         self._at_start.qpos[:] = self.rest_qpos
         mujoco.mj_fwdPosition(model, self._at_start)
-
-    def outside_limits(self, qpos: Sequence[float]) -> str | None:
-        """Why these are not positions of the task's joints, if they are not."""
-        joints = self.robot.joints
-        if len(qpos) != len(joints):
-            return f"has {len(qpos)} positions for the {len(joints)} joints {', '.join(joints)}"
-        for name, value, low, high in zip(joints, qpos, self.low, self.high, strict=True):
-            if not (math.isfinite(value) and low <= value <= high):
-                return f"puts `{name}` at {value:g}, outside its range of {low:g} to {high:g}"
-        return None
 
     def _resting_contacts(self, spec: Any) -> list[tuple[str, str]]:
         """Shapes that already touch at the start, as a first link often does its base. These fail no run."""
@@ -216,6 +216,15 @@ class Scene:
         for _, between in counters:
             spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[found, 0, 1], **between)
         return np.array([sign for sign, _ in counters], dtype=float)
+
+
+def _vector(xyz: Array) -> Vector:
+    x, y, z = xyz.tolist()
+    return x, y, z
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
 
 
 def _find(kind: str, name: str, names: list[str]) -> int:

@@ -1,28 +1,32 @@
 """The tasks that a workspace offers, and the checks that an experiment passes before it may run."""
 
-import hashlib
 import math
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import mujoco
-import numpy as np
+import msgspec
 
+from broker.simulation.arm import Arm, outside_limits
 from broker.simulation.experiment import (
     MAX_CELLS,
     MAX_JOINTS,
     Experiment,
     Job,
-    JointInfo,
     Obstacle,
     Point,
     SimulationError,
     TaskInfo,
+    invalid_model,
 )
-from broker.simulation.kinematics import Array, Reach
+from broker.simulation.processes import call_once
+from broker.simulation.reach import Reach
 from broker.simulation.robot import Robot, read_files
-from broker.simulation.scene import Scene, invalid_model
 
-_MODELS = Path(__file__).parent / "models"
+if TYPE_CHECKING:
+    from broker.simulation.scene import Scene
+
+MODELS = Path(__file__).parent / "models"
 _SO101_JOINTS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 _IK_SETTINGS = ("gain", "damping", "max_speed_rad_s")
 
@@ -34,31 +38,30 @@ class Task:
         self,
         id: str,
         robot: Robot,
+        arm: Arm,
         description: str,
         example_goal: Point | None = None,
         duration_s: float = 2.0,
     ) -> None:
-        self.id, self.description, self.robot = id, description, robot.sealed()
-        self.model_digest = self.robot.digest
-        self.scene = scene = Scene(self.robot)
-        self._reach = Reach(scene.chain, scene.low, scene.high, scene.steered)
-        self._planes = scene.planes()
-        self._start_tip = _point(scene.chain.home_tip)
+        self.id, self.description, self.robot, self.arm = id, description, robot, arm
+        self.model_digest, self._reach = robot.digest, Reach(arm)
+        self._start_tip = Point(**{axis: round(m, 6) for axis, m in zip("xyz", arm.start_tip, strict=True)})
         self._example_goal, self._example_duration_s = example_goal or self._start_tip, duration_s
 
+    @cached_property
+    def scene(self) -> "Scene":
+        """The compiled model. It loads MuJoCo, so a host never asks for it."""
+        from broker.simulation.scene import Scene
+
+        return Scene(self.robot)
+
     def describe(self) -> TaskInfo:
-        scene = self.scene
         return TaskInfo(
             id=self.id,
             kind="push" if self.robot.pushed_body else "reach",
             description=self.description,
             model_digest=self.model_digest,
-            joints=[
-                JointInfo(name=name, low=_finite(low), high=_finite(high), start=float(start))
-                for name, low, high, start in zip(
-                    self.robot.joints, scene.low, scene.high, scene.start, strict=True
-                )
-            ],
+            joints=self.arm.joints,
             start_tip=self._start_tip,
             example_goal=self._example_goal,
             example_duration_s=self._example_duration_s,
@@ -73,7 +76,7 @@ class Task:
                 "raise `duration_s`, or move the waypoint earlier",
             )
         for index, waypoint in enumerate(controller.joint_waypoints):
-            if problem := self.scene.outside_limits(waypoint.qpos):
+            if problem := outside_limits(self.arm.joints, waypoint.qpos):
                 raise _invalid(
                     f"`controller.joint_waypoints[{index}].qpos` {problem}", "tasks.discover lists the joints"
                 )
@@ -116,7 +119,7 @@ class Task:
         goal, start = experiment.goal, experiment.object_start
         if not self.robot.pushed_body:
             return {"goal": goal}
-        height = self.scene.object_half_size_m
+        height = self.arm.object_half_size_m
         if not 0 <= goal.z <= 2 * height:
             raise _unreachable(
                 "goal", goal, "is off the table, where the cube stays", f"set `goal.z` to {height:g}"
@@ -128,21 +131,19 @@ class Task:
 
     def _check_points(self, points: dict[str, Point], experiment: Experiment) -> None:
         for name, point in points.items():
-            if any(np.dot(point.xyz - origin, normal) < 0 for origin, normal in self._planes):
+            if any(plane.covers(point.xyz) for plane in self.arm.ground):
                 raise _unreachable(name, point, "is below the ground", "choose a point above it")
             for index, box in enumerate(experiment.obstacles):
                 if _inside(point, box):
                     raise _unreachable(name, point, f"is inside `obstacles[{index}]`", "move one of them")
-        coordinates = np.array([point.xyz for point in points.values()], dtype=float).T
-        gaps = self._reach.shortfall(coordinates, experiment.tolerance_m)
-        for (name, point), gap in zip(points.items(), gaps, strict=True):
-            if gap > experiment.tolerance_m:
+        for name, point in points.items():
+            if (gap := self._reach.shortfall(point.xyz, experiment.tolerance_m)) > experiment.tolerance_m:
                 hint = f"choose a point within the arm's reach, such as {_shown(self._example_goal)}"
                 raise _unreachable(name, point, f"is about {gap:.3f} m out of reach", hint)
 
 
 def builtin_tasks() -> dict[str, Task]:
-    arm = _MODELS / "so101.xml"
+    arm = MODELS / "so101.xml"
     reach = Robot(
         main=arm.name,
         files=read_files(arm, []),
@@ -151,7 +152,7 @@ def builtin_tasks() -> dict[str, Task]:
         steered=_SO101_JOINTS[:4],
         start=(0.0, -0.5, 0.5, 0.5, 0.0, 0.3),
     )
-    table = _MODELS / "so101_push.xml"
+    table = MODELS / "so101_push.xml"
     push = Robot(
         main=table.name,
         files=read_files(table, [str(arm)]),
@@ -162,14 +163,15 @@ def builtin_tasks() -> dict[str, Task]:
         pushed_body="cube",
     )
     tasks = [
-        Task(
+        _shipped(
             "so101-reach",
             reach,
             "Bring the SO-101's tip to a goal and hold it there, touching nothing. "
             "Goals with x 0.20 to 0.35, y -0.15 to 0.15 and z 0.05 to 0.25 m are comfortable.",
             Point(x=0.25, y=0.1, z=0.15),
+            duration_s=2.0,
         ),
-        Task(
+        _shipped(
             "so101-push",
             push,
             "Push a 40 mm cube from `object_start` (x 0.22, y 0 by default) to a goal on the table "
@@ -179,6 +181,12 @@ def builtin_tasks() -> dict[str, Task]:
         ),
     ]
     return {task.id: task for task in tasks}
+
+
+def _shipped(id: str, robot: Robot, description: str, example_goal: Point, duration_s: float) -> Task:
+    """Its arm is in a file that `python -m scripts.measure_arms` writes, and a test holds to the model."""
+    arm = msgspec.json.decode((MODELS / f"{id}.json").read_bytes(), type=Arm)
+    return Task(id, robot.sealed(), arm, description, example_goal, duration_s)
 
 
 def own_task(
@@ -199,38 +207,17 @@ def own_task(
             raise invalid_model(f"`joints` must name 1 to {MAX_JOINTS} different joints")
         robot = Robot(
             main=mjcf.name,
-            files=_model_files(mjcf.absolute()),
+            files={},
             tip_site=tip_site,
             joints=tuple(joints),
             steered=tuple(joints),
             start=None if start is None else tuple(map(float, start)),
         )
-        if sha256 is not None:
-            _check_pin(robot.sealed(), sha256.lower())
+        robot, arm = call_once("broker.simulation.loading:load", mjcf.absolute(), robot, sha256)
         default = f"Bring the site `{tip_site}` to a goal and hold it there, touching nothing."
-        return Task(id, robot, description or default)
+        return Task(id, robot, arm, description or default)
     except SimulationError as error:
         raise SimulationError(error.code, f"task `{id}`: {error.message}", error.hint) from None
-
-
-def _model_files(mjcf: Path) -> dict[str, bytes]:
-    try:
-        read_files(mjcf, [])
-        return read_files(mjcf, mujoco.mju_getXMLDependencies(str(mjcf)))
-    except OSError as error:
-        raise invalid_model(f"cannot read `{error.filename}`: {error.strerror}") from None
-    except (mujoco.FatalError, ValueError) as error:
-        raise invalid_model(f"MuJoCo cannot load `{mjcf.name}`: {error}") from None
-
-
-def _check_pin(robot: Robot, pin: str) -> None:
-    alone = len(robot.files) == 1 and pin == hashlib.sha256(robot.files[robot.main]).hexdigest()
-    if pin != robot.digest and not alone:
-        raise SimulationError(
-            "model_changed",
-            f"`sha256` is {pin}, but the model's digest is {robot.digest}",
-            f"restore `{robot.main}` and the files it uses, or pin the new digest if you meant the change",
-        )
 
 
 def _inside(point: Point, box: Obstacle) -> bool:
@@ -238,15 +225,6 @@ def _inside(point: Point, box: Obstacle) -> bool:
     cos, sin = math.cos(box.yaw_rad), math.sin(box.yaw_rad)
     along, across = x * cos + y * sin, y * cos - x * sin
     return 2 * abs(along) < box.size.x and 2 * abs(across) < box.size.y and 2 * abs(z) < box.size.z
-
-
-def _point(xyz: Array) -> Point:
-    x, y, z = xyz.round(6).tolist()
-    return Point(x=x, y=y, z=z)
-
-
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
 
 
 def _shown(point: Point) -> str:

@@ -1,14 +1,15 @@
 """The worker process: `python -m broker.simulation.worker NICENESS MODULE`.
 
 Its standard input is a socket to the host, carrying frames of a call's number, a length and a pickle.
-The host sends a function and its arguments, or an empty frame to stop that call; the worker answers each
-call once. The socket closes when the host dies, however it dies, and the worker then exits at once.
+The host sends a function's name and its arguments, or an empty frame to stop that call; the worker answers
+each call once. The socket closes when the host dies, however it dies, and the worker then exits at once.
 """
 
 import importlib
 import io
 import os
 import pickle
+import pkgutil
 import queue
 import signal
 import socket
@@ -16,7 +17,6 @@ import struct
 import sys
 import threading
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -83,7 +83,7 @@ class _Service:
                 target=self._answer, args=(number, *_unpack_call(packed, robots)), daemon=True
             ).start()
 
-    def _answer(self, number: int, function: Callable[..., object], arguments: tuple[object, ...]) -> None:
+    def _answer(self, number: int, function: str, arguments: tuple[object, ...]) -> None:
         stop = self._stops[number]
 
         def checkpoint() -> None:
@@ -93,7 +93,7 @@ class _Service:
         result: object = None
         error: Exception | None = None
         try:
-            result = function(checkpoint, *arguments)
+            result = pkgutil.resolve_name(function)(checkpoint, *arguments)
         except Stopped:
             pass
         except (OSError, SimulationError) as expected:

@@ -1,35 +1,21 @@
 """Plots of evidence. Physics and Matplotlib run in a worker process, which leaves when it is idle."""
 
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
 
 from broker.domain.errors import Refusal
-from broker.simulation import plots
-from broker.simulation.chunks import scene_for
 from broker.simulation.experiment import SimulationError
-from broker.simulation.folder import Folder
-from broker.simulation.physics import simulate
 from broker.simulation.processes import Worker
 from broker.simulation.results import Evidence
 from broker.simulation.robot import Robot
 
+_DRAWING = "broker.simulation.drawing"
 _KEPT_PLOTS = 32
-
-
-def draw(_checkpoint: Callable[[], None], kind: str, robot: Robot, folder: Path, evidence: Evidence) -> bytes:
-    job = Folder(folder).job()
-    if kind == "map":
-        return plots.success_map(job, evidence.cells, "png")
-    scene = scene_for(robot, job)
-    if kind == "error":
-        return plots.error_over_time(job, simulate(scene, job, evidence.trajectory_runs), "png")
-    return plots.arm_path(job, scene, simulate(scene, job, [evidence.worst[0].run_index]), "png")
 
 
 class Plotter:
     def __init__(self) -> None:
-        self._worker = Worker(__name__, niceness=10, grace_s=1, idle_s=60)
+        self._worker = Worker(_DRAWING, niceness=10, grace_s=1, idle_s=60)
         self._drawn: dict[tuple[Path, str], bytes] = {}
         self._one_at_a_time = asyncio.Lock()  # Matplotlib is not safe across threads.
 
@@ -37,7 +23,9 @@ class Plotter:
         async with self._one_at_a_time:
             if (folder, kind) not in self._drawn:
                 try:
-                    self._drawn[folder, kind] = await self._worker.call(draw, kind, robot, folder, evidence)
+                    self._drawn[folder, kind] = await self._worker.call(
+                        f"{_DRAWING}:draw", kind, robot, folder, evidence
+                    )
                 except (SimulationError, OSError) as error:
                     raise Refusal("not_found", f"the plot cannot be drawn: {error}") from None
                 if len(self._drawn) > _KEPT_PLOTS:

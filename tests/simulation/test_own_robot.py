@@ -1,9 +1,12 @@
+import asyncio
 import hashlib
+import pkgutil
 import shutil
 
 import msgspec
 import pytest
 
+from broker.simulation import tasks
 from broker.simulation.experiment import SimulationError
 from broker.simulation.tasks import own_task
 from tests.simulation.support import experiment, job, outcome
@@ -23,6 +26,12 @@ TOOL = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n
 STIFF = """<mujoco><worldbody><body><joint name="a" axis="0 1 0"/><site name="tip" pos="0.2 0 0"/>
 <geom size="0.01" pos="0.2 0 0" mass="0.01"/></body></worldbody>
 <actuator><position joint="a" kp="2000"/></actuator></mujoco>"""
+
+
+@pytest.fixture(autouse=True)
+def loaded_here(monkeypatch):
+    """Spares each load the start of a process."""
+    monkeypatch.setattr(tasks, "call_once", lambda name, *given: pkgutil.resolve_name(name)(None, *given))
 
 
 @pytest.fixture
@@ -86,6 +95,18 @@ def test_an_unusable_model_is_refused(tmp_path, text):
 def test_a_file_saved_with_a_bom_and_crlf_loads(tmp_path):
     (tmp_path / "arm.xml").write_text(STIFF, encoding="utf-8-sig", newline="\r\n")
     assert own_task("arm", tmp_path / "arm.xml", "tip", ["a"]).describe().start_tip.x == 0.2
+
+
+def test_a_task_loads_in_a_worker_even_from_within_an_event_loop(scara, monkeypatch):
+    async def load():
+        return scara()
+
+    here = scara()
+    monkeypatch.undo()
+    there = asyncio.run(load())
+    assert (there.robot, there.arm) == (here.robot, here.scene.arm)
+    with pytest.raises(SimulationError, match="task `scara`: the model has no site `top`"):
+        scara(tip_site="top")
 
 
 def test_a_run_that_diverges_fails_alone(tmp_path, monkeypatch):

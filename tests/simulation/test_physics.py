@@ -1,3 +1,4 @@
+import json
 import math
 
 import msgspec
@@ -36,6 +37,15 @@ def test_the_model_and_the_controllers_kinematics_give_menageries_tip(qpos, tip)
     assert true_tip(qpos)[0] == pytest.approx(tip, abs=1e-6)
     assert ours[:, 0] == pytest.approx(tip, abs=1e-6)
     assert jacobian[:, :4, 0] == pytest.approx(true_tip(qpos)[1][:, :4])
+
+
+@pytest.mark.parametrize("name", ["so101-reach", "so101-push"])
+def test_a_shipped_arm_is_what_mujoco_makes_of_its_model(name):
+    def rounded(arm):
+        return json.loads(msgspec.json.encode(arm), parse_float=lambda digits: round(float(digits), 9))
+
+    task = tasks()[name]
+    assert rounded(task.arm) == rounded(task.scene.arm), "run `python -m scripts.measure_arms`"
 
 
 def test_a_run_reports_the_tip_as_it_truly_is():
