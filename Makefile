@@ -10,7 +10,7 @@ demo: .venv/.runtime
 # Tests start many processes, and none should have to compile the package first.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q broker tests
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,8 +1,41 @@
+import gc
+
 import pytest
 from hypothesis import settings
 
+from tests import forking, harness
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+harness.start_broker = forking.Forked
+
+SLOW_FIRST = (
+    "tests/upstream/test_examples.py",
+    "tests/web/",
+    "tests/promise/",
+    "tests/mcp/",
+    "tests/test_",
+    "tests/upstream/",
+    "tests/cli/",
+    "tests/simulation/",
+)
+
+
+def pytest_collection_modifyitems(items):
+    """So that no worker is left alone with a slow file at the end. A folder's shared host starts once."""
+
+    def rank(item):
+        return next(
+            (n for n, start in enumerate(SLOW_FIRST) if item.nodeid.startswith(start)), len(SLOW_FIRST)
+        )
+
+    items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    """All that is imported stays, and each full collection would walk it again."""
+    gc.freeze()
 
 
 @pytest.fixture

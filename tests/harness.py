@@ -2,12 +2,14 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
-import sys
 import time
 from contextlib import asynccontextmanager
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
 from uuid import uuid4
 
 import msgspec
@@ -18,9 +20,13 @@ from broker.domain.decoding import convert
 from broker.domain.operations import Operation
 from broker.state.parties import OWNER, Principal
 from broker.workspace import Workspace
+from tests import forking
 
 GOAL = {"task": "so101-reach", "goal": {"x": 0.28, "y": 0.05, "z": 0.15}}
 EXPERIMENT_TOOLS = ["tasks.*", "experiments.*", "simulation.*", "evidence.*", "artifacts.*"]
+
+start_broker = forking.fresh
+"""Benchmarks measure a process as a user starts it. For tests, conftest.py makes this `Forked`."""
 
 
 def terms(capabilities=EXPERIMENT_TOOLS, *, calls=1000, size=10**7, runs=10**4, **others):
@@ -48,15 +54,22 @@ def eventually(probe, timeout_s=30):
 
 
 def run_cli(*arguments, root=None, input=None, cwd=None, env=None):
-    command = [sys.executable, "-m", "broker", *map(str, arguments)]
     environment = os.environ | ({"BROKER_ROOT": str(root)} if root else {}) | (env or {})
-    return subprocess.run(
-        command, input=input, capture_output=True, text=True, cwd=cwd, env=environment, timeout=120
-    )
+    with TemporaryFile("w+") as stdin, TemporaryFile("w+") as stdout, TemporaryFile("w+") as stderr:
+        stdin.write(input or "")
+        stdin.seek(0)
+        process = start_broker(arguments, stdin=stdin, stdout=stdout, stderr=stderr, cwd=cwd, env=environment)
+        try:
+            status = process.wait(120)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
 
 
 class HostProcess:
-    """`broker serve` in `folder/workspace`. Starting one takes seconds, so share it where you can."""
+    """`broker serve` in `folder/workspace`. Starting one takes a second or more, so share it where you can."""
 
     def __init__(self, folder, *flags, config="", rules="", env=None):
         self.folder = Path(folder)
@@ -75,13 +88,27 @@ class HostProcess:
             party.close()
         self.stop()
 
-    def start(self):
+    def launch(self, **options):
         self.workspace.host_file.unlink(missing_ok=True)
-        command = [sys.executable, "-m", "broker", "serve", "--root", self.root, "--port", "0", *self.flags]
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | self.env)
-        eventually(lambda: self.workspace.host_file.exists() or self.process.poll() is not None, 90)
-        assert self.process.poll() is None, self.log.read_text()
+        arguments = ["serve", "--root", self.root, "--port", "0", *self.flags]
+        with Path(os.devnull).open("rb") as nothing, self.log.open("ab") as log:
+            streams = {"stdin": nothing, "stdout": log, "stderr": log}
+            self.process = self._spawn(arguments, env=os.environ | self.env, **streams, **options)
+
+    def _spawn(self, arguments, **options):
+        return start_broker(arguments, **options)
+
+    @property
+    def runs(self):
+        return self.process.poll() is None
+
+    def starts(self, **options):
+        self.launch(**options)
+        eventually(lambda: self.workspace.host_file.exists() or not self.runs, 90)
+        return self.runs
+
+    def start(self, **options):
+        assert self.starts(**options), self.log.read_text()
         self.url = json.loads(self.workspace.host_file.read_text())["url"]
         return self
 
@@ -250,6 +277,21 @@ class LocalHost:
         await self.host.housekeeping.sweep()
 
 
+@cache
+def _empty_archive():
+    from broker.audit import archive
+
+    folder = TemporaryDirectory()  # Removed when the process ends.
+    archive.create(Workspace(Path(folder.name)))
+    return folder
+
+
+def copy_empty_archive(root):
+    """Making an archive is half of a first start. Workspaces that begin so share their audit key."""
+    if not any(root.glob("audit.*")) and not Workspace(root).state.exists():
+        shutil.copytree(_empty_archive().name, root, dirs_exist_ok=True)
+
+
 @asynccontextmanager
 async def local_host(folder, *, config="", rules="", tools=(), clock_time=None):
     """Entering it again with the same folder is a restart."""
@@ -257,6 +299,7 @@ async def local_host(folder, *, config="", rules="", tools=(), clock_time=None):
 
     workspace = Workspace.locate(folder / "workspace")
     write_workspace(workspace.root, config, rules)
+    copy_empty_archive(workspace.root)
     clock_time = clock_time or Time()
     async with open_host(workspace, clock=clock_time.clock(), extra_tools=tools) as host:
         yield LocalHost(host, folder, clock_time)

@@ -148,7 +148,7 @@ class Trial:
             if start_s and kill % 7 == 0:
                 self.kill_while_starting(start_s)
                 continue
-            if not self.host.process.is_alive():
+            if not self.host.runs:
                 began = time.monotonic()
                 self.host.start()
                 start_s = time.monotonic() - began

@@ -55,7 +55,7 @@ def full_disk(host):
     try:
         yield
     finally:
-        if process.is_alive():
+        if host.runs:
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, before)
 
 

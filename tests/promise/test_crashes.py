@@ -6,7 +6,6 @@ from uuid import uuid4
 from broker.audit.archive import Archiver
 from broker.host import archiving
 from broker.state.journal import Journal
-from tests.harness import eventually
 from tests.promise.crashing import crash_trial
 from tests.promise.hosts import archived
 
@@ -54,8 +53,8 @@ def test_a_kill_around_clearing_the_outbox_loses_and_repeats_nothing(host):
         replies |= {key: agent.call("tasks.discover", request_id=key) for key in (uuid4(), uuid4())}
         host.kill()
         host.archive_every_s = 0
-        host.launch(partial(die_after, *step))
-        assert eventually(lambda: host.process.exitcode) == -signal.SIGKILL
+        host.launch(prepare=partial(die_after, *step))
+        assert host.process.wait(30) == -signal.SIGKILL
     host.start()
     assert {agent.call("tasks.discover", request_id=key).receipt for key in replies} == {
         reply.receipt for reply in replies.values()

@@ -106,8 +106,7 @@ def test_a_signal_lets_an_outside_call_answer_and_archives_everything(host, how)
         os.kill(host.process.pid, how)
         assert waiting.result().status == "running"
     host.world.answer("a")
-    host.process.join(60)
-    assert host.process.exitcode == 0
+    assert host.process.wait(60) == 0
     last = archived(host.root)[-1]
     assert (last["operation_id"], last["status"]) == (str(key), "succeeded")
     assert "Traceback" not in host.log.read_text()
@@ -126,9 +125,8 @@ def terminate_while_making_the_workspace():
 
 def test_sigterm_during_the_first_start_leaves_a_whole_workspace(tmp_path):
     host = ForkedHost(tmp_path)
-    host.launch(terminate_while_making_the_workspace)
-    host.process.join(60)
-    assert host.stop() == 0
+    host.launch(prepare=terminate_while_making_the_workspace)
+    assert host.process.wait(60) == 0
     with host:
         assert host.agent().call("tasks.discover").status == "succeeded"
 
@@ -143,7 +141,7 @@ def has_ended(pid):
 @linux_only
 def test_sigkill_leaves_no_child_behind_and_the_simulation_is_taken_up_again(host):
     host.kill()
-    host.start(use_small_chunks)
+    host.start(prepare=use_small_chunks)
     agent = host.agent()
     arguments = {"preparation": prepared(agent, **BRIEF)["preparation"], "runs": 10_000, "seed": 1}
     operation = agent.call("simulation.start", arguments)

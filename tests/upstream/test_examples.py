@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from tests.forking import forking_command
 from tests.harness import run_cli
 from tests.upstream.support import REPOSITORY, real_server
 
@@ -15,19 +16,17 @@ def follow_readme(example, tmp_path, *servers):
     text = (REPOSITORY / "examples" / example / "README.md").read_text()
     script = "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     folders = [Path(program).parent for program in (sys.executable, *map(real_server, servers))]
-    env = os.environ | {
-        "PATH": os.pathsep.join([*map(str, folders), os.environ["PATH"]]),
-        "TMPDIR": str(tmp_path),
-    }
-    with (tmp_path / "output").open("w") as output:
+    with forking_command() as first, (tmp_path / "output").open("w") as output:
+        path = os.pathsep.join([first, *map(str, folders), os.environ["PATH"]])
+        env = os.environ | {"PATH": path, "TMPDIR": str(tmp_path)}
         shell = subprocess.Popen(
             ["bash", "-ec", script], cwd=REPOSITORY, env=env, stdout=output, stderr=output, process_group=0
         )
-    try:
-        status = shell.wait(170)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
+        try:
+            status = shell.wait(170)
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
     printed = (tmp_path / "output").read_text()
     assert status == 0, printed
     return printed

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from mcp import Client, StdioServerParameters
 
+from tests import forking, harness
 from tests.harness import HostProcess
 from tests.upstream.support import REPOSITORY, real_server, upstream_cli
 
@@ -27,7 +28,9 @@ def said(result):
     return "\n".join(block.text for block in result.content)
 
 
-async def test_two_commands_put_real_servers_behind_the_gate(tmp_path):
+async def test_two_commands_put_real_servers_behind_the_gate(tmp_path, monkeypatch):
+    # One host goes through its own imports, those that it puts off too, and through the interpreter's exit.
+    monkeypatch.setattr(harness, "start_broker", forking.fresh)
     project = make_project(tmp_path / "project")
     servers = {
         "files": {"command": real_server("files"), "args": [str(tmp_path)]},
@@ -75,3 +78,5 @@ async def test_two_commands_put_real_servers_behind_the_gate(tmp_path):
             assert "swordfish" in said(
                 await call("git_git_show", {"repo_path": str(project), "revision": "HEAD"})
             )
+        assert host.stop() == 0
+    assert "Traceback" not in host.log.read_text()

@@ -1,0 +1,19 @@
+"""What the parent of every `Forked` process has imported. It must leave no other state behind."""
+
+import gc
+from importlib import import_module
+
+from broker.cli.main import COMMANDS
+
+for name in (
+    *(f"broker.cli.{target.partition(':')[0]}" for target in COMMANDS.values()),
+    "broker.server.serve",
+    "broker.mcp.http",
+    "broker.mcp.stdio",
+    "tests.forking",
+    "pytest",  # The module of a test's `prepare` imports it.
+):
+    import_module(name)
+
+# Or each child's first collection would walk, and so copy, all of it.
+gc.freeze()
