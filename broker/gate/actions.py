@@ -68,6 +68,18 @@ class NoArguments(Written):
     pass
 
 
+def one_of(*choices: list[str]) -> dict[str, Any]:
+    """JSON Schema for arguments that give all the fields of one choice, and none of another's."""
+    names = [name for choice in choices for name in choice]
+    absent, given = {"type": "null"}, {"not": {"type": "null"}}
+    return {
+        "oneOf": [
+            {"required": choice, "properties": {name: given if name in choice else absent for name in names}}
+            for choice in choices
+        ]
+    }
+
+
 class Actions:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate

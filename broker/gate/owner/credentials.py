@@ -23,7 +23,9 @@ def _absolute(path: str) -> str:
     return path
 
 
-CredentialFile = Annotated[str, Field(max_length=4096), AfterValidator(_absolute)]
+CredentialFile = Annotated[
+    str, Field(max_length=4096, json_schema_extra={"pattern": r"^/[^\x00]*$"}), AfterValidator(_absolute)
+]
 
 
 class _Credential(msgspec.Struct):

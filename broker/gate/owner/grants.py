@@ -5,14 +5,14 @@ from typing import Annotated, Self
 from uuid import NAMESPACE_OID, UUID, uuid4, uuid5
 
 from msgspec.structs import replace
-from pydantic import Field, StrictBool, StrictInt, StringConstraints, model_validator
+from pydantic import ConfigDict, Field, StrictBool, StrictInt, StringConstraints, model_validator
 
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
 from broker.domain.times import from_text, to_text
 from broker.domain.written import WHOLE, Written
-from broker.gate.actions import Act, Action
+from broker.gate.actions import Act, Action, one_of
 from broker.gate.owner.credentials import CredentialFile, issue
 from broker.state.parties import Principal
 
@@ -66,6 +66,8 @@ class Renew(Written):
 
 
 class Revoke(Written):
+    model_config = ConfigDict(json_schema_extra=one_of(["grant_id"], ["client_id", "expected_revision"]))
+
     grant_id: UUID | None = None
     client_id: UUID | None = None
     expected_revision: Count | None = None
@@ -142,10 +144,14 @@ def renew(act: Act, arguments: Renew) -> object:
     duration_ms = from_text(old.expires_at) - from_text(old.created_at)
     if arguments.duration_seconds:
         duration_ms = arguments.duration_seconds * 1000
+    # Every receipt repeats `resources`, so a grant that made no experiment adds nothing to them. Whatever
+    # else it made belongs to a record that they reach already.
+    scope = grant_scope(old.grant_id)
+    made_any = next(store.records.experiments_in([scope]), None) is not None
     new = replace(
         old,
         grant_id=str(uuid4()),
-        resources=(*old.resources, grant_scope(old.grant_id)),
+        resources=(*old.resources, scope) if made_any else old.resources,
         created_at=act.now,
         expires_at=to_text(from_text(act.now) + duration_ms),
     )
