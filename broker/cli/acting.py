@@ -12,6 +12,7 @@ import msgspec
 from broker.cli.connecting import FILE, endpoint_options, located_at
 from broker.client import Owner, Person
 from broker.connection import Endpoint
+from broker.workspace import expand_home
 
 
 class _Credential(msgspec.Struct):
@@ -23,7 +24,7 @@ def _is_owners(credential: Path | None) -> bool:
     if credential is None:
         return True
     with suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
-        text = credential.expanduser().read_text("utf-8-sig")
+        text = expand_home(credential).read_text("utf-8-sig")
         return msgspec.json.decode(text, type=_Credential).role == "owner"
     return False
 

@@ -84,4 +84,4 @@ def restore(workspace: Workspace, source: Path) -> None:
     revoked = asyncio.run(restore(source, workspace))
     note(f"restored {workspace.root}; grants revoked: {len(revoked)}")
     note("clients revoked since the backup are back, with no grant: check `broker clients`, then delegate")
-    note("people need new credentials: `broker people remove`, then `add`")
+    note("people have no credentials: check `broker people list`, then `broker people reissue NAME -o FILE`")

@@ -30,7 +30,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "revoke": ("owning:revoke", "End a grant, or a client."),
         "stop": ("owning:stop", "Stop an operation."),
         "tail": ("owning:tail", "Follow decisions as they are made."),
-        "people": ("people:people", "Add, list and remove the people who approve and answer."),
+        "people": ("people:people", "Manage the people who approve and answer."),
         "owner": ("requests:owner", "Send any owner's request from a JSON file."),
     },
     "Decide as a person": {

@@ -5,15 +5,20 @@ from pathlib import Path
 import click
 
 from broker.cli.acting import typed
-from broker.cli.common import json_option, print_json, print_table, printable
+from broker.cli.common import json_option, note, print_json, print_table, printable
 from broker.cli.connecting import FILE
 from broker.cli.owning import as_owner
 from broker.client import Owner, result_of
+from broker.workspace import expand_home
+
+_credential_file_option = click.option(
+    "-o", "--credential-file", type=FILE, required=True, help="Where to write their credential."
+)
 
 
 @click.group()
 def people() -> None:
-    """Add, list and remove the people who approve and answer."""
+    """Manage the people who approve and answer."""
 
 
 @people.command()
@@ -21,7 +26,7 @@ def people() -> None:
 @click.option("--email", type=typed, metavar="ADDRESS", help="Also names them in tasks and user contexts.")
 @click.option("--group", "groups", type=typed, metavar="NAME", multiple=True, help="May be given many times.")
 @click.option("--tenant", type=typed, metavar="NAME", default="", help="Only its user contexts name them.")
-@click.option("-o", "--credential-file", type=FILE, required=True, help="Where to write their credential.")
+@_credential_file_option
 @json_option
 @as_owner
 def add(
@@ -34,13 +39,28 @@ def add(
     as_json: bool,
 ) -> None:
     """Add a person, and write the credential that you then hand to them."""
-    file = str(credential_file.expanduser().absolute())
+    file = str(expand_home(credential_file).absolute())
     arguments = {"name": name, "email": email, "groups": groups, "tenant": tenant, "credential_file": file}
     person = result_of(owner.act("add_person", arguments))
     if as_json:
         print_json({**person, "credential_file": file})
     else:
         click.echo(printable(f"Added {person['name']}. Their credential is in {file}"))
+
+
+@people.command()
+@click.argument("name", type=typed)
+@_credential_file_option
+@json_option
+@as_owner
+def reissue(owner: Owner, name: str, credential_file: Path, as_json: bool) -> None:
+    """Write a new credential for a person, and end their old one. Their groups and grants stay."""
+    file = str(expand_home(credential_file).absolute())
+    person = result_of(owner.act("reissue_credential", {"name": name, "credential_file": file}))
+    if as_json:
+        print_json({**person, "credential_file": file})
+    else:
+        click.echo(printable(f"The new credential of {person['name']} is in {file}. No other works."))
 
 
 @people.command("list")
@@ -54,6 +74,8 @@ def list_people(owner: Owner, as_json: bool) -> None:
     elif found:
         rows = [(p["name"], p["email"], ", ".join(p["groups"]), p["tenant"]) for p in found]
         print_table(["name", "email", "groups", "tenant"], rows)
+        if lacking := [person["name"] for person in found if not person["has_credential"]]:
+            note(f"no credential: {', '.join(lacking)}; `broker people reissue NAME -o FILE` writes one")
     else:
         click.echo("There is only the owner. `broker people add` adds someone.")
 

@@ -1,13 +1,16 @@
 import asyncio
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
+from jsonschema import Draft202012Validator
 
 from broker.domain.errors import Refusal
 from broker.domain.requests import ReadinessRequest
 from broker.domain.tokens import new_token
+from broker.domain.written import validate
 from tests.harness import GOAL, terms
 
 pytestmark = pytest.mark.anyio
@@ -130,6 +133,19 @@ async def test_renewing_gives_a_fresh_budget_and_keeps_the_records_of_every_earl
     assert (await local.perform("renew", {"grant_id": first.grant_id})).error.code == "revoked"
 
 
+async def test_renewals_do_not_make_a_grant_grow_and_lose_no_record(local):
+    first = agent = await local.agent()
+    saved = await agent.result("experiments.save", GOAL)
+    revisions = [saved["revision"]]
+    for _ in range(3):
+        agent = agent.under((await local.act("renew", grant_id=agent.grant_id))["grant_id"])
+        update = {"experiment": saved["experiment"], "expected_revision": revisions[-1]}
+        revisions.append((await agent.result("experiments.save", GOAL | update))["revision"])
+    assert local.core.store.grants.get(agent.grant_id).resources == (f"grant:{first.grant_id}",)
+    for revision in revisions:
+        assert (await agent.result("experiments.read", {"revision": revision}))["revision"] == revision
+
+
 async def test_revoking_a_client_needs_its_revision_and_ends_its_token_and_grants(local):
     file = Path(local.new_file())
     client_id = (await local.act("enroll", name="a", credential_file=str(file)))["client_id"]
@@ -160,3 +176,32 @@ async def test_a_person_has_none_of_the_owners_actions(local):
     await local.add_person("pat")
     with pytest.raises(Refusal, match="no action `list` for this credential"):
         await local.perform("list", person="pat")
+
+
+ID = str(uuid4())
+
+
+@pytest.mark.parametrize(
+    ("action", "arguments", "fits"),
+    [
+        ("revoke", {}, False),
+        ("revoke", {"grant_id": ID, "client_id": None}, True),
+        ("revoke", {"grant_id": ID, "expected_revision": 1}, False),
+        ("revoke", {"client_id": ID}, False),
+        ("revoke", {"client_id": ID, "expected_revision": 1.0}, True),
+        ("enroll", {"name": "a", "credential_file": "a.json"}, False),
+        ("enroll", {"name": "a", "credential_file": "/a\0"}, False),
+        ("enroll", {"name": "a", "credential_file": "/a.json"}, True),
+    ],
+)
+async def test_an_actions_schema_says_what_the_host_accepts(local, action, arguments, fits):
+    model = local.host.actions.known[action].arguments
+    assert Draft202012Validator(model.model_json_schema()).is_valid(arguments) == fits
+    with nullcontext() if fits else pytest.raises(Refusal):
+        validate(model, arguments)
+
+
+async def test_an_unknown_person_is_not_found_like_an_unknown_client(local):
+    with pytest.raises(Refusal) as caught:
+        await local.perform("remove_person", {"name": "nobody"})
+    assert caught.value.http_status == 404

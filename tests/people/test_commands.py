@@ -51,6 +51,15 @@ def test_the_owner_adds_regroups_and_removes_a_person(run, tmp_path):
     assert "credential" in run("inbox", "--credential", credential, exit_code=1)
 
 
+def test_the_owner_replaces_a_lost_credential(host, run, tmp_path):
+    lost, new = host.person("cy").credential, tmp_path / "cy.json"
+    assert "No such file" in run("people", "reissue", "cy", "-o", "~no-such-user/cy.json", exit_code=1)
+    assert "No such file" in run("inbox", "--credential", "~no-such-user/cy.json", exit_code=1)
+    assert str(new) in run("people", "reissue", "cy", "-o", new)
+    assert "Nothing waits" in run("inbox", "--credential", new)
+    assert "credential" in run("inbox", "--credential", lost, exit_code=1)
+
+
 def test_a_person_sees_and_approves_a_call_by_the_start_of_its_id(host, run):
     agent = host.agent(TOOLS, name="planner", on_behalf_of="ada", calls=9)
     waiting = agent.call("tasks.discover")

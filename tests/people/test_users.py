@@ -97,6 +97,36 @@ async def test_removing_a_person_ends_their_credential_and_the_grants_for_them(h
         host.gate.authenticate(read_token(file), "person")
 
 
+async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
+    old, new, request_id = host.new_file(), host.new_file(), uuid4()
+    added = await host.act(
+        "add_person", name="gil", email="gil@example.com", groups=["x"], credential_file=old
+    )
+    agent = await host.agent(TOOLS, on_behalf_of="gil")
+    waiting = await agent.call("shop.close")
+    assert (
+        await host.perform("reissue_credential", {"name": "gil", "credential_file": old})
+    ).error.code == "credential_file"
+    assert host.gate.authenticate(read_token(old), "person").subject == "gil"
+
+    arguments = {"name": "Gil@example.com", "credential_file": new}
+    with refused("invalid_request"):
+        await host.perform("reissue_credential", arguments, person="gil")
+    first, again = [await host.perform("reissue_credential", arguments, request_id=request_id) for _ in "12"]
+    assert (first.result, again) == (added, first)
+    with refused("unauthenticated"):
+        host.gate.authenticate(read_token(old), "person")
+    assert host.gate.authenticate(read_token(new), "person").subject == "gil"
+    (receipt,) = (r for r in host.receipts if r.operation_id == str(request_id))
+    assert (receipt.tool, receipt.detail.by, receipt.detail.person.name) == (
+        "reissue_credential",
+        "owner",
+        "gil",
+    )
+    assert read_token(new) not in repr((receipt, first))
+    assert (await host.resolve(agent, waiting, person="gil")).status == "succeeded"
+
+
 @pytest.mark.parametrize(
     "taken", [{"name": "ADA"}, {"name": "Owner"}, {"name": "x", "email": "Ada@example.com"}]
 )

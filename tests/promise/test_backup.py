@@ -103,6 +103,14 @@ def test_no_credential_that_could_approve_comes_back(story, restored):
             party.inbox()
 
 
+def test_a_person_goes_on_with_a_reissued_credential(restored, tmp_path):
+    assert "no credential: ada" in command("people", "list", "--root", restored.root).output
+    restored.act("reissue_credential", name="ada", credential_file=str(tmp_path / "ada.json"))
+    assert "no credential" not in command("people", "list", "--root", restored.root).output
+    with Person(tmp_path / "ada.json", root=restored.root) as ada:
+        assert ada.inbox().items == []
+
+
 def test_a_new_grant_reaches_the_old_records_by_their_old_handles(story, restored):
     policy = terms(resources=[f"grant:{story.agent.grant_id}"])
     grant_id = restored.act("delegate", client_id=story.agent.client_id, policy=policy)["grant_id"]

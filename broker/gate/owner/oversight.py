@@ -17,6 +17,7 @@ from broker.gate.owner.grants import known_client
 from broker.gate.owner.people import OneOperation
 from broker.gate.release import describe, with_result
 from broker.state.operations import OperationRow
+from broker.state.parties import Principal
 
 
 class List(Written):
@@ -34,9 +35,17 @@ def clients(core: Core) -> list[dict[str, Any]]:
         {
             **asdict(client),
             "present": store.presence.spell(client.client_id, now) is not None,
-            "seen": store.seen.of_subjects([client.client_id]),
+            "seen": store.seen.of_client(client.client_id),
         }
         for client in store.clients.all()
+    ]
+
+
+def people(core: Core) -> list[dict[str, Any]]:
+    fingerprint = core.store.credentials.fingerprint
+    return [
+        {**asdict(person), "has_credential": fingerprint(Principal("person", person.name)) is not None}
+        for person in core.store.people.all()
     ]
 
 
@@ -112,7 +121,7 @@ def oversight_actions(
             "clients": clients(core),
             "grants": [grant_summary(core, grant) for grant in act.store.grants.recent(act.now, limit)],
             "grants_total": act.store.grants.count(),
-            "people": act.store.people.all(),
+            "people": people(core),
             "records": experiments(core, limit),
             "operations": unfinished(core, limit),
             **health(),

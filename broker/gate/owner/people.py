@@ -3,9 +3,10 @@
 from typing import Annotated, Literal
 from uuid import UUID
 
+from msgspec.structs import replace
 from pydantic import Field, StrictBool, StringConstraints
 
-from broker.domain.errors import Failure, invalid, nearest, quoted
+from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import Person
 from broker.domain.written import Written
 from broker.gate.actions import Act, Action
@@ -30,6 +31,11 @@ class AddPerson(Written):
 
 class OnePerson(Written):
     name: Name
+
+
+class ReissueCredential(OnePerson):
+    credential_file: CredentialFile
+    """A new file for the token. An existing one is never overwritten."""
 
 
 class SetGroups(OnePerson):
@@ -58,7 +64,7 @@ def _groups(names: list[str]) -> tuple[str, ...]:
 def known_person(act: Act, name: str) -> Person:
     if (person := act.store.people.find(name)) is None:
         names = [person.name for person in act.store.people.all()]
-        raise invalid(f"there is no person {quoted(name)}", nearest(name, names))
+        raise Refusal("not_found", f"there is no person {quoted(name)}", nearest(name, names))
     return person
 
 
@@ -78,12 +84,17 @@ def add_person(act: Act, arguments: AddPerson) -> object:
     return person
 
 
+def reissue_credential(act: Act, arguments: ReissueCredential) -> object:
+    """Write a new credential file for a person. The old credential and its Workbench sign-ins end. Their
+    groups, what waits for them and the grants that act for them stay."""
+    person = act.detail.person = known_person(act, arguments.name)
+    issue(act, Principal("person", person.name), arguments.credential_file)
+    return person
+
+
 def set_groups(act: Act, arguments: SetGroups) -> object:
     """Replace a person's groups."""
-    old = known_person(act, arguments.name)
-    act.detail.person = Person(
-        name=old.name, email=old.email, groups=_groups(arguments.groups), tenant=old.tenant
-    )
+    act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
     act.store.people.save(act.detail.person)
     return act.detail.person
 
@@ -116,6 +127,7 @@ def resolve(act: Act, arguments: Resolve) -> object:
 
 PEOPLE_ACTIONS = [
     Action("add_person", AddPerson, add_person),
+    Action("reissue_credential", ReissueCredential, reissue_credential),
     Action("set_groups", SetGroups, set_groups),
     Action("remove_person", OnePerson, remove_person),
     Action("resolve", Resolve, resolve, for_people=True),
