@@ -93,6 +93,12 @@ def _enrolled(credential: Path, clients: list[Row]) -> Row | None:
     raise invalid(message, "remove it, or choose another name")
 
 
+def _reach(grant: Row) -> list[str]:
+    """Every receipt repeats `resources`, so a grant that could make no experiment adds nothing to them."""
+    own = [grant_scope(grant["grant_id"])] if "experiments.save" in grant["capabilities"] else []
+    return [*own, *grant["resources"]]
+
+
 def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], limits: Limits) -> list[str]:
     lines = [f"For {time_in_words(policy['duration_seconds'])}, {quoted(name)} may call:"]
     for tool in tools:
@@ -171,7 +177,7 @@ def connect(
     earlier = [
         g for g in listed["grants"] if g["client_id"] == client_id and not (g["revoked"] or g["parent_id"])
     ]
-    kept = [scope for grant in earlier for scope in (grant_scope(grant["grant_id"]), *grant["resources"])]
+    kept = [resource for grant in earlier for resource in _reach(grant)]
     limits = _propose(tools, duration_s, calls, size, runs)
     policy = {
         "capabilities": [tool.id for tool in tools],

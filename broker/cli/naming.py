@@ -34,3 +34,12 @@ def pick_grant(grants: list[Row], wanted: str) -> str:
         or grant["state"] == ("live" if grant["client_id"] in have_live else "expired")
     ]
     return str(pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
+
+
+def pick_operation(operations: list[Row], wanted: str) -> Row:
+    """Agents choose these ids, so even a whole one may fit several."""
+    found = [row for row in operations if _starts(row["operation_id"], wanted)]
+    if len(found) > 1:
+        choices = "; ".join(f"{row['operation_id']} --client {row['client_id']}" for row in found[:5])
+        raise invalid(f"{quoted(wanted)} fits {len(found)} operations", f"name one: {choices}")
+    return pick(operations, wanted, "operation_id", "operation_id", "operation")

@@ -13,7 +13,7 @@ import msgspec
 
 from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
 from broker.cli.connecting import FILE, endpoint_options, located_at
-from broker.cli.naming import Row, pick, pick_grant
+from broker.cli.naming import Row, pick, pick_grant, pick_operation
 from broker.cli.values import DURATION
 from broker.client import Owner, result_of
 from broker.connection import Endpoint
@@ -186,12 +186,17 @@ def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | Non
 
 @click.command()
 @click.argument("operation")
+@click.option("--client", metavar="CLIENT", help="Its client's id or name, if two used one id.")
 @json_option
 @as_owner
-def stop(owner: Owner, operation: str, as_json: bool) -> None:
+def stop(owner: Owner, operation: str, client: str | None, as_json: bool) -> None:
     """Stop OPERATION, named by its id or its id's start. `broker status` lists them."""
-    unfinished = result_of(owner.act("list", EVERYTHING))["operations"]
-    found = pick(unfinished, operation, "operation_id", "operation_id", "operation")
+    listed = result_of(owner.act("list", EVERYTHING))
+    unfinished = listed["operations"]
+    if client is not None:
+        client_id = pick(listed["clients"], client, "client_id", "name", "client")["client_id"]
+        unfinished = [row for row in unfinished if row["client_id"] == client_id]
+    found = pick_operation(unfinished, operation)
     result = result_of(owner.act("stop", {name: found[name] for name in ("client_id", "operation_id")}))
     if as_json:
         print_json(result)

@@ -194,6 +194,7 @@ def test_connect_gives_what_it_showed_and_again_keeps_the_credential_and_records
     for _ in range(2):
         again = run("connect", "../coder", "--allow", "experiments.read", "--bytes", "2kB", "--yes")
     assert printed(again)["mcpServers"]["../coder"] == entry
+    assert [new["resources"] for new in grants_of(run, "../coder")] == [[f"grant:{grant['grant_id']}"]]
     with Client(credential) as client:
         assert client.call("experiments.read", {"revision": saved["revision"]}).status == "succeeded"
         assert client.call("experiments.save", GOAL).error.rules == ("capability",)
@@ -238,6 +239,16 @@ def test_the_owner_sees_and_stops_work_and_a_name_stays_text(run, host):
         ("pending_approval", ["hold"]),
         ("cancelled", []),
     ]
+
+
+def test_an_operation_can_be_stopped_though_another_client_uses_its_id(run, host):
+    shared, agents = uuid4(), [host.agent(name=name) for name in ("one twin", "other twin")]
+    for agent in agents:
+        agent.call("experiments.save", GOAL | {"name": "hold"}, request_id=shared)
+    assert f"--client {agents[0].client_id}" in run("stop", shared, code=1).stderr
+    run("stop", shared, "--client", "one twin")
+    assert [agent.inspect(shared).status for agent in agents] == ["cancelled", "pending_approval"]
+    run("stop", shared)
 
 
 def test_tail_follows_decisions_as_they_are_made(host):
