@@ -142,6 +142,9 @@ def load_config(workspace: Workspace) -> Config:
     try:
         return parse_config(workspace.config.read_text("utf-8-sig"), workspace.config)
     except FileNotFoundError:
+        if workspace.config.is_symlink():  # The defaults would silently lower bands and drop labels.
+            message = f"{workspace.config} is a link to nothing"
+            raise SetupError("invalid_config", message, "mend the link, or remove it") from None
         return Config()
     except UnicodeDecodeError:
         raise SetupError("invalid_config", f"{workspace.config} is not UTF-8", "save it as UTF-8") from None

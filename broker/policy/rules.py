@@ -1,5 +1,6 @@
 """Rule files: finding them, and cutting them into rules that know their file and line."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -111,8 +112,8 @@ class SourceRule:
 
 
 def files_in(folder: Path, suffix: str = ".cedar") -> list[Path]:
-    """Hidden files are editors' locks and backups."""
-    if not folder.exists():
+    """Hidden files are editors' locks and backups. A broken link is an error, and not an empty folder."""
+    if not os.path.lexists(folder):
         return []
     return sorted(path for path in folder.iterdir() if path.suffix.lower() == suffix and path.name[0] != ".")
 

@@ -24,6 +24,12 @@ def test_the_workspace_is_the_given_folder_before_the_environments(tmp_path, mon
     ]
 
 
+def test_a_broken_link_is_not_taken_for_no_file(workspace):
+    workspace.config.symlink_to("moved.toml")
+    with pytest.raises(SetupError, match="link to nothing"):
+        load_config(workspace)
+
+
 def test_the_file_is_optional(workspace):
     assert load_config(workspace) == Config()
 
