@@ -8,8 +8,19 @@ from msgspec import Struct
 from broker.domain.errors import nearest, quoted
 from broker.domain.tools import Catalog
 from broker.policy.engine import Policy
-from broker.policy.expressions import Expr, Situation, entity_of, path_of, simplify, split, strings_of, walk
+from broker.policy.expressions import (
+    Expr,
+    Situation,
+    entity_of,
+    joined,
+    path_of,
+    simplify,
+    split,
+    strings_of,
+    walk,
+)
 from broker.policy.logic import satisfiable
+from broker.policy.ranges import Range, ranges_in
 from broker.policy.rules import (
     OVERRIDES,
     SHIPPED,
@@ -26,6 +37,7 @@ from broker.policy.validation import Vocabulary, validate
 from broker.shipped import POLICIES
 
 _STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
+_NAME_TESTS = ("==", "!=", "in", "contains", "containsAny", "containsAll")
 
 
 class Review(Struct, frozen=True):
@@ -67,9 +79,10 @@ class _Linter:
     def __init__(self, rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocabulary) -> None:
         self._catalog = catalog
         self._vocabulary = vocabulary
+        self._tools = {tool.id: tool for tool in catalog.tools}
         self._with_paths = {tool.id for tool in catalog.tools if tool.paths}
         labels = {name.removeprefix("label:") for name in vocabulary.members if name.startswith("label:")}
-        tools, tasks = {tool.id for tool in catalog.tools}, set(catalog.tasks)
+        tools, tasks = set(self._tools), set(catalog.tasks)
         self._names: dict[tuple[str, ...], tuple[str, set[str]]] = {
             ("context", "tool"): ("tool", tools),
             ("context", "grant", "capabilities"): ("tool", tools),
@@ -113,6 +126,12 @@ class _Linter:
         if unknown:
             message, hint, name = unknown[0]
             return rule.finding("fault", f"it can never apply: {message}", hint, name)
+        for situation, condition in self._remainders(rule, any_tool_has_paths=False):
+            if satisfiable(condition):
+                ranges = self._ranges(situation, condition)
+                hint = f"the schema of {quoted(situation.action)} has " + "; ".join(map(str, ranges))
+                message = "it can never apply: no valid arguments meet its conditions"
+                return rule.finding("fault", message, hint, ranges[0].steps[-1])
         if self._can_apply(rule, any_tool_has_paths=True):
             # A rule on a group may be waiting for its tools; one that names its tools has missed them.
             message, hint = "no tool in its scope declares `paths`", "the owner declares them in broker.toml"
@@ -123,11 +142,22 @@ class _Linter:
         return rule.finding("fault", "it can never apply", hint)
 
     def _can_apply(self, rule: SourceRule, *, any_tool_has_paths: bool = False) -> bool:
+        for situation, condition in self._remainders(rule, any_tool_has_paths):
+            if satisfiable(condition):
+                valid = [each.test for each in self._ranges(situation, condition)]
+                if not valid or satisfiable(joined("&&", [*valid, condition])):
+                    return True
+        return False
+
+    def _remainders(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[tuple[Situation, Expr]]:
         condition = simplify(rule.condition, self._oracle, keep_errors=False)
-        return any(
-            satisfiable(simplify(condition, situation.oracle, keep_errors=False))
-            for situation in self._situations(rule, any_tool_has_paths)
-        )
+        for situation in self._situations(rule, any_tool_has_paths):
+            yield situation, simplify(condition, situation.oracle, keep_errors=False)
+
+    def _ranges(self, situation: Situation, condition: Expr) -> list[Range]:
+        if (tool := self._tools.get(situation.action)) is None:
+            return []
+        return list(ranges_in(condition, tool, self._vocabulary.actions[tool.id].input))
 
     def _situations(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[Situation]:
         actions = self._vocabulary.actions
@@ -148,8 +178,10 @@ class _Linter:
         operator, body = split(expr)
         if operator == "like" and path_of(body["left"]) == ("context", "path"):
             return False if self._unknown_names(expr) else None
-        if operator not in ("==", "!=", "in", "contains", "containsAny", "containsAll"):
+        if operator not in _NAME_TESTS:
             return None
+        if operator == "containsAll" and "Set" in body["left"]:
+            return None  # Whatever it names, it holds all of an empty set.
         named = max(len(side.get("Set", [side])) for side in (body["left"], body["right"]))
         unknown = len(self._unknown_names(expr))
         return operator == "!=" if unknown and unknown == named else None
@@ -165,7 +197,7 @@ class _Linter:
                 if absolute
                 else [("`context.path` is absolute", "start the pattern with `/` or `*`", "like")]
             )
-        if operator not in ("==", "!=", "in", "contains", "containsAny", "containsAll"):
+        if operator not in _NAME_TESTS:
             return []
         for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
             path = path_of(subject)

@@ -1,7 +1,8 @@
 """Cedar expressions in Cedar's JSON form: reading them, and simplifying them with what is known."""
 
-import re
+import glob
 from collections.abc import Callable, Iterator
+from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import Struct
@@ -195,6 +196,6 @@ class Situation(Struct, frozen=True):
 
 
 def matches(pattern: list[Any], text: str) -> bool:
-    """Cedar's `like`."""
-    regex = "".join(".*" if part == "Wildcard" else re.escape(part["Literal"]) for part in pattern)
-    return re.fullmatch(regex, text, re.DOTALL) is not None
+    """Cedar's `like`. A plain regular expression would take exponential time on many wildcards."""
+    parts = ("*" if part == "Wildcard" else glob.escape(part["Literal"]) for part in pattern)
+    return fnmatchcase(text, "".join(parts))

@@ -93,11 +93,15 @@ def to_cedar(value: Any, declared: Type, where: str = "input") -> Any:
     raise Misfit(f"{quoted(where)} is not {_EXPECTED[kind]}")
 
 
-def decimal_text(number: float) -> str:
-    """Four places, rounded to odd: the result never equals a shorter literal unless the number does."""
+def decimal_units(number: float) -> int:
+    """In ten-thousandths, rounded to odd: it never equals a shorter literal unless the number does."""
     exact = Decimal(repr(max(-(10**15), min(10**15, number)))).scaleb(4, _EXACT)
     floor = int(exact.to_integral_value(ROUND_FLOOR))
-    units = max(_LONG[0], min(_LONG[-1], floor if floor == exact else floor | 1))
+    return max(_LONG[0], min(_LONG[-1], floor if floor == exact else floor | 1))
+
+
+def decimal_text(number: float) -> str:
+    units = decimal_units(number)
     whole, places = divmod(abs(units), 10_000)
     return f"{'-' if units < 0 else ''}{whole}.{places:04}"
 
@@ -125,17 +129,17 @@ class _Reader:
         trail = (*trail, id(schema))
         parts = [self._declared(schema, depth, trail)]
         if "$ref" in schema:
-            parts.append(self.read(self._target(schema["$ref"]), depth, trail))
-        parts += [self.read(part, depth, trail) for part in _list(schema.get("allOf"))]
+            parts.append(self.read(referenced(self._root, schema["$ref"]), depth, trail))
+        parts += [self.read(part, depth, trail) for part in as_list(schema.get("allOf"))]
         for keyword in ("anyOf", "oneOf"):
-            parts.append(_either([self.read(part, depth, trail) for part in _list(schema.get(keyword))]))
+            parts.append(_either([self.read(part, depth, trail) for part in as_list(schema.get(keyword))]))
         found = _all(parts)
         return replace(found, nullable=True) if found and schema.get("nullable") is True else found
 
     def _declared(self, schema: dict[str, Any], depth: int, trail: tuple[int, ...]) -> Type | None:
         names = schema.get("type", "object" if "properties" in schema else None)
         if names is None:
-            values = [schema["const"]] if "const" in schema else _list(schema.get("enum"))
+            values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
             kinds = {_LITERALS.get(type(value)) for value in values}
             return _either([Type(kind) if kind else None for kind in kinds])
         options: list[Type | None] = []
@@ -158,29 +162,30 @@ class _Reader:
             for name, field in properties.items()
             if isinstance(field, dict) and _fits(field.get("default"), fields[name])
         }
-        return _record(fields, {*map(str, _list(schema.get("required"))), *defaults}, defaults)
+        return _record(fields, {*map(str, as_list(schema.get("required"))), *defaults}, defaults)
 
     def _array(self, schema: dict[str, Any], depth: int, trail: tuple[int, ...]) -> Type | None:
         items = schema.get("items")
-        members = [*_list(schema.get("prefixItems")), *_list(items)]
+        members = [*as_list(schema.get("prefixItems")), *as_list(items)]
         if isinstance(items, dict):
             members.append(items)
         element = _either([self.read(member, depth + 1, trail) for member in members])
         return Type("Set", element=element) if element and element.kind != "null" else None
 
-    def _target(self, reference: Any) -> Any:
-        """What a JSON Pointer within the schema names. Nothing is ever fetched."""
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-            return None
-        node: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            if isinstance(node, list):
-                node = {str(index): item for index, item in enumerate(node)}
-            node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
-        return node
+
+def referenced(root: dict[str, Any], reference: Any) -> Any:
+    """What a JSON Pointer within the schema names. Nothing is ever fetched."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    node: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, list):
+            node = {str(index): item for index, item in enumerate(node)}
+        node = node.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else None
+    return node
 
 
-def _list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else []
 
 

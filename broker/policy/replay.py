@@ -5,6 +5,7 @@ denied still counts in the `used` and `seen` of the calls after it.
 """
 
 import os
+import signal
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -145,6 +146,7 @@ _worker: tuple[Policy, DeclaredPaths]
 
 def _start_worker(document: str, paths: DeclaredPaths) -> None:
     global _worker
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
     _worker = Policy.from_document(document), paths
 
 

@@ -75,6 +75,14 @@ def test_an_override_of_no_shipped_file_stops_loading(tmp_path):
         load_policy(write(tmp_path, {"overrides/limit.cedar": ""}), CATALOG)
 
 
+@pytest.mark.parametrize("link", ["policies", "policies/overrides", "policies/mine.cedar"])
+def test_a_broken_link_stops_loading_and_is_not_taken_for_no_rules(tmp_path, link):
+    (tmp_path / link).parent.mkdir(exist_ok=True)
+    (tmp_path / link).symlink_to("moved")
+    with pytest.raises(SetupError, match=f"{link}.*cannot be read"):
+        load_policy(tmp_path / "policies", CATALOG)
+
+
 def test_check_lists_every_error(tmp_path):
     found = findings(
         tmp_path, {"a.cedar": forbid("1 +") + forbid("1", name="b"), "b.cedar": forbid("true", name="")}
@@ -115,6 +123,9 @@ def test_check_lists_every_error(tmp_path):
         (forbid("context has path"), "fault", "declares `paths`"),
         (forbid("context has path", 'in Action::"domain:tasks"'), "warning", "declares `paths`"),
         (forbid('context.tool != "shop.refnud"', CALL), "warning", "there is no tool"),
+        (forbid('["privat"].containsAll(context.seen)', CALL), "warning", "there is no label"),
+        (forbid(f'context.tool like "{"*" * 60}!"', CALL), "fault", "never"),
+        (forbid('principal.name == "a" && principal.name like "[a]"'), "fault", "never"),
         (forbid("context.present", ""), "warning", "`action` is unscoped"),
         (forbid("true", 'in Action::"label:untrusted"'), "warning", "no tool is in"),
         (f'@id("more") permit (principal, action {CALL}, resource);', "warning", "adds nothing"),
