@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx2
 import msgspec
@@ -44,6 +45,20 @@ def read_token(path: str | Path) -> str:
     return token
 
 
+def _checked_url(url: str) -> str:
+    if not url.lower().startswith("https://"):
+        raise SetupError("insecure_url", f"{quoted(url)} is not HTTPS, so no token is sent to it")
+    try:
+        parts = urlsplit(url)
+        # Reading the port checks its range, and the socket would encode the name in this way.
+        usable = parts.port != 0 and (parts.hostname or "").encode("idna")
+    except ValueError:
+        usable = False
+    if not usable or "?" in url or "#" in url:
+        raise invalid(f"{quoted(url)} is not a host's URL", "it reads https://NAME:PORT")
+    return url.rstrip("/")
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """Where the host is. `url` and `ca` stand in for the workspace, and `port` for its host.json."""
@@ -56,18 +71,14 @@ class Endpoint:
     def address(self) -> str:
         """Read anew for each request, since a host that restarts may move."""
         if self.url:
-            if not self.url.lower().startswith("https://"):
-                raise SetupError(
-                    "insecure_url", f"{quoted(self.url)} is not HTTPS, so no token is sent to it"
-                )
-            return self.url.rstrip("/")
+            return _checked_url(self.url)
         if self.port:
-            return f"https://127.0.0.1:{self.port}"
+            return _checked_url(f"https://127.0.0.1:{self.port}")
         try:
             url = msgspec.json.decode(self.workspace.host_file.read_bytes(), type=_HostFile).url
         except (OSError, msgspec.DecodeError):
             raise self.not_running() from None
-        return Endpoint(self.workspace, url or "nothing").address()
+        return _checked_url(url)
 
     def not_running(self) -> Refusal:
         where = quoted(self.url) if self.url else f"the workspace {quoted(self.workspace.root, 400)}"

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from broker.client import Client, OperationError, OutcomeUnknown, Owner, Refusal, SetupError, result_of
+from broker.connection import Endpoint
 from broker.domain.tokens import new_token
 from broker.host import identity
 from broker.workspace import Workspace
@@ -94,6 +95,14 @@ def test_a_url_and_a_certificate_stand_in_for_the_workspace(host, tmp_path):
     with Client(host.agent().credential, **away) as client:
         assert client.call("tasks.discover").status == "succeeded"
     assert not away["root"].exists()
+
+
+@pytest.mark.parametrize(
+    "rest", ["", ":1", "a..b", "[::1", "127.0.0.1:70000", "127.0.0.1:x", "127.0.0.1:1/?a"]
+)
+def test_a_malformed_url_is_refused_before_any_connection(tmp_path, rest):
+    with pytest.raises(Refusal, match="not a host's URL"):
+        Endpoint(Workspace(tmp_path), f"https://{rest}").address()
 
 
 def bare_workspace(root):
