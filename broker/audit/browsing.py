@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from broker.audit import database, reading
 from broker.domain.receipts import Receipt
+from broker.domain.requests import ReceiptLine
 from broker.state.database import connect
 from broker.workspace import Workspace
 
@@ -47,16 +48,7 @@ class Filter(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
 
 
-class Line(Struct, frozen=True, array_like=True):
-    seq: int
-    recorded_at: str
-    kind: str
-    client_id: str | None
-    operation_id: str | None
-    tool: str | None
-    decision: str | None
-    status: str | None
-    rules: tuple[str, ...] | None
+class Line(ReceiptLine, frozen=True, array_like=True):
     event: str | None
     actor: str | None
 
@@ -65,10 +57,11 @@ class Line(Struct, frozen=True, array_like=True):
         return self.client_id, self.actor if self.kind == "owner" else None
 
 
-_OUTBOX_LINE = """json_extract(body, '$.seq', '$.recorded_at', '$.kind', '$.client_id', '$.operation_id',
-    '$.tool', '$.decision', '$.status', '$.rules', '$.detail.event', '$.detail.by')"""
+_OUTBOX_LINE = """json_extract(json_insert(body, '$.rules', json_array()), '$.seq', '$.recorded_at', '$.kind',
+    '$.client_id', '$.operation_id', '$.tool', '$.decision', '$.rules', '$.status',
+    '$.detail.event', '$.detail.by')"""
 _ARCHIVE_LINE = """seq, strftime(recorded_at, '%Y-%m-%dT%H:%M:%S.%gZ'), kind, client_id, operation_id,
-    tool, decision, status, nullif(rules, []), event, actor"""
+    tool, decision, coalesce(rules, []), status, event, actor"""
 _OUTBOX_TESTS = {
     "rule": """EXISTS (SELECT 1 FROM json_each(body, '$.rules') WHERE value = :rule
         UNION ALL SELECT 1 FROM json_each(body, '$.shadow') WHERE value = :rule)""",

@@ -105,7 +105,11 @@ def _copy(
             yield connection, Snapshot(tree.size, key.verifier, note)
     except duckdb.Error as error:
         raise database.explain(workspace.archive, error) from error
-    with copy.open("rb") as file:
+    _sync_file(copy)
+
+
+def _sync_file(path: Path) -> None:
+    with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
@@ -136,6 +140,7 @@ def _write_parquet(connection: Connection, snapshot: Snapshot, folder: Path, pro
             f"COPY (FROM {name}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 8192)"
         )
         path.chmod(0o600)
+        _sync_file(path)
     write_private(folder / "audit.vkey", f"{snapshot.key}\n".encode())
     if snapshot.checkpoint:
         write_private(folder / "checkpoint.txt", snapshot.checkpoint.encode())
