@@ -33,3 +33,4 @@ class Bounds:
     denial_memory_s: int = _bound(3600, "How long a person's denial answers the same call")
     user_context_s: int = _bound(900, "Longest lifetime of a signed user context")
     result_retention_s: int = _bound(7 * 24 * 3600, "How long a finished operation's result can be read")
+    conversation_retention_s: int = _bound(30 * 24 * 3600, "How long an event of a conversation can be read")

@@ -45,6 +45,10 @@ class Event(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_agents_message(self) -> bool:
         return self.kind == "message" and self.role != "user"
 
+    @property
+    def sets_holder(self) -> bool:
+        return self.kind in ("claimed", "released", "lapsed")
+
 
 class Session(Struct, frozen=True, kw_only=True):
     session_id: str
@@ -62,7 +66,7 @@ class Session(Struct, frozen=True, kw_only=True):
         return Resource("Session", self.session_id, user=self.user)
 
     def after(self, event: Event) -> "Session":
-        holder = event.holder if event.kind in ("claimed", "released", "lapsed") else self.holder
+        holder = event.holder if event.sets_holder else self.holder
         spell = self.spell if holder else None
         return replace(self, holder=holder, spell=spell, position=event.seq, updated_at=event.at)
 

@@ -8,6 +8,7 @@ from broker.domain.times import from_text
 from broker.gate.approvals import Approvals
 from broker.gate.core import Core
 from broker.gate.inbox import DEADLINES
+from broker.state.conversations import Sessions
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ class Housekeeping:
     def __init__(self, core: Core, approvals: Approvals) -> None:
         self._core = core
         self._approvals = approvals
+        self._sessions = Sessions(core.database)
         self._swept_at = core.clock.now()
         core.database.on_fault.append(partial(core.signals.send, DEADLINES))
 
@@ -47,10 +49,13 @@ class Housekeeping:
             if core.database.fault or (store.grants.next_expiry(self._swept_at) or "~") <= now:
                 store.journal.save_clock(core.clock.now_ms())
             store.holds.drop_ended(now)
-            dropped = store.operations.drop_results(core.clock.after(-core.bounds.result_retention_s), _BATCH)
+            dropped = (
+                store.operations.drop_results(core.clock.after(-core.bounds.result_retention_s), _BATCH),
+                self._sessions.drop_events(core.clock.after(-core.bounds.conversation_retention_s), _BATCH),
+            )
         await core.database.durable()
         self._swept_at = now
-        return 0.01 if dropped == _BATCH else _LONGEST_SLEEP_S
+        return 0.01 if _BATCH in dropped else _LONGEST_SLEEP_S
 
     def _until_deadline_s(self) -> float:
         store = self._core.store

@@ -43,9 +43,16 @@ class Sessions:
 
     def append(self, session: Session, event: Event) -> Session:
         session = session.after(event)
+        if event.sets_holder:
+            self._execute(
+                "UPDATE session_events INDEXED BY session_events_by_age SET kept_from = ?"
+                " WHERE kept_from IS NULL AND session_id = ?",
+                (event.at, session.session_id),
+            )
+        kept_from = None if event.kind == "claimed" else event.at
         self._execute(
-            "INSERT INTO session_events VALUES (?, ?, ?, ?)",
-            (session.session_id, event.seq, event.message_seq, json.encode(event)),
+            "INSERT INTO session_events VALUES (?, ?, ?, ?, ?)",
+            (session.session_id, event.seq, event.message_seq, kept_from, json.encode(event)),
         )
         holder = session.holder.client_id if session.holder else None
         user = json.encode(session.user).decode()
@@ -58,6 +65,20 @@ class Sessions:
     def events(self, session_id: str, after: int, limit: int) -> list[Event]:
         query = "SELECT data FROM session_events WHERE session_id = ? AND seq > ? ORDER BY seq LIMIT ?"
         return [_event(data) for (data,) in self._execute(query, (session_id, after, limit))]
+
+    def page_before(self, session_id: str, seq: int, limit: int) -> int | None:
+        """The `after` that reads the last events before `seq`, if any are kept."""
+        query = "SELECT seq FROM session_events WHERE session_id = ? AND seq < ? ORDER BY seq DESC LIMIT ?"
+        seqs: list[tuple[int]] = self._execute(query, (session_id, seq, limit)).fetchall()
+        return seqs[-1][0] - 1 if seqs else None
+
+    def drop_events(self, before: str, limit: int) -> int:
+        """In order, so that a claim never outlives the event that ended it."""
+        return self._execute(
+            "DELETE FROM session_events WHERE rowid IN (SELECT rowid FROM session_events"
+            " WHERE kept_from < ? ORDER BY kept_from, session_id, seq LIMIT ?)",
+            (before, limit),
+        ).rowcount
 
     def reports(self, session_id: str, message_seq: int) -> list[Report]:
         query = "SELECT data FROM session_events WHERE session_id = ? AND message_seq = ? ORDER BY rowid"

@@ -151,9 +151,10 @@ def _page(call: Call, arguments: Get, _: object = None) -> Events:
     if session.resource not in call.row.resources:
         # Cedar allowed the wait for a session of this user, and someone else has since started it.
         raise Failure("session_changed", "the session was started for someone else while this call waited")
-    events = conversations.stored.events(session.session_id, arguments.after, arguments.limit)
-    position = events[-1].seq if events else session.position
+    events, position = conversations.page(session, arguments.after, arguments.limit)
     guidance = None if session.position else "Nobody has started this session; `claim` starts it."
+    if (expired := position - arguments.after - len(events)) > 0:
+        guidance = f"Older events are no longer kept: {expired} of those up to `position` are missing."
     return Events(session.holder, events, position, position < session.position, guidance)
 
 

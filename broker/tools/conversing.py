@@ -59,9 +59,8 @@ def report_delivery(act: Act, arguments: ReportDelivery) -> object:
     session = conversations.open_to(arguments.session_id, act.person)
     if not conversations.is_with(session, act.person):
         raise Failure("not_yours", "only the person whom a session is with can report a delivery in it")
-    if not any(
-        event.is_agents_message for event in conversations.stored.events(session.session_id, seq - 1, 1)
-    ):
+    found = conversations.stored.events(session.session_id, seq - 1, 1)
+    if not any(event.seq == seq and event.is_agents_message for event in found):
         raise Failure("not_a_message", f"{quoted(session.session_id)} has no message of an agent at {seq}")
     known = conversations.stored.reports(session.session_id, seq)
     if arguments.state not in known:

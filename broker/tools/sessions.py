@@ -67,10 +67,16 @@ class Conversations:
         visible = (s for s in self.stored.newest() if person is None or self.is_with(s, person))
         return [self._summary(self.current(session), person) for session in list(islice(visible, limit))]
 
+    def page(self, session: Session, after: int, limit: int) -> tuple[list[Event], int]:
+        """The kept events past `after`, and the position to read on from."""
+        events = self.stored.events(session.session_id, after, limit)
+        return events, events[-1].seq if len(events) == limit else session.position
+
     def transcript(self, person: Person | None, session_id: str, after: int | None, limit: int) -> Transcript:
         session = self.open_to(session_id, person)
-        after = max(0, session.position - limit) if after is None else after
-        events = self.stored.events(session_id, after, limit)
+        if after is None:
+            after = self.stored.page_before(session_id, session.position + 1, limit) or 0
+        events, position = self.page(session, after, limit)
         return Transcript(
             session=self._summary(session, person),
             events=events,
@@ -79,7 +85,7 @@ class Conversations:
                 for event in events
                 if event.is_agents_message
             },
-            more=after + len(events) < session.position,
+            more=position < session.position,
         )
 
     async def sessions_for(self, person: Person | None, limit: int = 200) -> list[Summary]:

@@ -26,12 +26,16 @@ async def _show(visit: Visit, unsent: str = "", error: BrokerError | None = None
         # A report of delivery changes an earlier message, so the whole last page is sent again.
         transcript = await conversations.read(visit.person, session_id)
     events = transcript.events
+    position = events[-1].seq if transcript.more else transcript.session.position
+    first = events[0].seq if events else position + 1
+    earlier = conversations.stored.page_before(session_id, first, PAGE_EVENTS)
     return await visit.show(
         "conversation.html",
         status_code=status_of(error) if error else 200,
         transcript=transcript,
-        position=events[-1].seq if events else transcript.session.position,
-        earlier=max(0, events[0].seq - 1 - PAGE_EVENTS) if events and events[0].seq > 1 else None,
+        position=position,
+        earlier=earlier,
+        expired=earlier is None and len(events) < position,
         is_latest=after is None,
         me=str(visit.session.principal),
         unsent=unsent,
