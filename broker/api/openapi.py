@@ -25,8 +25,9 @@ def _action_schemas(actions: Collection[Action], frame: dict[str, Any]) -> dict[
     )
     schemas = {f"arguments.{name}": schema for name, schema in found.get("$defs", {}).items()}
     for action in actions:
-        own = {"action": {"const": action.name}, "arguments": references[action.arguments, "validation"]}
-        needs_arguments = any(field.is_required() for field in action.arguments.model_fields.values())
+        reference = references[action.arguments, "validation"]
+        own = {"action": {"const": action.name}, "arguments": reference}
+        needs_arguments = schemas[reference["$ref"].rpartition("/")[2]].keys() & {"required", "oneOf"}
         schemas[f"action.{action.name}"] = frame | {
             "title": action.name,
             "description": action.description,

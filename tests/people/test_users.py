@@ -9,6 +9,8 @@ from broker.connection import read_token
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from broker.gate.users import FrontEnds
+from broker.state.parties import Principal
+from broker.web.sessions import Pass, Sessions
 from tests.people.support import TOOLS, in_the_record, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
@@ -109,6 +111,10 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     ).error.code == "credential_file"
     assert host.gate.authenticate(read_token(old), "person").subject == "gil"
 
+    sessions = Sessions(host.core, 3600)
+    sign_in = Pass(gil := Principal("person", "gil"), host.core.store.credentials.fingerprint(gil), 2**62)
+    assert sessions.stands(sign_in)
+
     arguments = {"name": "Gil@example.com", "credential_file": new}
     with refused("invalid_request"):
         await host.perform("reissue_credential", arguments, person="gil")
@@ -116,6 +122,7 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     assert (first.result, again) == (added, first)
     with refused("unauthenticated"):
         host.gate.authenticate(read_token(old), "person")
+    assert not sessions.stands(sign_in)
     assert host.gate.authenticate(read_token(new), "person").subject == "gil"
     (receipt,) = (r for r in host.receipts if r.operation_id == str(request_id))
     assert (receipt.tool, receipt.detail.by, receipt.detail.person.name) == (

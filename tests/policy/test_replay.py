@@ -1,3 +1,8 @@
+import multiprocessing
+import os
+import signal
+from concurrent.futures import ProcessPoolExecutor
+
 import msgspec
 from msgspec.structs import replace
 
@@ -76,3 +81,18 @@ def test_worker_processes_give_the_report_that_one_process_gives(monkeypatch):
     report = replay(policy, [history[:25], history[25:]], workers=2, progress=read.append)
     assert report == replay(policy, [history], workers=1)
     assert (report.changed["denied"], sum(read)) == (36, 40)
+
+
+def test_a_worker_leaves_ctrl_c_to_its_parent(monkeypatch, capfd):
+    """A terminal sends it to every process, and each worker would print a traceback."""
+    monkeypatch.setattr(replaying, "CHUNK", 1)
+    monkeypatch.setattr(replaying, "ProcessPoolExecutor", lambda _, *rest: ProcessPoolExecutor(1, *rest))
+    policy, others = policy_with(), set(multiprocessing.active_children())
+
+    def interrupt(_):
+        (worker,) = set(multiprocessing.active_children()) - others
+        os.kill(worker.pid, signal.SIGINT)
+
+    bodies = recorded(policy, *map(start, range(1, 30)))
+    assert replay(policy, [bodies], workers=2, progress=interrupt).calls == 29
+    assert "KeyboardInterrupt" not in capfd.readouterr().err
