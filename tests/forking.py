@@ -90,7 +90,7 @@ class _Shimmed(StreamRequestHandler):
 
 @contextmanager
 def forking_command():
-    """A folder for a shell script's PATH, whose `broker` is `Forked`. What still runs at the end is killed."""
+    """A folder for a script's PATH, whose `broker` is `Forked`. What still runs at the end is killed."""
     with TemporaryDirectory() as folder, ThreadingUnixStreamServer(f"{folder}/socket", _Shimmed) as server:
         shim = [sys.executable, "-IS", str(Path(__file__).with_name("shim.py")), server.server_address]
         Path(folder, "broker").write_text(f'#!/bin/sh\nexec {shlex.join(shim)} "$@"\n')

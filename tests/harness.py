@@ -69,7 +69,7 @@ def run_cli(*arguments, root=None, input=None, cwd=None, env=None):
 
 
 class HostProcess:
-    """`broker serve` in `folder/workspace`. Starting one takes a second or more, so share it where you can."""
+    """`broker serve` in `folder/workspace`. Starting one takes a second or more, so share it if you can."""
 
     def __init__(self, folder, *flags, config="", rules="", env=None):
         self.folder = Path(folder)

@@ -10,6 +10,7 @@ from broker.domain.errors import Refusal
 from broker.tools.upstream import paths
 from broker.tools.upstream.arguments import Arguments, schema_fault
 from broker.tools.upstream.stdio import Lines
+from broker.tools.upstream.validating import one_allowance
 
 SCHEMA = {
     "type": "object",
@@ -103,6 +104,8 @@ def test_draft_seven_is_read_as_draft_seven():
         ({"properties": {"a": {"$ref": "#/$defs/missing"}}}, "which is not within it"),
         ({"$schema": 7}, "is invalid"),
         ({"$ref": "#"}, "without end"),
+        ({"properties": {"a": {"$dynamicRef": "other.json"}}}, "which is not within it"),
+        ({"allOf": [{"patternProperties": {"^x": {}}}], "unevaluatedProperties": False}, "has both"),
     ],
 )
 def test_a_schema_that_cannot_be_used_says_why(schema, fault):
@@ -159,7 +162,8 @@ JSON = st.recursive(
 @given(JSON, JSON)
 def test_items_are_unique_as_json_schema_defines_it(one, other):
     equal = Draft202012Validator({"const": one}).is_valid(other)
-    assert Arguments({"uniqueItems": True}).validator.is_valid([one, other]) is not equal
+    with one_allowance():
+        assert Arguments({"uniqueItems": True}).validator.is_valid([one, other]) is not equal
 
 
 def test_no_value_makes_a_keyword_run_for_hours():

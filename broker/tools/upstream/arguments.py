@@ -16,8 +16,8 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from broker.domain.errors import invalid, nearest, quoted
-from broker.tools.upstream.validating import bounded_validator, require_few_values, searcher
+from broker.domain.errors import Refusal, invalid, nearest, quoted
+from broker.tools.upstream.validating import bounded_validator, matches, one_allowance, require_few_values
 
 Schema = dict[str, Any]
 
@@ -36,8 +36,9 @@ class Arguments:
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
         require_few_values(sent)
         try:
-            value: dict[str, Any] = self.shape.settle(sent, "$.arguments")
-            error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
+            with one_allowance():
+                value: dict[str, Any] = self.shape.settle(sent, "$.arguments")
+                error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
         except (RecursionError, OverflowError, Unresolvable):
             raise invalid("the tool's schema cannot be applied to these arguments") from None
         if error is not None:
@@ -54,10 +55,18 @@ def schema_fault(schema: Schema) -> str | None:
         if not isinstance(schema.get("$schema", ""), str):
             raise SchemaError("$schema is not a string")
         validator_for(schema, Draft202012Validator).check_schema(schema)
-        arguments = Arguments(schema)
-        for reference in _references(schema):
-            arguments.target(reference)
-        arguments.validator.is_valid({})
+        arguments, nodes = Arguments(schema), list(_nodes(schema))
+        if all(any(key in node for node in nodes) for key in ("patternProperties", "unevaluatedProperties")):
+            # The library would match the patterns itself, with no limit.
+            return "its input schema has both `patternProperties` and `unevaluatedProperties`"
+        for node in nodes:
+            for keyword in ("$ref", "$dynamicRef"):
+                if isinstance(node.get(keyword), str):
+                    arguments.target(node[keyword])
+        with one_allowance():
+            arguments.validator.is_valid({})
+    except Refusal as refusal:
+        return refusal.message
     except SchemaError as error:
         return f"its input schema is invalid: {quoted(error.message)}"
     except Unresolvable as error:
@@ -69,11 +78,11 @@ def schema_fault(schema: Schema) -> str | None:
     return None
 
 
-def _references(node: Any) -> Iterator[str]:
-    if isinstance(node, dict) and isinstance(node.get("$ref"), str):
-        yield node["$ref"]
+def _nodes(node: Any) -> Iterator[Schema]:
+    if isinstance(node, dict):
+        yield node
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _references(child)
+        yield from _nodes(child)
 
 
 class Shape:
@@ -168,7 +177,7 @@ class Shape:
     def _undeclared(self, name: str, where: str) -> "Shape":
         schemas = [*self._all("additionalProperties"), *self._all("unevaluatedProperties")]
         for patterns in self._all("patternProperties"):
-            schemas += [schema for pattern, schema in patterns.items() if searcher(pattern)(name)]
+            schemas += [schema for pattern, schema in patterns.items() if matches(pattern, name)]
         free_form = self is not self._root.shape and not any(self._all("properties"))
         if not (schemas or free_form) or _loosely(name) in map(_loosely, self.fields):
             raise invalid(f"unknown field {quoted(name)} at {quoted(where)}", nearest(name, self.fields))

@@ -1,19 +1,74 @@
 """JSON Schema validation whose time an agent cannot stretch. It runs while every other call waits."""
 
-import re
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache, lru_cache
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache, partial
+from time import thread_time
 from typing import Any
 
+import attrs
 from jsonschema import Draft202012Validator, ValidationError
 from jsonschema.protocols import Validator
 from jsonschema.validators import extend, validator_for
-from pydantic_core import SchemaError, SchemaValidator, core_schema
 from referencing import Registry
 
-from broker.domain.errors import invalid
+from broker.domain.errors import invalid, quoted
+from broker.tools.upstream.patterns import UnusablePattern, compiled
 
 MAX_VALUES = 20_000
+CHECK_S = 1.0
+"""The CPU time for a call's whole check. A recursive `anyOf` can double the work at each level."""
+PATTERNS_S = 0.05
+"""The part of that for all patterns, beyond what a plain match takes."""
+_PLAIN_MATCH_S = 20e-6
+_COMPARISON_S = 20e-9
+
+Errors = Iterator[ValidationError]
+
+
+@dataclass
+class _Allowance:
+    deadline: float
+    patterns_s: float
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance")
+
+
+@contextmanager
+def one_allowance() -> Iterator[None]:
+    """Validation goes in here. Once the time is spent, it raises a Refusal."""
+    token = _allowance.set(_Allowance(thread_time() + CHECK_S, PATTERNS_S))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+def _require_time(needed_s: float = 0) -> None:
+    if thread_time() + needed_s > _allowance.get().deadline:
+        message = "checking the arguments against the tool's schema takes too long"
+        raise invalid(message, "send fewer values, or nest them less deeply")
+
+
+def matches(source: str, text: str) -> bool:
+    _require_time()
+    left, pattern = _allowance.get(), compiled(source)
+    began = thread_time()
+    try:
+        if left.patterns_s <= 0:
+            raise TimeoutError
+        return pattern.search(text, left.patterns_s)
+    except TimeoutError:
+        message = f"matching {quoted(text)} against the tool's pattern {quoted(source)} takes too long"
+        raise invalid(message, "send a shorter text, in the form that the pattern describes") from None
+    except UnusablePattern:
+        message = f"the tool's schema has a pattern that cannot be used: {quoted(source)}"
+        raise invalid(message, "leave out the argument that it is for, or tell the owner") from None
+    finally:
+        left.patterns_s -= thread_time() - began - _PLAIN_MATCH_S
 
 
 def require_few_values(arguments: dict[str, Any]) -> None:
@@ -27,35 +82,69 @@ def require_few_values(arguments: dict[str, Any]) -> None:
 
 
 def bounded_validator(schema: dict[str, Any]) -> Validator:
-    dialect = _bounded(validator_for(schema, Draft202012Validator))
-    # A `$ref` to a root that names its dialect would bring back that dialect's own keywords.
-    unnamed = {keyword: value for keyword, value in schema.items() if keyword != "$schema"}
     # With an empty registry, a `$ref` to elsewhere is never fetched.
-    return dialect(unnamed, registry=Registry())
+    return _bounded(validator_for(schema, Draft202012Validator))(schema, registry=Registry())
 
 
 @cache
-def _bounded(dialect: type[Validator]) -> type[Validator]:
-    keywords = {"pattern": _pattern, "uniqueItems": _unique_items}
-    extended: type[Validator] = extend(dialect, keywords)  # type: ignore[no-untyped-call]
-    return extended
+def _bounded(dialect: Any) -> type[Validator]:
+    """Replaces each keyword that the library matches with `re`, or whose time grows as a square."""
+    keywords: dict[str, Callable[..., Errors]] = {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": _additional_properties,
+        "uniqueItems": _unique_items,
+    }
+    for name in {"unevaluatedProperties", "unevaluatedItems"} & dialect.VALIDATORS.keys():
+        keywords[name] = partial(_unevaluated, dialect.VALIDATORS[name])
+    bounded: Any = extend(dialect, keywords)  # type: ignore[no-untyped-call]
+    stock_evolve = bounded.evolve
+
+    def evolve(self: Validator, **changes: Any) -> Any:
+        """Every part of a schema is reached through here. One with a `$schema` gets the library's class."""
+        _require_time()
+        if type(found := stock_evolve(self, **changes)) is bounded:
+            return found
+        state = {field.alias: getattr(found, field.name) for field in attrs.fields(type(found)) if field.init}
+        return _bounded(type(found))(**state)
+
+    bounded.evolve = evolve
+    return bounded  # type: ignore[no-any-return]
 
 
-@lru_cache(1024)
-def searcher(pattern: str) -> Callable[[str], object]:
-    """Pydantic's engine never backtracks. Only look-arounds and back-references need Python's."""
-    try:
-        return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
-    except SchemaError:
-        return re.compile(pattern).search
-
-
-def _pattern(_validator: Validator, pattern: str, value: Any, _schema: Any) -> Iterator[ValidationError]:
-    if isinstance(value, str) and not searcher(pattern)(value):
+def _pattern(_validator: Validator, pattern: str, value: Any, _schema: Any) -> Errors:
+    if isinstance(value, str) and not matches(pattern, value):
         yield ValidationError(f"{value!r} does not match {pattern!r}")
 
 
-def _unique_items(_validator: Validator, wanted: bool, value: Any, _schema: Any) -> Iterator[ValidationError]:
+def _pattern_properties(validator: Any, patterns: dict[str, Any], value: Any, _schema: Any) -> Errors:
+    for name, member in value.items() if isinstance(value, dict) else ():
+        for pattern, schema in patterns.items():
+            if matches(pattern, name):
+                yield from validator.descend(member, schema, path=name, schema_path=pattern)
+
+
+def _additional_properties(validator: Any, allowed: Any, value: Any, schema: dict[str, Any]) -> Errors:
+    declared, patterns = schema.get("properties", ()), schema.get("patternProperties", ())
+    for name, member in value.items() if isinstance(value, dict) else ():
+        if name in declared or any(matches(pattern, name) for pattern in patterns):
+            continue
+        if allowed is False:
+            yield ValidationError(f"Additional properties are not allowed ({name!r} was unexpected)")
+        else:
+            yield from validator.descend(member, allowed, path=name)
+
+
+def _unevaluated(
+    stock: Callable[..., Errors], validator: Any, allowed: Any, value: Any, schema: Any
+) -> Errors:
+    """The library looks each member up in a list. Beside `patternProperties`, see `schema_fault`."""
+    if isinstance(value, dict | list):
+        _require_time(len(value) ** 2 * _COMPARISON_S)
+    return stock(validator, allowed, value, schema)
+
+
+def _unique_items(_validator: Validator, wanted: bool, value: Any, _schema: Any) -> Errors:
     """The library compares each item with every other, unless they can be sorted."""
     if wanted and isinstance(value, list) and len(set(map(_identity, value))) < len(value):
         yield ValidationError(f"{value!r} has non-unique elements")
