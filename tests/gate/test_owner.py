@@ -189,6 +189,8 @@ ID = str(uuid4())
         ("revoke", {"grant_id": ID, "expected_revision": 1}, False),
         ("revoke", {"client_id": ID}, False),
         ("revoke", {"client_id": ID, "expected_revision": 1.0}, True),
+        ("remove_person", {"name": " "}, False),
+        ("remove_person", {"name": " a "}, True),
         ("enroll", {"name": "a", "credential_file": "a.json"}, False),
         ("enroll", {"name": "a", "credential_file": "/a\0"}, False),
         ("enroll", {"name": "a", "credential_file": "/a.json"}, True),

@@ -18,11 +18,16 @@ from broker.state.parties import Principal
 
 Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT), WHOLE]
 Duration = Annotated[StrictInt, Field(ge=1, le=MAX_GRANT_S), WHOLE]
+Name = Annotated[
+    str,
+    StringConstraints(strip_whitespace=True, min_length=1, max_length=200),
+    Field(json_schema_extra={"pattern": r"\S"}),
+]
 Names = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=2000)]
 
 
 class Enroll(Written):
-    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
+    name: Name
     credential_file: CredentialFile
     """A new file for the token. An existing one is never overwritten."""
     read_only: StrictBool = False

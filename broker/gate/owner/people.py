@@ -11,10 +11,10 @@ from broker.domain.grants import Person
 from broker.domain.written import Written
 from broker.gate.actions import Act, Action
 from broker.gate.owner.credentials import CredentialFile, issue
+from broker.gate.owner.grants import Name as Name
 from broker.gate.owner.grants import end_grants
 from broker.state.parties import Principal
 
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
 Groups = Annotated[list[Name], Field(max_length=256)]
 
