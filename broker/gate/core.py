@@ -13,7 +13,7 @@ from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Grant, Person, User
 from broker.domain.inbox import is_user
 from broker.domain.operations import Progress
-from broker.domain.receipts import Attachment, Detail, Kind
+from broker.domain.receipts import RECEIPT_VERSION, Attachment, Detail, Kind, Receipt
 from broker.gate.clock import Clock
 from broker.gate.inbox import DEADLINES, Inbox
 from broker.gate.ledger import Ledger
@@ -74,9 +74,11 @@ class Core:
 
     def record(self, row: OperationRow, kind: Kind, now: str, **fields: Any) -> None:
         """Writes a receipt of the operation as it now stands."""
-        row.receipt = self.ledger.append(
-            kind,
-            now,
+        receipt = Receipt(
+            version=RECEIPT_VERSION,
+            seq=self.ledger.next_seq,
+            recorded_at=now,
+            kind=kind,
             client_id=row.client_id,
             grant_id=row.grant_id,
             operation_id=row.operation_id,
@@ -84,6 +86,7 @@ class Core:
             status=row.status,
             **fields,
         )
+        row.receipt = self.ledger.add(receipt)
 
     def save(self, row: OperationRow, result: bytes | None = None) -> None:
         self.store.operations.save(row, result)

@@ -11,6 +11,7 @@ from broker.audit.merkle import Frontier, leaf_hash
 from broker.domain.operations import ReceiptRef
 from broker.domain.receipts import RECEIPT_VERSION, Kind, Receipt
 from broker.gate.clock import Clock
+from broker.state.database import Staged
 from broker.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 class Ledger:
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store
+        self._database = store.database
         self._clock = clock
         self._frontier: Frontier | None = None
         self.committed, _, clock_ms = store.journal.tree()
@@ -28,46 +30,55 @@ class Ledger:
         self.listeners: list[Callable[[Receipt], None]] = []
         """Told of each receipt once it is on disk."""
         clock.never_before(clock_ms)
-        store.database.before_commit.append(self._save_tree)
+        store.database.before_commit.append(self._write)
         store.database.on_rollback.append(self._forget)
 
     @property
     def backlog(self) -> int:
         return self.committed - self.archived
 
+    @property
+    def next_seq(self) -> int:
+        return self._tree().size + len(self._database.staged)
+
     def append(self, kind: Kind, now: str, **fields: Any) -> ReceiptRef:
+        return self.add(
+            Receipt(version=RECEIPT_VERSION, seq=self.next_seq, recorded_at=now, kind=kind, **fields)
+        )
+
+    def add(self, receipt: Receipt) -> ReceiptRef:
         """Usage changes only here, so a grant's counters are always the sum of its receipts."""
-        frontier = self._current()
-        receipt = Receipt(version=RECEIPT_VERSION, seq=frontier.size, recorded_at=now, kind=kind, **fields)
         body = json.encode(receipt)
-        self._store.journal.append(receipt.seq, body)
         leaf = leaf_hash(body)
-        frontier.append(leaf)
+        self._database.staged.append(Staged(receipt, body, leaf))
         if receipt.charges:
             self._store.grants.charge(receipt.charges)
-        self._store.database.after_commit(partial(self._announce, receipt))
         return ReceiptRef(receipt.seq, leaf.hex())
 
-    def _announce(self, receipt: Receipt) -> None:
-        self.committed = receipt.seq + 1
-        for listener in self.listeners:
-            try:
-                listener(receipt)
-            except Exception:
-                log.exception("a listener failed on receipt %d", receipt.seq)
-
-    def _current(self) -> Frontier:
+    def _tree(self) -> Frontier:
+        """Without the staged receipts."""
         if self._frontier is None:
             size, packed, _ = self._store.journal.tree()
-            frontier = Frontier(size, packed)
-            for body in self._store.journal.bodies_from(size):
-                frontier.append(leaf_hash(body))
-            self._frontier = frontier
+            self._frontier = Frontier(size, packed)
         return self._frontier
 
-    def _save_tree(self) -> None:
-        frontier = self._current()
-        self._store.journal.save_tree(frontier.size, frontier.pack(), self._clock.now_ms())
+    def _write(self) -> None:
+        store, tree = self._store, self._tree()
+        if staged := self._database.staged:
+            store.journal.append(staged)
+            store.grants.save_usage()
+            tree.extend([entry.leaf_hash for entry in staged])
+            self._database.after_commit(partial(self._announce, staged))
+        store.journal.save_tree(tree.size, tree.pack(), self._clock.now_ms())
+
+    def _announce(self, staged: list[Staged]) -> None:
+        self.committed = staged[-1].receipt.seq + 1
+        for entry in staged:
+            for listener in self.listeners:
+                try:
+                    listener(entry.receipt)
+                except Exception:
+                    log.exception("a listener failed on receipt %d", entry.receipt.seq)
 
     def _forget(self) -> None:
         self._frontier = None

@@ -2,6 +2,7 @@
 
 Units of work that run close together share a transaction, each under a savepoint of its own, and a
 following turn of the loop commits them with one fsync. A unit never yields, so units cannot interleave.
+Their receipts are staged in memory, and written together as the first step of that commit.
 
 For a while after a write has failed, each unit ends its own transaction, so that one that only reads,
 such as a replay, does not fail with its neighbours.
@@ -16,9 +17,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from time import monotonic
 from types import TracebackType
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from broker.domain.errors import Refusal, SetupError, quoted
+from broker.domain.receipts import Receipt
 from broker.shipped import SCHEMAS
 from broker.workspace import sync_folder
 
@@ -102,7 +105,13 @@ def unavailable(cause: object) -> Refusal:
     )
 
 
-class _Sequel(NamedTuple):
+class Staged(Struct):
+    receipt: Receipt
+    body: bytes
+    leaf_hash: bytes
+
+
+class _Sequel(Struct):
     committed: Callable[[], object]
     rolled_back: Callable[[], object] | None
 
@@ -119,6 +128,9 @@ class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
         self.execute = connection.execute
+        self.execute_many = connection.executemany
+        self.staged: list[Staged] = []
+        """The receipts of the open transaction. A unit that is rolled back takes its own away."""
         self.before_commit: list[Callable[[], None]] = []
         self.on_rollback: list[Callable[[], None]] = []
         """Whoever caches rows forgets them here."""
@@ -128,7 +140,7 @@ class Database:
         self._unshared_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self._after_commit: list[_Sequel] = []
-        self._units: list[tuple[int, int]] = []
+        self._units: list[tuple[int, int, int]] = []
         self._changes_at_begin: int | None = None
 
     def __enter__(self) -> None:
@@ -140,12 +152,12 @@ class Database:
             self.execute("SAVEPOINT unit")
         except sqlite3.Error as error:
             raise self._abort(error) from error
-        self._units.append((self._connection.total_changes, len(self._after_commit)))
+        self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged)))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        changes, callbacks = self._units.pop()
+        changes, callbacks, staged = self._units.pop()
         if self._changes_at_begin is None:
             if error is None:
                 raise unavailable(self.fault)
@@ -156,7 +168,8 @@ class Database:
             if error is not None:
                 _take_back(self._after_commit[callbacks:])
                 del self._after_commit[callbacks:]
-                if self._connection.total_changes != changes:
+                if self._connection.total_changes != changes or len(self.staged) > staged:
+                    del self.staged[staged:]
                     self.execute("ROLLBACK TO unit")
                     self._forget()
             self.execute("RELEASE unit")
@@ -191,7 +204,7 @@ class Database:
         """False if the transaction was lost."""
         if self._changes_at_begin is None:
             return True
-        wrote = self._connection.total_changes != self._changes_at_begin
+        wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
         try:
             for prepare in self.before_commit if wrote else ():
                 prepare()
@@ -234,7 +247,7 @@ class Database:
 
     def _end(self) -> tuple[list[asyncio.Future[None]], list[_Sequel]]:
         ended = [waiter for waiter in self._waiters if not waiter.done()], self._after_commit
-        self._changes_at_begin, self._waiters, self._after_commit = None, [], []
+        self._changes_at_begin, self._waiters, self._after_commit, self.staged = None, [], [], []
         return ended
 
     def _forget(self) -> None:

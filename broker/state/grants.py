@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from msgspec import json
 from msgspec.structs import replace
 
-from broker.domain.facts import GrantFacts, Link
-from broker.domain.grants import NOTHING, Grant, Limits, Usage, grant_scope, remaining
+from broker.domain.facts import GrantFacts, Link, grant_facts
+from broker.domain.grants import NOTHING, Grant, Limits, Usage, remaining
 from broker.state.database import Database
 from broker.state.memo import Memo
 from broker.state.parties import Clients
@@ -16,6 +16,7 @@ _CACHED_GRANTS = 12_000
 
 class Grants:
     def __init__(self, database: Database, clients: Clients) -> None:
+        self._database = database
         self._execute = database.execute
         self._clients = clients
         self._grants = Memo(database, self._load, _CACHED_GRANTS)
@@ -56,41 +57,35 @@ class Grants:
 
     def _load_facts(self, grant_id: str) -> GrantFacts:
         grant = self.chain(grant_id)[0]
-        client = self._clients[grant.client_id]
-        return GrantFacts(
-            grant_id=grant.grant_id,
-            client_id=client.client_id,
-            client_name=client.name,
-            read_only=client.read_only,
-            capabilities=grant.capabilities,
-            tasks=grant.tasks,
-            resources=(grant_scope(grant.grant_id), *grant.resources),
-            expires_at=grant.expires_at,
-            revoked=grant.revoked,
-            transmission=grant.transmission,
-            require_user=grant.require_user,
-            delegates=grant.delegates,
-            limits=grant.limits,
-        )
+        return grant_facts(grant, self._clients[grant.client_id])
 
     def used(self, grant_id: str) -> Usage:
         return self._usage[grant_id]
 
     def _load_usage(self, grant_id: str) -> Usage:
         row = self._execute("SELECT data FROM usage WHERE grant_id = ?", (grant_id,)).fetchone()
-        return json.decode(row[0], type=Usage) if row else NOTHING
+        stored = json.decode(row[0], type=Usage) if row else NOTHING
+        return sum((charges[grant_id] for charges in self._staged_charges() if grant_id in charges), stored)
+
+    def _staged_charges(self) -> list[dict[str, Usage]]:
+        return [entry.receipt.charges for entry in self._database.staged if entry.receipt.charges]
 
     def remaining(self, grant_id: str) -> Limits:
-        return remaining([(grant.limits, self.used(grant.grant_id)) for grant in self.chain(grant_id)])
+        return remaining([(grant.limits, self._usage[grant.grant_id]) for grant in self.chain(grant_id)])
 
     def charge(self, charges: dict[str, Usage]) -> None:
+        """For a receipt that has just been staged. Usage that is not cached is read with it included."""
         for grant_id, charge in charges.items():
-            used = self.used(grant_id) + charge
-            self._execute(
-                "INSERT INTO usage VALUES (?, ?) ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
-                (grant_id, json.encode(used)),
-            )
-            self._usage[grant_id] = used
+            if grant_id in self._usage:
+                self._usage[grant_id] += charge
+
+    def save_usage(self) -> None:
+        """Writes what the staged receipts charge. Only a commit may call this, and only once."""
+        charged = {grant_id for charges in self._staged_charges() for grant_id in charges}
+        self._database.execute_many(
+            "INSERT INTO usage VALUES (?, ?) ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
+            [(grant_id, json.encode(self._usage[grant_id])) for grant_id in charged],
+        )
 
     def revoke_tree(self, grant_id: str) -> list[str]:
         """Returns the grants that this ended."""
@@ -145,10 +140,13 @@ class Seen:
         self._labels = Memo(database, self._load, _CACHED_GRANTS)
 
     def of(self, chain: list[Grant]) -> tuple[str, ...]:
-        return self.of_subjects(_subjects(chain))
+        labels: tuple[str, ...] = ()
+        for subject in _subjects(chain):
+            labels += self._labels[subject]
+        return labels and tuple(sorted(set(labels)))
 
-    def of_subjects(self, subjects: list[str]) -> tuple[str, ...]:
-        return tuple(sorted({label for subject in subjects for label in self._labels[subject]}))
+    def of_client(self, client_id: str) -> tuple[str, ...]:
+        return tuple(sorted(self._labels[client_id]))
 
     def _load(self, subject: str) -> tuple[str, ...]:
         return tuple(
@@ -172,4 +170,4 @@ class Seen:
 
 
 def _subjects(chain: list[Grant]) -> list[str]:
-    return [chain[-1].grant_id, *(grant.client_id for grant in chain)]
+    return [chain[-1].grant_id] + [grant.client_id for grant in chain]

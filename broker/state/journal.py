@@ -1,12 +1,13 @@
 """The writing side of the outbox, and the tree's one row."""
 
 from broker.domain.receipts import Attachment
-from broker.state.database import Database
+from broker.state.database import Database, Staged
 
 
 class Journal:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._execute_many = database.execute_many
 
     def tree(self) -> tuple[int, bytes, int]:
         """Size, frontier and clock, as last committed."""
@@ -19,16 +20,13 @@ class Journal:
     def save_clock(self, clock_ms: int) -> None:
         self._execute("UPDATE tree SET clock_ms = ?", (clock_ms,))
 
-    def append(self, seq: int, body: bytes) -> None:
-        self._execute("INSERT INTO outbox VALUES (?, CAST(? AS TEXT))", (seq, body))
+    def append(self, staged: list[Staged]) -> None:
+        rows = [(entry.receipt.seq, entry.body) for entry in staged]
+        self._execute_many("INSERT INTO outbox VALUES (?, CAST(? AS TEXT))", rows)
 
     def attach(self, attachment: Attachment) -> None:
         values = (attachment.seq, attachment.kind, attachment.content)
         self._execute("INSERT INTO attachments VALUES (?, ?, ?)", values)
-
-    def bodies_from(self, seq: int) -> list[bytes]:
-        rows = self._execute("SELECT CAST(body AS BLOB) FROM outbox WHERE seq >= ? ORDER BY seq", (seq,))
-        return [body for (body,) in rows]
 
     def first_seq(self) -> int | None:
         seq: int | None = self._execute("SELECT min(seq) FROM outbox").fetchone()[0]
