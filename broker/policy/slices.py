@@ -2,15 +2,18 @@
 
 Most of a decision's time goes into Cedar reading the request, and the rest grows with the number of
 rules. So for each kind of request (action, tool, type of resource, with or without a path) we keep a
-slice, made in two steps:
+slice, made in three steps:
 
 1. Tests that the kind of request settles, such as `action in Action::"writes"`, are replaced by their
    value. A rule that is then false, and cannot fail, is left out.
 2. What remains is rewritten to read each fact from where it is cheapest:
 
    - `context.grant` from entities that are parsed once for each grant;
-   - `context.now` from a string, which the rule hands to `datetime`;
+   - `context.now` from a string, which the rule hands to `datetime`, or in milliseconds where it is only
+     compared with the grant's expiry;
    - `context.used.tool_calls` and its like from flat numbers, sent unless they have their usual value.
+3. The `forbid`s are joined by `||`, since Cedar spends longer on taking up a rule than on testing it. Only
+   if that does not end in a clean Allow are they put to it one by one, for their names.
 
 No verdict is kept: Cedar evaluates every request. tests/policy/test_slices.py holds the results equal
 to those of the rules as written, with the whole context and the schema.
@@ -20,6 +23,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
 from operator import getitem
+from typing import Any
 
 import msgspec
 
@@ -27,16 +31,19 @@ import msgspec
 from cedarpy._internal import Entities, PolicySet, is_authorized_batch
 
 from broker.domain.facts import Facts, GrantFacts, Link, Resource
+from broker.domain.times import from_text
 from broker.policy.expressions import (
     FALSE,
     TRUE,
     Expr,
     Situation,
+    joined,
     named_actions,
     path_of,
     reads,
     rebuilt,
     simplify,
+    split,
     walk,
 )
 from broker.policy.request import ATTRIBUTES, CONTEXT, Json, client_entity, grant_record, resource_entity, uid
@@ -50,10 +57,17 @@ MAX_RULE_SETS = 512
 
 _FLATTENED = (("context", "grant"), ("context", "used"), ("context", "cost"))
 _OWN = ("id", "resources", "expires_at")
+_IN_MILLISECONDS = {
+    ("context", "now"): {".": {"left": {"Var": "context"}, "attr": "now_ms"}},
+    ("context", "grant", "expires_at"): {".": {"left": {"Var": "principal"}, "attr": "expires_ms"}},
+}
+_JOINED_RULES = 16
+"""Joining nests a rule more deeply, and Cedar reads JSON only to a limited depth."""
 _TERMS = uid("Terms", "")
 _USUAL = {"cost.tool_calls": 1}
 _ANY = {"op": "All"}
 _encode = msgspec.json.Encoder().encode
+_milliseconds = lru_cache(maxsize=1)(from_text)
 
 
 class Diagnostics(msgspec.Struct):
@@ -76,7 +90,9 @@ _decode = msgspec.json.Decoder(Answer).decode
 class Residue(msgspec.Struct, frozen=True):
     """What is left of a rule in one kind of request."""
 
-    json: bytes
+    id: str
+    effect: str
+    condition: bytes
     reads: frozenset[tuple[str, ...]]
     actions: frozenset[str]
     """The actions that it still names."""
@@ -101,16 +117,21 @@ class Specializer:
 
     def _lowered(self, condition: Expr) -> Residue:
         lowered = _lower(condition)
-        clauses = [] if lowered == TRUE else [{"kind": "when", "body": lowered}]
-        head = {"effect": self.rule.effect, "principal": _ANY, "action": _ANY, "resource": _ANY}
         return Residue(
-            _encode(self.rule.id) + b":" + _encode(head | {"conditions": clauses}),
+            self.rule.id,
+            self.rule.effect,
+            _encode(lowered),
             frozenset(reads(lowered)),
             named_actions(condition),
         )
 
 
 def _lower(expr: Expr) -> Expr:
+    operator, body = split(expr)
+    if operator in ("<", "<=", ">", ">="):
+        sides = {side: _IN_MILLISECONDS.get(path_of(body[side]) or ()) for side in ("left", "right")}
+        if all(sides.values()):
+            return {operator: sides}
     path = path_of({".": expr["has"]} if "has" in expr else expr)
     if path == ("context", "now") and "has" not in expr:
         return {"datetime": [expr]}
@@ -138,7 +159,7 @@ class Slice:
 
     def __init__(self, situation: Situation, residues: Sequence[Residue], actions: Actions) -> None:
         self.size = len(residues)
-        self._policies = _policy_set(b",".join(residue.json for residue in residues))
+        self._named, self._joined = _policy_sets(tuple(residues))
         self._action = uid("Action", situation.action)
         wanted = {path for residue in residues for path in residue.reads}
         named = {name for residue in residues for name in residue.actions}
@@ -148,7 +169,7 @@ class Slice:
 
         context = {path[1:] for path in wanted if path[0] == "context"}
         names = {path[0] for path in context}
-        self._now = "now" in names
+        self._now, self._now_ms = "now" in names, "now_ms" in names
         self._used, self._cost = _figures("used", names), _figures("cost", names)
         self._others = [(name, get) for name, get in CONTEXT.items() if name in names and name != "now"]
         self._reads_input = "input" in names
@@ -160,6 +181,8 @@ class Slice:
         self, facts: Facts, link: Link, resource: Resource, path: str | None, arguments: Json | None
     ) -> Answer:
         context: Json = {"now": facts.now} if self._now else {}
+        if self._now_ms:
+            context["now_ms"] = _milliseconds(facts.now)
         for slot, figure, usual in self._used:
             if (value := getattr(link.used, figure)) != usual:
                 context[slot] = value
@@ -183,7 +206,11 @@ class Slice:
             entities = _grant_entities(link.grant)
         else:
             entities = _entities(link.grant, resource, self._hierarchy)
-        return _decode(is_authorized_batch([request], self._policies, entities, None, False)[0])
+        if self._joined is not None:
+            answer = _decode(is_authorized_batch([request], self._joined, entities, None, False)[0])
+            if answer.decision == "Allow" and not answer.diagnostics.errors:
+                return answer
+        return _decode(is_authorized_batch([request], self._named, entities, None, False)[0])
 
 
 def _figures(usage: str, names: set[str]) -> list[tuple[str, str, int]]:
@@ -192,11 +219,26 @@ def _figures(usage: str, names: set[str]) -> list[tuple[str, str, int]]:
 
 
 @lru_cache(maxsize=MAX_RULE_SETS)
-def _policy_set(members: bytes) -> PolicySet:
-    """Most tools have the same rules, and share one handle."""
-    return PolicySet.from_json_str(
-        f'{{"staticPolicies":{{{members.decode()}}},"templates":{{}},"templateLinks":[]}}'
-    )
+def _policy_sets(residues: tuple[Residue, ...]) -> tuple[PolicySet, PolicySet | None]:
+    """The rules by name and, if they can allow, joined. Most tools have the same rules, and share these."""
+    named = {rule.id: _policy(rule.effect, msgspec.Raw(rule.condition)) for rule in residues}
+    permits = {rule.id: named[rule.id] for rule in residues if rule.effect == "permit"}
+    tests: list[Any] = [msgspec.Raw(rule.condition) for rule in residues if rule.effect == "forbid"]
+    forbids = {
+        f"forbids from {start}": _policy("forbid", joined("||", tests[start : start + _JOINED_RULES]))
+        for start in range(0, len(tests), _JOINED_RULES)
+    }
+    return _parsed(named), _parsed(permits | forbids) if permits else None
+
+
+def _policy(effect: str, condition: object) -> Json:
+    conditions = [{"kind": "when", "body": condition}]
+    return {"effect": effect, "principal": _ANY, "action": _ANY, "resource": _ANY, "conditions": conditions}
+
+
+def _parsed(policies: Json) -> PolicySet:
+    document = {"staticPolicies": policies, "templates": {}, "templateLinks": []}
+    return PolicySet.from_json_str(_encode(document).decode())
 
 
 def _hierarchy(names: Iterable[str], actions: Actions) -> bytes:
@@ -212,6 +254,7 @@ def _hierarchy(names: Iterable[str], actions: Actions) -> bytes:
 def _grant_entities(grant: GrantFacts) -> Entities:
     terms, client = grant_record(grant), client_entity(grant)
     client["attrs"] |= {name: terms.pop(name) for name in _OWN}
+    client["attrs"]["expires_ms"] = from_text(grant.expires_at)
     terms |= terms.pop("limits")
     return _terms(_encode(terms)).with_added_json_str(_encode([client]).decode())
 

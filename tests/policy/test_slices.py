@@ -8,11 +8,12 @@ import cedarpy
 import pytest
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, Facts, GrantFacts, Link, Resource
+from broker.domain.facts import WORKSPACE, Facts, GrantFacts, Link, Resource, Verdict
 from broker.domain.grants import Limits, Usage, User
 from broker.policy.check import check
 from broker.policy.explain import explain_grant
 from broker.policy.request import ATTRIBUTES, client_entity, resource_entity, uid, whole_context
+from broker.policy.rules import MAX_DEPTH, parse_files
 from broker.policy.schema import schema_text
 from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, policy_with, write
 
@@ -50,6 +51,9 @@ context has user && context.user.groups.contains("finance")
 context.seen.contains("private")
 context.approvals.isEmpty()
 context has now && context.now < datetime("2030-01-07T12:30:00Z")
+context.now < context.grant.expires_at
+context.grant.expires_at <= context.now
+context.now == context.grant.expires_at
 context.now.toTime() >= duration("12h")
 context has grant.limits.tool_calls && context.grant.limits.tool_calls > 1
 context.grant.id == "g1"
@@ -249,13 +253,27 @@ def test_the_known_attributes_are_those_of_a_request_that_fits_the_schema():
     assert names(whole_context(given, given.chain[0], "/a", {})) == ATTRIBUTES["context"]
 
 
+def test_many_rules_of_the_greatest_depth_can_be_joined():
+    def nested(levels):
+        test = "{a: context.grant}.a.limits.tool_calls < context.used.tool_calls"
+        for _ in range(levels):
+            test = f"if context.present then {test} else false"
+        return test
+
+    def rules(levels, count):
+        return "".join(forbid(nested(levels), 'in Action::"call"', f"r{n}") for n in range(count))
+
+    deepest = next(n for n in range(MAX_DEPTH, 0, -1) if not parse_files({"mine.cedar": rules(n, 1)})[1])
+    assert MAX_DEPTH - 12 < deepest < MAX_DEPTH
+    policy = policy_with(rules(deepest, 40))
+    assert policy.decide(facts("experiments.read")) == Verdict("allow")
+
+
 def test_rules_for_other_tools_are_not_put_to_cedar(monkeypatch):
     from broker.policy import slices
 
-    sizes, ask = [], slices.is_authorized_batch
-    monkeypatch.setattr(
-        slices, "is_authorized_batch", lambda *given: sizes.append(len(given[1])) or ask(*given)
-    )
+    asked, ask = [], slices.is_authorized_batch
+    monkeypatch.setattr(slices, "is_authorized_batch", lambda *given: asked.append(given[1]) or ask(*given))
     others = forbid("true", name="by-action") + forbid(
         'context.used.tool_calls > 3 && context.tool like "shop.*"',
         'in [Action::"call", Action::"release"]',
@@ -264,5 +282,5 @@ def test_rules_for_other_tools_are_not_put_to_cedar(monkeypatch):
     for policy in (policy_with(), policy_with(others)):
         for action in ("call", "release", "call"):
             assert policy.decide(facts("experiments.read", action=action)).decision == "allow"
-    assert len(sizes) == 6
-    assert sizes[:3] == sizes[3:]
+    assert len(asked) == 6
+    assert asked[:3] == asked[3:]
