@@ -2,14 +2,13 @@
 
 import logging
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Any
 
 from litestar import Litestar, Request, Response, asgi, get
 from litestar.exceptions import HTTPException
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.types import ASGIApp, Receive, Scope, Send
 
 from broker.api import openapi
 from broker.api.routes import ROUTES, Route
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 _FEATURES = ["approvals", "artifacts", "conversation", "mcp-stdio", "simulation", "sub-grants", "upstreams"]
 
 
-def _handler(host: Host, route: Route) -> ASGIRouteHandler:
+def _handler(host: Host, route: Route) -> ASGIApp:
     gate, bounds = host.gate, host.core.bounds
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,7 +45,7 @@ def _handler(host: Host, route: Route) -> ASGIRouteHandler:
             status, reply = refusal.http_status, error_reply(refusal)
         return await send_json(send, status, reply)
 
-    return asgi(route.path, copy_scope=False)(handle)
+    return handle
 
 
 def _as_refusal(error: Exception) -> Refusal:
@@ -71,9 +70,20 @@ def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response
     )
 
 
-def make_app(host: Host, mcp_routes: Sequence[ASGIRouteHandler] = ()) -> Litestar:
+class _Api(Litestar):
+    """A call's exact path goes straight to its handler, which spares it Litestar's layers."""
+
+    calls: Mapping[str, ASGIApp]
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        handle = self.calls.get(scope.get("path")) or super().__call__
+        await handle(scope, receive, send)
+
+
+def make_app(host: Host, mcp: ASGIApp | None = None) -> Litestar:
     release, description = version("broker"), openapi.document(host.actions.known.values())
-    features = [*_FEATURES, "http-mcp"] if mcp_routes else _FEATURES
+    features = [*_FEATURES, "http-mcp"] if mcp else _FEATURES
+    calls = {route.path: _handler(host, route) for route in ROUTES} | ({"/mcp": mcp} if mcp else {})
 
     @get("/v1/info")
     async def info() -> Info:
@@ -83,9 +93,11 @@ def make_app(host: Host, mcp_routes: Sequence[ASGIRouteHandler] = ()) -> Litesta
     async def openapi_document() -> dict[str, Any]:
         return description
 
-    return Litestar(
-        [info, openapi_document, *(_handler(host, route) for route in ROUTES), *mcp_routes],
+    app = _Api(
+        [info, openapi_document, *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items())],
         exception_handlers={404: _no_route, 405: _no_route},
         openapi_config=None,
         logging_config=None,
     )
+    app.calls = calls
+    return app

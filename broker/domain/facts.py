@@ -109,4 +109,4 @@ class Verdict(Struct, frozen=True):
 
     @property
     def rule_ids(self) -> tuple[str, ...]:
-        return tuple(rule.id for rule in self.rules)
+        return tuple(rule.id for rule in self.rules) if self.rules else ()

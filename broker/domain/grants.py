@@ -96,11 +96,12 @@ def grant_scope(grant_id: str) -> str:
 
 def remaining(budgets: list[tuple[Limits, Usage]]) -> Limits:
     """What a grant can still spend, given its own budget and each ancestor's."""
-    return Limits(
-        max(0, min(limits.tool_calls - used.tool_calls for limits, used in budgets)),
-        max(0, min(limits.transmission_bytes - used.transmission_bytes for limits, used in budgets)),
-        max(0, min(limits.simulation_runs - used.simulation_runs for limits, used in budgets)),
-    )
+    calls = size = runs = MAX_COUNT
+    for limits, used in budgets:
+        calls = min(calls, limits.tool_calls - used.tool_calls)
+        size = min(size, limits.transmission_bytes - used.transmission_bytes)
+        runs = min(runs, limits.simulation_runs - used.simulation_runs)
+    return Limits(max(0, calls), max(0, size), max(0, runs))
 
 
 def expand_tools(patterns: Iterable[str], known: Collection[str]) -> tuple[str, ...]:

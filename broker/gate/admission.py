@@ -10,7 +10,7 @@ Python only gathers facts here. Whether a call may go ahead is Cedar's to say; s
 from hashlib import sha256
 from typing import Any
 
-from msgspec import json
+from msgspec import json, to_builtins
 from msgspec.structs import replace
 
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
@@ -57,7 +57,7 @@ class Admission:
 
     def submit(self, client_id: str, request: ExecuteRequest) -> Operation:
         core, store = self._core, self._core.store
-        request_id, grant_id = str(request.request_id), str(request.grant_id)
+        request_id, grant_id = to_builtins((request.request_id, request.grant_id))  # Quicker than `str`.
 
         # 1. Recognise.
         identity, size = fingerprint(request.tool, request.arguments, request.expected_revision)
@@ -81,8 +81,9 @@ class Admission:
         acts_for = self._user(grant, request.user_context)
         now = core.clock.now()
 
-        call_digest = digest([tool.definition, parsed.input, acts_for and [acts_for.tenant, acts_for.id]])
-        if earlier_id := store.holds.operation_id(grant_id, call_digest, now):
+        if store.holds.may_exist(grant_id) and (
+            earlier_id := store.holds.operation_id(grant_id, _call_digest(tool, parsed, acts_for), now)
+        ):
             self._throttle.spend(client_id)
             earlier = store.operations[client_id, earlier_id]
             store.operations.add_alias(request_id, identity, earlier)
@@ -102,7 +103,6 @@ class Admission:
             submission=Submission(
                 arguments=arguments,
                 definition=tool.definition,
-                call_digest=call_digest,
                 present=store.presence.spell(client_id, now) is not None,
                 outside=tool.work is not None and tool.effect == "outside",
             ),
@@ -140,7 +140,7 @@ class Admission:
             core.save(row)
             return None
         if decision == "pending":
-            self._park(call, parsed, verdict, submission)
+            self._park(call, tool, parsed, verdict, submission)
             core.record(row, "call", call.now, **receipt)
             core.save(row)
             return None
@@ -196,9 +196,10 @@ class Admission:
         )
         return facts, redacted
 
-    def _park(self, call: Call, parsed: Parsed, verdict: Verdict, submission: Submission) -> None:
+    def _park(self, call: Call, tool: Tool, parsed: Parsed, verdict: Verdict, submission: Submission) -> None:
         call.row.become("pending_approval", call.now)
         self._core.inbox.open(replace(call.item("approval", parsed.input), rules=verdict.rules))
+        submission.call_digest = submission.call_digest or _call_digest(tool, parsed, call.row.user)
         call.store.holds.place(call.grant.grant_id, submission.call_digest, call.row.operation_id)
 
     def _user(self, grant: Grant, signed: str | None) -> User | None:
@@ -216,6 +217,11 @@ class Admission:
         if self._running.count(client_id) >= (bound := self._core.bounds.running_per_client):
             message = f"{bound} operations of this client are already running"
             raise Refusal("rate_limited", message, "send it again when one has finished")
+
+
+def _call_digest(tool: Tool, parsed: Parsed, user: User | None) -> str:
+    """The same for calls that a person would take to be the same."""
+    return digest([tool.definition, parsed.input, user and [user.tenant, user.id]])
 
 
 def _with_revision(tool: Tool, request: ExecuteRequest) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """Keeps one noisy client from starving the others, or filling the disk with denials."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal
@@ -11,26 +9,34 @@ from broker.gate.clock import Clock
 _BYTES_PER_REFUSAL = 4096
 
 
+class OpenRequests:
+    """Entered once for each open request of one client."""
+
+    def __init__(self, bound: int) -> None:
+        self._bound = bound
+        self._count = 0
+
+    def __enter__(self) -> None:
+        if self._count >= self._bound:
+            message = f"this client already has {self._bound} requests open"
+            raise Refusal("rate_limited", message, "wait for their replies")
+        self._count += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._count -= 1
+
+
 class Throttle:
     def __init__(self, bounds: Bounds, clock: Clock) -> None:
         self._bounds = bounds
         self._clock = clock
-        self._open: Counter[str] = Counter()
+        self._open: dict[str, OpenRequests] = defaultdict(
+            lambda: OpenRequests(bounds.open_requests_per_client)
+        )
         self._allowances: dict[tuple[str, bool], tuple[float, int]] = {}
 
-    @contextmanager
-    def request(self, subject: str) -> Iterator[None]:
-        if self._open[subject] >= self._bounds.open_requests_per_client:
-            raise Refusal(
-                "rate_limited",
-                f"this client already has {self._bounds.open_requests_per_client} requests open",
-                "wait for their replies",
-            )
-        self._open[subject] += 1
-        try:
-            yield
-        finally:
-            self._open[subject] -= 1
+    def request(self, subject: str) -> OpenRequests:
+        return self._open[subject]
 
     def spend(self, client_id: str, size_bytes: int = 0, *, waits: bool = False) -> None:
         """Pays for a call that is written down at no cost to a grant: one that is denied, or `waits`.

@@ -8,9 +8,7 @@ from typing import Any
 from urllib.parse import parse_qsl
 from uuid import UUID
 
-from litestar import asgi
-from litestar.handlers import ASGIRouteHandler
-from litestar.types import Receive, Scope, Send
+from litestar.types import ASGIApp, Receive, Scope, Send
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import x_mcp_header_map
 from msgspec import Struct
@@ -127,12 +125,11 @@ def _replaying(body: bytes, receive: Any) -> Any:
 
 
 @asynccontextmanager
-async def mcp_routes(host: Host, port: int) -> AsyncIterator[list[ASGIRouteHandler]]:
+async def mcp_endpoint(host: Host, port: int) -> AsyncIterator[ASGIApp]:
     endpoint = McpEndpoint(host, port)
 
-    @asgi("/mcp", copy_scope=False)
     async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
         await endpoint.handle(scope, receive, send)
 
     async with endpoint.manager.run():
-        yield [mcp]
+        yield mcp

@@ -23,6 +23,9 @@ from broker.workspace import Workspace, write_private
 
 log = logging.getLogger(__name__)
 
+_YOUNG_OBJECTS = 10_000
+"""Above what the calls of one commit hold, which would otherwise be walked several times before they end."""
+
 
 @asynccontextmanager
 async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -> AsyncIterator[str]:
@@ -36,12 +39,12 @@ async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -
         for address, tls in contexts.items():
             listener = stack.enter_context(bind_remembered(host.store, "port", address, port))
             listeners[listener], port = tls, listener.getsockname()[1]
-        routes = []
+        mcp = None
         if http_mcp:
-            from broker.mcp.http import mcp_routes  # The SDK takes over a second to import.
+            from broker.mcp.http import mcp_endpoint  # The SDK takes over a second to import.
 
-            routes = await stack.enter_async_context(mcp_routes(host, port))
-        app = await stack.enter_async_context(observed(host, make_app(host, routes)))
+            mcp = await stack.enter_async_context(mcp_endpoint(host, port))
+        app = await stack.enter_async_context(observed(host, make_app(host, mcp)))
         await stack.enter_async_context(serve_workbench(host))
         for listener, tls in listeners.items():
             await stack.enter_async_context(listening(app, listener, tls))
@@ -63,6 +66,7 @@ async def _serve(
     async with open_host(workspace) as host, serving(host, port, http_mcp) as url:
         urls = url, host.config.host.url
         gc.freeze()  # What was loaded stays, so the collector need not walk it again during calls.
+        gc.set_threshold(_YOUNG_OBJECTS)
         log.info("serving %s at %s", workspace.root, " and ".join(map(str, filter(None, urls))))
         ready(url)
         await stop.wait()

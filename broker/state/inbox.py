@@ -57,7 +57,10 @@ class Holds:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
         self._ever_held = Memo(database, self._any)
-        """Spares the calls of most grants the look-up."""
+
+    def may_exist(self, grant_id: str) -> bool:
+        """Spares the calls of most grants the digest and the look-up."""
+        return self._ever_held[grant_id]
 
     def _any(self, grant_id: str) -> bool:
         return self._execute("SELECT 1 FROM holds WHERE grant_id = ?", (grant_id,)).fetchone() is not None
@@ -72,8 +75,6 @@ class Holds:
         self._execute("DELETE FROM holds WHERE grant_id = ? AND call_digest = ?", (grant_id, call_digest))
 
     def operation_id(self, grant_id: str, call_digest: str, now: str) -> str | None:
-        if not self._ever_held[grant_id]:
-            return None
         row = self._execute(
             "SELECT operation_id FROM holds"
             " WHERE grant_id = ? AND call_digest = ? AND (ends_at IS NULL OR ends_at > ?)",

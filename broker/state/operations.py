@@ -17,8 +17,9 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
 
     arguments: dict[str, Any]
     definition: str
-    call_digest: str
     present: bool
+    call_digest: str = ""
+    """Only for a call that has waited for approval."""
     approvals: tuple[str, ...] = ()
     reserved: Usage = NOTHING
     reserved_from: tuple[str, ...] = ()
