@@ -3,6 +3,7 @@
 job.json                    what is being run, and where
 chunks/FIRST-END.msgpack    the finished chunks, until all runs are done
 runs.jsonl, *.csv           the runs, and the artifacts
+*.partial                   files that are being written, which mean nothing after a restart
 evidence.json               written last, once all runs are done
 """
 
@@ -19,7 +20,7 @@ import msgspec
 from broker.simulation.experiment import Job, SimulationError
 from broker.simulation.results import Environment, Evidence
 
-_PARTIAL = ".partial"
+PARTIAL = ".partial"
 
 
 class Chunk(msgspec.Struct):
@@ -59,7 +60,7 @@ class Folder:
             self._drop_chunks()
             _write(self._origin_file, msgspec.json.encode(_Origin(job, environment)))
         _make_private(self._chunks)
-        for leftover in self.path.glob(f"*{_PARTIAL}"):
+        for leftover in self.path.glob(f"*{PARTIAL}"):
             leftover.unlink(missing_ok=True)
         return self.finished()
 
@@ -95,7 +96,7 @@ class Folder:
 @contextmanager
 def replacing(path: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
     """A private file that takes the path's place once it is whole and on disk."""
-    descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=staging or path.parent)
+    descriptor, partial = tempfile.mkstemp(PARTIAL, dir=staging or path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             yield file
@@ -104,7 +105,7 @@ def replacing(path: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
         Path(partial).replace(path)
     finally:
         Path(partial).unlink(missing_ok=True)
-    _sync(path.parent)
+    sync(path.parent)
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -115,10 +116,10 @@ def _write(path: Path, data: bytes) -> None:
 def _make_private(directory: Path) -> None:
     if not directory.is_dir():
         directory.mkdir(mode=0o700, exist_ok=True)
-        _sync(directory.parent)
+        sync(directory.parent)
 
 
-def _sync(directory: Path) -> None:
+def sync(directory: Path) -> None:
     descriptor = os.open(directory, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -8,10 +8,12 @@ import asyncio
 import itertools
 import os
 import time
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
+from broker.simulation.collating import Collated, Collation
 from broker.simulation.environment import environment
 from broker.simulation.experiment import Job
 from broker.simulation.folder import Folder
@@ -20,6 +22,8 @@ from broker.simulation.results import Comparison, Evidence
 from broker.simulation.robot import Robot
 from broker.simulation.scheduling import FairSlots, cut, missing
 from broker.simulation.tasks import Task
+
+T = TypeVar("T")
 
 IDLE_S = 60.0
 _CHUNKS, _CLUSTER = "broker.simulation.chunks", "broker.simulation.cluster"
@@ -117,11 +121,21 @@ class Runner:
         if finished:
             progress(finished)
 
+        joints = len(task.robot.joints)
+        collation = Collation(store, joints, job.axes)
+        landed: asyncio.Queue[range | None] = asyncio.Queue()
+        for span in found:
+            landed.put_nowait(span)
+
+        async def keep(span: range, chunk: bytes) -> None:
+            await asyncio.to_thread(store.keep, span, chunk)
+            landed.put_nowait(span)
+
         async def run_chunk(span: range) -> None:
             nonlocal finished
             async with self._backend.slots.slot(client):
                 chunk = await self._backend.run(task.robot, job, span)
-            await _uninterrupted(asyncio.ensure_future(asyncio.to_thread(store.keep, span, chunk)))
+            await _uninterrupted(keep(span, chunk))
             finished += len(span)
             progress(finished)
 
@@ -130,13 +144,19 @@ class Runner:
             steps_per_run = job.experiment.duration_s / task.arm.timestep_s
             await self._feed(run_chunk, cut(spans, steps_per_run, self._backend.slots.capacity))
 
-        with self._clerk.held():
-            if (spans := missing([range(job.runs)] if only is None else only, found)) and not stop.is_set():
-                task.check(job)
-                await _until(stop, asyncio.create_task(run_all(spans)))
-            evidence: Evidence = await self._clerk.call(
-                f"{_SUMMARY}:summarise", folder, job, len(task.robot.joints), here
-            )
+        collating = asyncio.create_task(_collate(collation, landed))
+        try:
+            with self._clerk.held():
+                wanted = [range(job.runs)] if only is None else only
+                if (spans := missing(wanted, found)) and not stop.is_set():
+                    task.check(job)
+                    await _until(stop, asyncio.create_task(run_all(spans)))
+                landed.put_nowait(None)
+                evidence: Evidence = await self._clerk.call(
+                    f"{_SUMMARY}:summarise", folder, job, joints, here, await collating
+                )
+        finally:
+            await _uninterrupted(_abandon(collating, collation))
         if evidence.runs != finished:
             progress(evidence.runs)
         return evidence
@@ -170,6 +190,25 @@ class Runner:
             await _uninterrupted(asyncio.gather(*flying, return_exceptions=True))
 
 
+async def _collate(collation: Collation, landed: asyncio.Queue[range | None]) -> Collated:
+    """Joins chunks as they land, until None says that no more will."""
+    ended = False
+    while not ended:
+        if span := await landed.get():
+            collation.expect(span)
+        ended = span is None
+        while due := collation.due(skipping=ended):
+            await _uninterrupted(asyncio.to_thread(collation.join, due))
+    return await _uninterrupted(asyncio.to_thread(collation.publish))
+
+
+async def _abandon(collating: asyncio.Task[Collated], collation: Collation) -> None:
+    collating.cancel()
+    await asyncio.gather(collating, return_exceptions=True)
+    with suppress(OSError):  # The folder's next opening clears what is left.
+        await asyncio.to_thread(collation.discard)
+
+
 async def _until(stop: asyncio.Event, work: asyncio.Task[None]) -> None:
     """Waits for the work, or for it to cease once `stop` is set or the caller is cancelled."""
     stopping = asyncio.create_task(stop.wait())
@@ -183,10 +222,11 @@ async def _until(stop: asyncio.Event, work: asyncio.Task[None]) -> None:
         work.result()
 
 
-async def _uninterrupted(work: asyncio.Future[Any]) -> None:
+async def _uninterrupted(awaited: Awaitable[T]) -> T:
     """Lets the work end before a cancel takes effect, so that nothing touches the folder afterwards."""
+    work = asyncio.ensure_future(awaited)
     try:
-        await asyncio.shield(work)
+        return await asyncio.shield(work)
     except asyncio.CancelledError:
         await asyncio.wait([work])
         raise

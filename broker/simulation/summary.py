@@ -1,20 +1,19 @@
-"""From a folder's chunks to its files and its evidence. This runs in a worker, and needs no MuJoCo."""
+"""From a job's collated runs to its evidence. This runs in a worker, and needs no MuJoCo."""
 
 import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import BinaryIO, get_args
+from typing import get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from broker.simulation import tables
+from broker.simulation.collating import Collated
 from broker.simulation.experiment import Job
 from broker.simulation.folder import Folder, replacing
 from broker.simulation.intervals import wilson
 from broker.simulation.results import (
-    RUNS_CSV,
-    RUNS_JSONL,
     TRAJECTORIES_CSV,
     Cell,
     Environment,
@@ -50,42 +49,23 @@ def figures_of(runs: Iterable[Run]) -> Figures:
 
 def worst_of(figures: Figures) -> Figures:
     """The order is total, so the worst of a job are among the worst of its chunks."""
+    if len(figures) > WORST_RUNS:
+        # Sorting a million runs would hold up a stop, so first a rough order rules out nearly all.
+        rough = 2 * figures["gravity"] + np.minimum(np.nan_to_num(figures["final_error_m"]), 1)
+        figures = figures[rough >= np.partition(rough, -WORST_RUNS)[-WORST_RUNS]]
     order = np.lexsort((figures["run_index"], -np.nan_to_num(figures["final_error_m"]), -figures["gravity"]))
     return figures[order[:WORST_RUNS]]
 
 
-class _Hashed:
-    """Writes a file, and keeps its digest."""
-
-    def __init__(self, name: str, file: BinaryIO) -> None:
-        self._name, self._file, self._hash = name, file, hashlib.sha256()
-
-    def write(self, data: bytes) -> None:
-        self._file.write(data)
-        self._hash.update(data)
-
-    def described(self) -> File:
-        return File(self._name, self._hash.hexdigest(), self._file.tell())
-
-
 def summarise(
-    checkpoint: Callable[[], None], path: Path, job: Job, joints: int, environment: Environment
+    _checkpoint: Callable[[], None],
+    path: Path,
+    job: Job,
+    joints: int,
+    environment: Environment,
+    runs: Collated,
 ) -> Evidence:
-    folder = Folder(path)
-    spans = folder.finished()
-    figures, filled = np.empty(sum(map(len, spans)), FIGURES), 0
-    with replacing(path / RUNS_JSONL) as lines_file, replacing(path / RUNS_CSV) as table_file:
-        lines, table = _Hashed(RUNS_JSONL, lines_file), _Hashed(RUNS_CSV, table_file)
-        table.write(tables.runs_header(joints, job.axes))
-        for span in spans:
-            checkpoint()
-            chunk = folder.read(span)
-            lines.write(chunk.jsonl)
-            table.write(chunk.csv)
-            figures[filled : filled + len(span)] = np.frombuffer(chunk.figures, FIGURES)
-            filled += len(span)
-        digest, runs_file = lines.described().sha256, table.described()
-
+    folder, figures = Folder(path), np.fromfile(runs.figures, FIGURES)
     worst = worst_of(figures)
     first = [index for index in figures["run_index"][:FIRST_RUNS].tolist() if index < FIRST_RUNS]
     traced = sorted({*first, *worst["run_index"].tolist()})
@@ -104,9 +84,7 @@ def summarise(
         peak_torque_nm=_percentiles(figures["peak_torque_nm"]),
         hold_torque_nm=_percentiles(figures["hold_torque_nm"]),
         saturation_fraction=_percentiles(figures["saturation_fraction"]),
-        cells=[
-            _cell(i, swept, figures[figures["cell"] == i]) for i, swept in enumerate(job.cells()) if swept
-        ],
+        cells=_cells(job, figures),
         worst=[
             WorstRun(
                 run_index=index, failure=_GRAVITY[gravity], final_error_m=None if np.isnan(error) else error
@@ -114,12 +92,12 @@ def summarise(
             for index, gravity, error in worst[["run_index", "gravity", "final_error_m"]].tolist()
         ],
         trajectory_runs=traced,
-        digest=digest,
+        digest=runs.digest,
         seed=job.seed,
         model_digest=job.model_digest,
         versions=environment.versions,
         platform=environment.platform,
-        files=[runs_file, _write_trajectories(folder, spans, traced, joints)],
+        files=[runs.table, _write_trajectories(folder, runs.spans, traced, joints)],
     )
     if evidence.runs == job.runs:
         folder.complete(evidence)
@@ -127,16 +105,22 @@ def summarise(
 
 
 def _write_trajectories(folder: Folder, spans: list[range], indexes: list[int], joints: int) -> File:
+    table, columns = tables.trajectory_header(joints), len(tables.trajectory_columns(joints))
+    for index in indexes:
+        chunk = folder.read(next(span for span in spans if index in span))
+        table += tables.trajectory_rows(index, np.frombuffer(chunk.trajectories[index]).reshape(-1, columns))
     with replacing(folder.path / TRAJECTORIES_CSV) as file:
-        table = _Hashed(TRAJECTORIES_CSV, file)
-        table.write(tables.trajectory_header(joints))
-        for index in indexes:
-            chunk = folder.read(next(span for span in spans if index in span))
-            samples = np.frombuffer(chunk.trajectories[index]).reshape(
-                -1, len(tables.trajectory_columns(joints))
-            )
-            table.write(tables.trajectory_rows(index, samples))
-        return table.described()
+        file.write(table)
+    return File(TRAJECTORIES_CSV, hashlib.sha256(table).hexdigest(), len(table))
+
+
+def _cells(job: Job, figures: Figures) -> list[Cell]:
+    if not job.axes:
+        return []
+    cells = job.cells()
+    ends = np.bincount(figures["cell"], minlength=len(cells)).cumsum()
+    members = np.split(np.argsort(figures["cell"], kind="stable"), ends[:-1])
+    return [_cell(index, swept, figures.take(members[index])) for index, swept in enumerate(cells)]
 
 
 def _cell(index: int, swept: dict[str, float], figures: Figures) -> Cell:

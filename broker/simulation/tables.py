@@ -1,12 +1,14 @@
 """Runs and trajectories as CSV: one header line, numbers and fixed words only, and empty for null."""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from broker.simulation.results import Run
+
+if TYPE_CHECKING:
+    from broker.simulation.kinematics import Array
 
 _POINTS = ("final_tip", "final_object", "goal", "object_start")
 _PER_JOINT = ("final_qpos", "start_qpos", "encoder_offset_rad")
@@ -54,7 +56,7 @@ def trajectory_header(joints: int) -> bytes:
     return _line(["run_index", *trajectory_columns(joints)])
 
 
-def trajectory_rows(run_index: int, samples: NDArray[np.float64]) -> bytes:
+def trajectory_rows(run_index: int, samples: "Array") -> bytes:
     return _rows([[run_index, row] for row in (samples.round(6) + 0.0).tolist()])
 
 

@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import hashlib
+import math
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import time
 
 import duckdb
 import msgspec
+import numpy as np
 import pandas as pd
 import psutil
 import pytest
@@ -21,6 +23,7 @@ from broker.simulation.folder import Folder
 from broker.simulation.replay import replay_runs
 from broker.simulation.runner import Runner
 from broker.simulation.scheduling import cut, missing
+from broker.simulation.summary import FIGURES, worst_of
 from tests.simulation.support import job, start, tasks
 
 pytestmark = pytest.mark.anyio
@@ -108,6 +111,26 @@ async def test_a_stop_ends_the_work_and_keeps_what_finished(runner, tmp_path):
     await assert_idle(runner.pids)
     nothing = await start(runner, job(10), tmp_path / "b", stop=stop)
     assert (nothing.runs, nothing.success_rate, nothing.worst) == (0, None, [])
+
+
+async def test_runs_are_written_as_they_finish_so_that_a_stop_finds_little_to_do(runner, tmp_path):
+    stop, lines = asyncio.Event(), tmp_path / "runs.jsonl.partial"
+    running = start(runner, job(1_000_000, **SHORT), tmp_path, stop=stop)
+    while not (lines.exists() and (early := lines.read_bytes()).count(b"\n") > 256):
+        await asyncio.sleep(0.02)
+    stop.set()
+    evidence, written = await running, (tmp_path / "runs.jsonl").read_bytes()
+    assert written.startswith(early)
+    assert evidence.digest == hashlib.sha256(written).hexdigest()
+    indexes = [index for span in Folder(tmp_path).finished() for index in span]
+    assert [msgspec.json.decode(line)["run_index"] for line in written.splitlines()] == indexes
+    assert not list(tmp_path.glob("*.partial"))
+
+
+async def test_runs_with_gaps_between_them_are_joined_in_order(runner, tmp_path):
+    spans = [range(2, 5), range(9, 20), range(30, 31)]
+    await start(runner, job(40, **SHORT), tmp_path, only=spans)
+    assert list(pd.read_csv(tmp_path / "runs.csv").run_index) == [i for span in spans for i in span]
 
 
 async def test_a_stop_does_not_wait_for_a_long_chunk(runner, tmp_path):
@@ -244,6 +267,13 @@ def test_chunks_cover_exactly_the_unfinished_runs(runs, done, slots):
     chunks = list(cut(missing([range(runs)], finished), 400, slots))
     assert sorted(index for span in chunks + finished for index in span) == list(range(runs))
     assert finished or runs < 256 or len(chunks) >= slots * 0.8
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([math.nan, 0, 1e-18, 0.5, 1, 7, 1e9]))))
+def test_the_worst_runs_are_the_gravest_then_the_farthest_then_the_first(runs):
+    figures = np.array([(i, 0, *run, 0, 0, 0, 0) for i, run in enumerate(runs)], FIGURES)
+    expected = sorted(range(len(runs)), key=lambda i: (-runs[i][0], -np.nan_to_num(runs[i][1]), i))
+    assert worst_of(figures)["run_index"].tolist() == expected[:5]
 
 
 def test_intervals_and_tests_give_known_values():
