@@ -1,7 +1,7 @@
 """An operation's folder. Every file appears whole and on disk, or not at all.
 
 job.json                    what is being run, and where
-chunks/FIRST-END.msgpack    the finished chunks, until all runs are done
+chunks/FIRST-END.msgpack    the finished chunks, until the operation has ended
 runs.jsonl, *.csv           the runs, and the artifacts
 *.partial                   files that are being written, which mean nothing after a restart
 evidence.json               written last, once all runs are done
@@ -53,11 +53,11 @@ class Folder:
         if earlier and earlier.job != job:
             raise SimulationError("simulation_failed", "the operation's folder holds the runs of another job")
         if self._evidence.exists():
-            self._drop_chunks()
+            self.drop_chunks()
             return msgspec.json.decode(self._evidence.read_bytes(), type=Evidence)
         if earlier is None or earlier.environment != environment:
             # Chunks from two versions of MuJoCo would make a digest that neither can replay.
-            self._drop_chunks()
+            self.drop_chunks()
             _write(self._origin_file, msgspec.json.encode(_Origin(job, environment)))
         _make_private(self._chunks)
         for leftover in self.path.glob(f"*{PARTIAL}"):
@@ -80,17 +80,17 @@ class Folder:
 
     def complete(self, evidence: Evidence) -> None:
         _write(self._evidence, msgspec.json.encode(evidence))
-        self._drop_chunks()
+        self.drop_chunks()
+
+    def drop_chunks(self) -> None:
+        if self._chunks.exists():
+            shutil.rmtree(self._chunks)
 
     def _origin(self) -> _Origin:
         return msgspec.json.decode(self._origin_file.read_bytes(), type=_Origin)
 
     def _chunk_file(self, span: range) -> Path:
         return self._chunks / f"{span.start:07}-{span.stop:07}.msgpack"
-
-    def _drop_chunks(self) -> None:
-        if self._chunks.exists():
-            shutil.rmtree(self._chunks)
 
 
 @contextmanager

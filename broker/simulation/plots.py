@@ -25,7 +25,7 @@ def error_over_time(job: Job, outcome: Outcome, format: Format = "svg") -> bytes
         label = f"run {run.run_index}: {run.failure or 'success'}"
         axes.plot(outcome.time_s, error_m * 1000, "-" if run.success else "--", label=label)
     tolerances = {run.swept.get("tolerance_m", job.experiment.tolerance_m) for run in outcome.runs}
-    axes.hlines([1000 * m for m in tolerances], 0, outcome.time_s[-1], "black", ":", label="tolerance")
+    axes.hlines([1000 * m for m in tolerances], 0, outcome.time_s[-1], "gray", ":", label="tolerance")
     axes.set_yscale("symlog", linthresh=1)
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="time (s)", ylabel="error (mm)", ylim=(0, None))
@@ -43,8 +43,16 @@ def arm_path(job: Job, scene: Scene, outcome: Outcome, format: Format = "svg") -
     for axes, up, view in zip(figure.subplots(1, 2), (1, 2), ("from above", "from the side"), strict=True):
         for box in job.experiment.obstacles:
             axes.fill(*_outline(box, up), color="tan", alpha=0.6)
-        for arm, colour, when in zip(arms, ("silver", "dimgray"), ("start", "end"), strict=False):
-            axes.plot(arm[:, 0], arm[:, up], "o-", color=colour, linewidth=4, label=f"arm at the {when}")
+        for arm, alpha, when in zip(arms, (0.35, 1), ("start", "end"), strict=False):
+            axes.plot(
+                arm[:, 0],
+                arm[:, up],
+                "o-",
+                color="gray",
+                alpha=alpha,
+                linewidth=4,
+                label=f"arm at the {when}",
+            )
         for position, run in enumerate(outcome.runs):
             tip, cube = outcome.tip[..., position], outcome.cube[..., position]
             axes.plot(tip[:, 0], tip[:, up], label=f"tip, run {run.run_index}: {run.failure or 'success'}")

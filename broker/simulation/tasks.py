@@ -202,22 +202,19 @@ def own_task(
 
     `sha256` is the model digest. For a model in one file, the file's own SHA-256 will do as well.
     """
-    try:
-        if not 0 < len(joints) == len(set(joints)) <= MAX_JOINTS:
-            raise invalid_model(f"`joints` must name 1 to {MAX_JOINTS} different joints")
-        robot = Robot(
-            main=mjcf.name,
-            files={},
-            tip_site=tip_site,
-            joints=tuple(joints),
-            steered=tuple(joints),
-            start=None if start is None else tuple(map(float, start)),
-        )
-        robot, arm = call_once("broker.simulation.loading:load", mjcf.absolute(), robot, sha256)
-        default = f"Bring the site `{tip_site}` to a goal and hold it there, touching nothing."
-        return Task(id, robot, arm, description or default)
-    except SimulationError as error:
-        raise SimulationError(error.code, f"task `{id}`: {error.message}", error.hint) from None
+    if not 0 < len(joints) == len(set(joints)) <= MAX_JOINTS:
+        raise invalid_model(f"`joints` must name 1 to {MAX_JOINTS} different joints")
+    named = Robot(
+        main=mjcf.name,
+        files={},
+        tip_site=tip_site,
+        joints=tuple(joints),
+        steered=tuple(joints),
+        start=None if start is None else tuple(map(float, start)),
+    )
+    robot, arm = call_once("broker.simulation.loading:load", mjcf.absolute(), named, sha256)
+    default = f"Bring the site `{tip_site}` to a goal and hold it there, touching nothing."
+    return Task(id, robot, arm, description or default)
 
 
 def _inside(point: Point, box: Obstacle) -> bool:

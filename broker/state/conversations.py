@@ -20,10 +20,16 @@ class Sessions:
         row = self._execute("SELECT data FROM sessions WHERE session_id = ?", (session_id,)).fetchone()
         return _session(row[0]) if row else None
 
-    def newest(self) -> Iterator[Session]:
-        return (
-            _session(data) for (data,) in self._execute("SELECT data FROM sessions ORDER BY updated_at DESC")
-        )
+    def newest(self, since: str) -> Iterator[Session]:
+        """Those with an event since then, and after them the older ones that are still held."""
+        for rest in (
+            "WHERE updated_at >= ?",
+            "INDEXED BY sessions_by_holder WHERE holder IS NOT NULL AND updated_at < ?",
+        ):
+            for (data,) in self._execute(
+                f"SELECT data FROM sessions {rest} ORDER BY updated_at DESC", (since,)
+            ):
+                yield _session(data)
 
     def held(self, client_id: str, spell: str | None) -> list[Session]:
         rows = self._execute("SELECT data FROM sessions WHERE holder = ? AND spell = ?", (client_id, spell))

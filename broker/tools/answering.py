@@ -4,12 +4,12 @@ import asyncio
 from functools import partial
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from broker.domain.errors import Failure, invalid, nearest, quoted
 from broker.domain.inbox import OWNER_NAME, Item
 from broker.domain.receipts import Detail
-from broker.gate.actions import Act, Action
+from broker.gate.actions import Act, Action, one_of
 from broker.gate.core import Core
 from broker.gate.inbox import Ending
 from broker.gate.owner.people import OneOperation
@@ -23,6 +23,8 @@ Choice = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class Answer(OneOperation):
+    model_config = ConfigDict(json_schema_extra=one_of(["option_id"], ["text"], ["action"]))
+
     option_id: Choice | None = None
     """For a question: the option chosen."""
     text: Annotated[str, Field(min_length=1, max_length=TEXT_CHARACTERS)] | None = None

@@ -7,14 +7,14 @@ from pydantic import Field, StrictInt
 from broker.domain.conversation import Report
 from broker.domain.errors import Failure, quoted
 from broker.domain.grants import MAX_COUNT
-from broker.domain.written import Written
+from broker.domain.written import WHOLE, Written
 from broker.gate.actions import Act, Action
 from broker.tools.conversation import TEXT_CHARACTERS
 from broker.tools.sessions import PAGE_EVENTS, Conversations
 
 
 class ListSessions(Written):
-    limit: Annotated[StrictInt, Field(ge=1, le=10_000)] = 200
+    limit: Annotated[StrictInt, Field(ge=1, le=10_000), WHOLE] = 200
 
 
 class OneSession(Written):
@@ -22,7 +22,7 @@ class OneSession(Written):
 
 
 class ReadSession(OneSession):
-    after: Annotated[StrictInt, Field(ge=0, le=MAX_COUNT)] | None = None
+    after: Annotated[StrictInt, Field(ge=0, le=MAX_COUNT), WHOLE] | None = None
     """The `seq` to read on from. Without it, the last page."""
 
 
@@ -31,7 +31,7 @@ class Say(OneSession):
 
 
 class ReportDelivery(OneSession):
-    seq: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT)]
+    seq: Annotated[StrictInt, Field(ge=1, le=MAX_COUNT), WHOLE]
     state: Report
 
 

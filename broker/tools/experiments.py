@@ -14,7 +14,7 @@ from broker.domain.facts import Resource
 from broker.domain.written import Written
 from broker.gate.actions import Act, Action
 from broker.gate.call import Call
-from broker.gate.tool import Tool, define
+from broker.gate.tool import Tool, define, object_schema
 from broker.simulation.experiment import Experiment, SimulationError, TaskInfo
 from broker.simulation.tasks import Task
 from broker.state.records import Record, RecordKind, Records
@@ -232,10 +232,26 @@ def experiment_tools(tasks: Mapping[str, Task]) -> list[Tool]:
     ]
 
 
+def _publish_save(schema: dict[str, Any]) -> None:
+    """Gives pydantic the fields of `Save`. It cannot follow another's references, so they are written out."""
+    whole = object_schema(Save)
+
+    def written_out(part: Any) -> Any:
+        if isinstance(part, list):
+            return [written_out(member) for member in part]
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            part = whole["$defs"][part["$ref"].rpartition("/")[2]] | part
+        return {name: written_out(member) for name, member in part.items() if name != "$ref"}
+
+    schema |= {name: written_out(whole[name]) for name in ("properties", "required", "additionalProperties")}
+
+
 class _SaveArguments(Written):
     """The arguments of `experiments.save`, with record ids in place of handles."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", json_schema_extra=_publish_save)
 
 
 def experiment_actions(tasks: Mapping[str, Task]) -> list[Action]:

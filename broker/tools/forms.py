@@ -58,6 +58,8 @@ def schema_fault(form: dict[str, Any]) -> str | None:
         _dialect(form).check_schema(form, format_checker=None)  # type: ignore[call-arg]
     except SchemaError as error:
         return f"{error.json_path}: {error.message[:200]}"
+    except ValueError:
+        return "`$schema` is not a URI"
     return None
 
 

@@ -64,7 +64,9 @@ class Conversations:
         return self.current(session)
 
     def summaries(self, person: Person | None, limit: int) -> list[Summary]:
-        visible = (s for s in self.stored.newest() if person is None or self.is_with(s, person))
+        """Leaves out the sessions of which no event is kept."""
+        since = self._core.clock.after(-self._core.bounds.conversation_retention_s)
+        visible = (s for s in self.stored.newest(since) if person is None or self.is_with(s, person))
         return [self._summary(self.current(session), person) for session in list(islice(visible, limit))]
 
     def page(self, session: Session, after: int, limit: int) -> tuple[list[Event], int]:

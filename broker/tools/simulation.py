@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from broker.domain.receipts import EvidenceNote
 from broker.gate.call import Call, Work
 from broker.gate.tool import Marker, Stopped, Tool, define
 from broker.simulation.experiment import Experiment, Job, Runs, Seed, Sweep
+from broker.simulation.folder import Folder
 from broker.simulation.results import RUNS_JSONL, Evidence
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task
@@ -55,6 +57,18 @@ def _cost(call: Call, arguments: Start) -> Usage:
     return Usage(tool_calls=1, simulation_runs=arguments.runs, simulated_seconds=seconds)
 
 
+def _drop_chunks_soon(folder: Path) -> None:
+    """They are kept for resuming, which an operation that was stopped or has failed never does."""
+
+    def drop() -> None:
+        try:
+            Folder(folder).drop_chunks()
+        except OSError as error:
+            log.warning("the chunks of a simulation that has ended cannot be removed: %s", error)
+
+    asyncio.get_running_loop().run_in_executor(None, drop)
+
+
 def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Runner) -> list[Tool]:
     def folder_of(key: Key) -> Path:
         return workspace.evidence / "_".join(key)
@@ -85,6 +99,9 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
                         stop=work.stop,
                     )
                 return evidence if evidence.runs == job.runs else Stopped(evidence)
+            except Failure:
+                _drop_chunks_soon(folder_of(work.key))
+                raise
             except OSError as error:
                 if work.stop.is_set():
                     message = f"it was stopped, and its runs cannot be written: {error.strerror}"
@@ -124,6 +141,8 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
             job=msgspec.to_builtins(job),
             summary=summary,
         )
+        if evidence.runs < job.runs:
+            call.core.database.after_commit(partial(_drop_chunks_soon, folder_of(call.row.key)))
         return Started(call.handle(record))
 
     return [

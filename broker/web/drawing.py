@@ -16,21 +16,21 @@ _KEPT_PLOTS = 32
 class Plotter:
     def __init__(self) -> None:
         self._worker = Worker(_DRAWING, niceness=10, grace_s=1, idle_s=60)
-        self._drawn: dict[tuple[Path, str], bytes] = {}
+        self._drawn: dict[tuple[Path, str, bool], bytes] = {}
         self._one_at_a_time = asyncio.Lock()  # Matplotlib is not safe across threads.
 
-    async def png(self, kind: str, robot: Robot, folder: Path, evidence: Evidence) -> bytes:
+    async def png(self, kind: str, dark: bool, robot: Robot, folder: Path, evidence: Evidence) -> bytes:
+        key = folder, kind, dark
         async with self._one_at_a_time:
-            if (folder, kind) not in self._drawn:
+            if key not in self._drawn:
                 try:
-                    self._drawn[folder, kind] = await self._worker.call(
-                        f"{_DRAWING}:draw", kind, robot, folder, evidence
-                    )
+                    image = await self._worker.call(f"{_DRAWING}:draw", kind, dark, robot, folder, evidence)
                 except (SimulationError, OSError) as error:
                     raise Refusal("not_found", f"the plot cannot be drawn: {error}") from None
+                self._drawn[key] = image
                 if len(self._drawn) > _KEPT_PLOTS:
                     del self._drawn[next(iter(self._drawn))]
-            return self._drawn[folder, kind]
+            return self._drawn[key]
 
     async def close(self) -> None:
         await self._worker.close()

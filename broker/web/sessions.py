@@ -7,7 +7,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import Field
 
-from broker.domain.errors import Failure
+from broker.domain.errors import Failure, quoted
 from broker.domain.times import to_text
 from broker.domain.tokens import token_digest
 from broker.domain.written import Written
@@ -25,7 +25,7 @@ class Pass:
     """Lasts until its time is up, or until the credential that it rests on is withdrawn."""
 
     principal: Principal
-    fingerprint: bytes | None
+    fingerprint: bytes
     ends_ms: int
 
 
@@ -64,6 +64,9 @@ class Sessions:
                     raise Failure("not_yours", "only the owner can make a link for someone else")
                 principal = Principal("person", known_person(act, arguments.person).name)
             fingerprint = act.store.credentials.fingerprint(principal)
+            if fingerprint is None:
+                hint = "write one with `broker people reissue NAME -o FILE`"
+                raise Failure("no_credential", f"{quoted(principal.subject)} has no credential", hint)
             link = Pass(principal, fingerprint, act.core.clock.now_ms() + LINK_S * 1000)
             digest = bytes.fromhex(arguments.link_sha256)
             act.core.database.after_commit(partial(self._keep, self._links, digest, link))
@@ -90,9 +93,7 @@ class Sessions:
 
     def stands(self, held: Pass) -> bool:
         current = self._core.store.credentials.fingerprint(held.principal)
-        return (
-            current is not None and current == held.fingerprint and self._core.clock.now_ms() < held.ends_ms
-        )
+        return current == held.fingerprint and self._core.clock.now_ms() < held.ends_ms
 
     def _keep(self, passes: dict[bytes, P], digest: bytes, new: P) -> None:
         """Someone's oldest makes way, so that nobody can fill the memory or crowd out another."""

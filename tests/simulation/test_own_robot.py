@@ -6,9 +6,13 @@ import shutil
 import msgspec
 import pytest
 
+from broker.config import Config
+from broker.domain.errors import SetupError
+from broker.host.catalog import load_tasks
 from broker.simulation import tasks
 from broker.simulation.experiment import SimulationError
 from broker.simulation.tasks import own_task
+from broker.workspace import Workspace
 from tests.simulation.support import experiment, job, outcome
 
 # A SCARA with a slide, a geared servo, a mesh, degrees, and a first link that rests on its base.
@@ -78,9 +82,11 @@ def test_the_pin_covers_every_file(scara, tmp_path, name):
         ({"start": [9, 0, 0]}, "range"),
     ],
 )
-def test_a_mistake_in_the_task_is_named(scara, changes, words):
-    with pytest.raises(SimulationError, match=f"task `scara`: .*{words}"):
-        scara(**changes)
+def test_a_mistake_in_the_task_is_named(scara, tmp_path, changes, words):
+    given = {"mjcf": "arm/scara.xml", "tip_site": "tip", "joints": list("abc")} | changes
+    with pytest.raises(SetupError, match=f"broker.toml: the task `scara`: .*{words}") as raised:
+        load_tasks(Workspace(tmp_path), Config(tasks={"scara": given}))
+    assert raised.value.message.count("`scara`") == 1
 
 
 @pytest.mark.parametrize(
@@ -105,7 +111,7 @@ def test_a_task_loads_in_a_worker_even_from_within_an_event_loop(scara, monkeypa
     monkeypatch.undo()
     there = asyncio.run(load())
     assert (there.robot, there.arm) == (here.robot, here.scene.arm)
-    with pytest.raises(SimulationError, match="task `scara`: the model has no site `top`"):
+    with pytest.raises(SimulationError, match="the model has no site `top`"):
         scara(tip_site="top")
 
 

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from tests.harness import GOAL
+from tests.promise.support import soon, under_way
 
 pytestmark = pytest.mark.anyio
 
@@ -71,3 +72,19 @@ async def test_arguments_and_results_fit_the_published_schemas(local, ran):
         spec = local.core.tools[tool].spec
         jsonschema.validate(arguments, spec.input_schema)
         jsonschema.validate(await ran.agent.result(tool, arguments), spec.output_schema)
+
+
+async def test_a_cancelled_batch_keeps_its_artifacts_and_not_its_chunks(local):
+    agent = await local.agent(runs=10**5)
+    operation = await under_way(local, agent, 10**5)
+    folder = local.workspace.evidence / f"{agent.client_id}_{operation.operation_id}"
+    assert list(folder.glob("chunks/*"))
+    await agent.cancel(operation)
+    assert (await agent.inspect(operation, 60)).status == "cancelled"
+    await soon(lambda: not (folder / "chunks").exists())
+    assert {path.name for path in folder.iterdir()} == {
+        "job.json",
+        "runs.jsonl",
+        "runs.csv",
+        "trajectories.csv",
+    }

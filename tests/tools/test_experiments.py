@@ -1,8 +1,13 @@
+from uuid import uuid4
+
 import pytest
+from jsonschema import Draft202012Validator
 
 from tests.harness import GOAL
 
 pytestmark = pytest.mark.anyio
+
+TARGET = {"client_id": str(uuid4()), "operation_id": str(uuid4())}
 
 
 async def test_tasks_lists_only_the_grants_own(local):
@@ -91,3 +96,20 @@ async def test_preparing_checks_reach_and_spends_no_runs(local):
     far = await agent.result("experiments.save", GOAL | {"goal": {"x": 2, "y": 0, "z": 0.1}})
     failed = await agent.call("experiments.prepare", {"revision": far["revision"]})
     assert (failed.status, failed.error.code) == ("failed", "unreachable_goal")
+
+
+@pytest.mark.parametrize(
+    ("action", "arguments", "fits"),
+    [
+        ("save_experiment", GOAL, True),
+        ("save_experiment", {}, False),
+        ("save_experiment", GOAL | {"goal": {"x": 0.2}}, False),
+        ("save_experiment", GOAL | {"obstacles": [{"centre": GOAL["goal"]}]}, False),
+        ("answer", TARGET | {"text": "yes"}, True),
+        ("answer", TARGET, False),
+        ("answer", TARGET | {"text": "yes", "action": "done"}, False),
+    ],
+)
+async def test_an_actions_published_schema_says_what_it_takes(local, action, arguments, fits):
+    schema = local.host.actions.known[action].arguments.model_json_schema()
+    assert Draft202012Validator(schema).is_valid(arguments) == fits

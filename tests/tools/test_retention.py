@@ -1,5 +1,8 @@
+from functools import partial
+
 import pytest
 
+from broker.state.conversations import Sessions
 from tests.harness import local_host
 from tests.people.test_conversation import Talk
 
@@ -19,6 +22,10 @@ async def claimed(host):
     talk = Talk(await host.agent(["agent_conversation.*"]))
     await talk.claim()
     return talk
+
+
+async def listed(host):
+    return [session["session_id"] for session in (await host.act("list_sessions", limit=50.0))["sessions"]]
 
 
 def numbered(page):
@@ -48,6 +55,8 @@ async def test_old_events_go_and_cursors_read_on(host):
     assert (first["position"], first["more"]) == (4, True)
     read = await host.act("read_session", session_id=talk.id, after=0)
     assert (len(read["events"]), read["more"]) == (2, False)
+    earlier = partial(Sessions(host.core.database).page_before, talk.id)
+    assert (earlier(6, 1), earlier(6, 100), earlier(4, 100)) == (4, 3, None)
 
 
 async def test_a_claim_is_kept_while_it_stands_and_no_seq_is_used_twice(host):
@@ -57,11 +66,13 @@ async def test_a_claim_is_kept_while_it_stands_and_no_seq_is_used_twice(host):
     page = (await talk.get()).result
     assert (numbered(page), page["position"], page["more"]) == ([(1, "claimed")], 2, False)
     assert page["events"][0]["holder"] == page["holder"]
+    assert talk.id in await listed(host)
 
     await talk.release()
     await host.pass_time(KEPT_S + 1)
     page = (await talk.get()).result
     assert (page["events"], page["holder"], page["position"]) == ([], None, 3)
+    assert talk.id not in await listed(host)
     news = await talk.waiting(after=3)
     await host.act("say", session_id=talk.id, text="Still there?")
     assert numbered((await news).result) == [(4, "message")]

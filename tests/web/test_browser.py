@@ -10,6 +10,11 @@ from tests.web.scene import TALKING, append, ask, assign, claim, gated_call, ite
 expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror=alert(1)>\"'</textarea><script>alert(1)</script>{{7*7}}"
+CORNERS = """images => images.map(image => {
+    const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+    canvas.drawImage(image, 0, 0);
+    return image.naturalWidth > 0 && [...canvas.getImageData(0, 0, 1, 1).data];
+})"""
 LOOKS = [("light", 1280), ("dark", 320)]
 
 
@@ -193,9 +198,7 @@ def test_every_page_passes_axe_and_fits_its_screen(host, browse):
     expect(page.locator("#comparison")).to_contain_text("A succeeds more often")
     check()
     press("link", re.compile("^Reach the tray$"))
-    assert [
-        image.evaluate("image => image.naturalWidth > 0") for image in page.locator("main img").all()
-    ] == [True] * 3
+    assert page.locator("main img").evaluate_all(CORNERS) == [[0, 0, 0, 0]] * 3, "dark plots are clear"
     check()
     press("button", "Sign out")
     check()

@@ -14,6 +14,7 @@ from broker.audit.browsing import Filter
 from broker.domain.errors import Refusal
 from broker.domain.tokens import token_digest
 from broker.shipped import DOCS
+from broker.state.parties import Principal
 from broker.web.fields import data_of, fields_of
 from broker.web.record import Record
 from broker.web.sessions import LINK_S, Sessions
@@ -46,6 +47,18 @@ async def test_links_and_sessions_expire(tmp_path):
         assert sessions.find(cookie, "/w/b") is None
         local.time.advance(3600 - LINK_S)
         assert sessions.find(cookie, "/w/a") is None
+
+
+@in_own_loop
+async def test_a_person_with_no_credential_is_given_no_dead_link(tmp_path):
+    async with local_host(tmp_path) as local:
+        local.host.actions.add([Sessions(local.core, session_s=3600).action("http://127.0.0.1:1", None)])
+        await local.add_person("ada")
+        with local.core.database:
+            local.core.store.credentials.withdraw(Principal("person", "ada"))
+        asked = await local.perform("open_workbench", {"link_sha256": "0" * 64, "person": "ada"})
+        assert asked.error.code == "no_credential"
+        assert "broker people reissue" in asked.error.hint
 
 
 def matches(receipt, wanted):

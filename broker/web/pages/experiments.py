@@ -109,7 +109,7 @@ async def plot(visit: Visit) -> Reply:
     summary = msgspec.convert(record.body["summary"], Evidence)
     if kind not in _plots(visit, summary) or (robot := _robot(visit, summary)) is None:
         raise Refusal("not_found", f"this evidence has no plot {quoted(kind)}")
-    image = await visit.bench.plotter.png(kind, robot, _folder(visit, record), summary)
+    image = await visit.bench.plotter.png(kind, "dark" in visit.query, robot, _folder(visit, record), summary)
     return Response(image, media_type="image/png")
 
 
