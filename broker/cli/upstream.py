@@ -1,18 +1,19 @@
 """`broker upstream`: puts MCP servers behind the gate, with the host running or not."""
 
-import difflib
-import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
-from broker.cli.common import json_option, note, print_json, print_table, printable, root_option
+from broker.cli.common import json_option, note, print_json, print_table, root_option
+from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
 from broker.config import load_config
+from broker.config.upstreams import Upstream
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.tools import BANDS
+from broker.domain.written import validate
 from broker.host.upstream_desk import Desk, open_desk
 from broker.tools.upstream import importing
 from broker.tools.upstream.pins import read_pins
@@ -21,7 +22,7 @@ from broker.tools.upstream.settings import Settings, configured
 from broker.tools.upstream.tools import spec_of
 from broker.workspace import Workspace
 
-_COLUMNS = ["tool", "band", "writes", "labels", "paths", "redact"]
+_NONE_YET = "there are no upstreams; `broker upstream import` or `add` makes one"
 
 
 def _consent_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,6 +49,7 @@ def upstream() -> None:
 @click.option("--url", help="A streamable HTTP endpoint, in place of COMMAND.")
 @click.option("--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is the host's.")
 @click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="VALUE may be ${VARIABLE}.")
+@click.option("--ca", type=click.Path(dir_okay=False, exists=True), help="Certificates to trust for --url.")
 @click.option("--cwd", type=click.Path(file_okay=False, exists=True), help="Where COMMAND starts.")
 @click.option("--band", type=click.Choice(BANDS), help="For all its tools. Default: elevated.")
 @click.option("--label", "labels", multiple=True, help="For all its tools, such as private or outbound.")
@@ -59,6 +61,7 @@ def add(
     url: str | None,
     variables: tuple[str, ...],
     headers: tuple[str, ...],
+    ca: str | None,
     cwd: str | None,
     band: str | None,
     labels: tuple[str, ...],
@@ -87,7 +90,8 @@ def add(
     for variable in variables:
         if "=" not in variable:
             draft.table.setdefault("env", {})[variable] = {"env": variable}
-    draft.table |= {key: value for key, value in (("band", band), ("labels", labels)) if value}
+    given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
+    draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
     _accept(workspace, [name], yes, hints)
 
@@ -124,7 +128,7 @@ def import_servers(
 def _is_written(workspace: Workspace, draft: importing.Draft) -> bool:
     """Whether an earlier import left this very server, so that importing can be repeated."""
     known = load_config(workspace).upstreams.get(draft.name)
-    if known is None or known.origin != type(known).model_validate(draft.table).origin:
+    if known is None or known.origin != validate(Upstream, draft.table).origin:
         return False
     return all(file.exists() and file.read_text().strip() == text for file, text in draft.secrets.items())
 
@@ -153,18 +157,24 @@ def _accept(
     """One confirmation covers all of `names`. One that fails does not stop the others."""
     faults, trusted = faults or [], not yes if hints is None else hints
     with open_desk(workspace) as desk:
-        proposed = []
-        for name in names:
-            try:
-                review = desk.review(name)
-            except BrokerError as error:
-                faults.append(str(error))
-                continue
-            proposed.append((review, _propose(workspace, review, trusted)))
+        proposed = [(review, propose(workspace, review, trusted)) for review in _reviews(desk, names, faults)]
         if proposed and not yes:
-            _confirm("Accept these tools, with these settings?", "nothing was accepted")
+            _confirm()
         for review, settings in proposed:
             faults += _pin(desk, review, settings)
+    _end_with(faults)
+
+
+def _reviews(desk: Desk, names: Iterable[str], faults: list[str]) -> Iterator[Review]:
+    """A server that cannot be asked adds to `faults`, and does not stop the others."""
+    for name in names:
+        try:
+            yield desk.review(name)
+        except BrokerError as error:
+            faults.append(str(error))
+
+
+def _end_with(faults: list[str]) -> None:
     for fault in faults:
         note(f"error: {fault}")
     if faults:
@@ -182,71 +192,13 @@ def _pin(desk: Desk, review: Review, settings: Proposals) -> list[str]:
     return []
 
 
-def _propose(workspace: Workspace, review: Review, trusted: bool) -> Proposals:
-    """Shows what accepting would mean, and returns the settings to write."""
-    own = configured(load_config(workspace), review.name)
-    hinted = review.from_hints if trusted else {}
-    settings = {
-        tool: proposal
-        for tool in review.tools
-        if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}))
-    }
-    _print_changes(review, with_new=False)
-    rows = []
-    for tool, definition in review.tools.items():
-        spec, proposal = spec_of(review.name, own, tool, definition), settings.get(tool, {})
-        cells = [
-            _cell(proposal.get(key, getattr(spec, key))) + "*" * (key in proposal) for key in _COLUMNS[1:]
-        ]
-        rows.append([spec.id, *cells, "new" if tool in review.new else "changed" * (tool in review.changed)])
-    print_table([*_COLUMNS, ""], rows)
-    if settings:
-        note("* is proposed, and goes into broker.toml.")
-    if hinted:
-        note("A proposed band or `writes` rests on the server's own word. --ignore-hints leaves them out.")
-    elif review.from_hints:
-        count = len(review.from_hints)
-        note(f"Tools that the server calls harmless: {count}. Only --trust-hints takes its word for that.")
-    if review.new:
-        note(f"`broker upstream diff {review.name}` shows all that a server's new tools tell an agent.")
-    for tool, missed in review.undeclared_paths.items():
-        note(f"warning: `paths` of {quoted(tool)} leaves out {', '.join(map(quoted, missed))}")
-    return settings
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return value if isinstance(value, str) else ",".join(value)
-
-
-def _confirm(question: str, otherwise: str) -> None:
+def _confirm() -> None:
     try:
-        agreed = click.confirm(question, err=True)
+        agreed = click.confirm("Accept these tools, with these settings?", err=True)
     except click.Abort:
         agreed = False
     if not agreed:
-        raise invalid(f"not confirmed, so {otherwise}", "answer `y`, or pass --yes")
-
-
-def _print_changes(review: Review, *, with_new: bool) -> None:
-    def lines(definition: dict[str, Any] | None) -> list[str]:
-        text = json.dumps(definition, indent=2, sort_keys=True, ensure_ascii=False)
-        return text.split("\n") if definition else []
-
-    for tool in [*(review.new if with_new else ()), *review.changed]:
-        click.secho(
-            printable(f"{'changed' if tool in review.changed else 'new'}: {review.name}.{tool}"), bold=True
-        )
-        changes = difflib.unified_diff(
-            lines(review.changed.get(tool)), lines(review.tools[tool]), lineterm=""
-        )
-        for line in list(changes)[2:]:
-            click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[0]))
-    for tool in review.gone:
-        click.secho(printable(f"gone: {review.name}.{tool}"), bold=True)
-    for tool, reason in review.unusable.items():
-        click.echo(printable(f"left out: {review.name}.{tool}: {reason}"))
+        raise invalid("not confirmed, so nothing was accepted", "answer `y`, or pass --yes")
 
 
 @upstream.command()
@@ -255,28 +207,22 @@ def _print_changes(review: Review, *, with_new: bool) -> None:
 @root_option
 def diff(workspace: Workspace, name: str | None, as_json: bool) -> None:
     """Show how the tools that a server offers differ from the accepted ones. Default: every server."""
+    names = [name] if name else list(load_config(workspace).upstreams)
+    faults: list[str] = []
     with open_desk(workspace) as desk:
-        reviews = [desk.review(each) for each in ([name] if name else load_config(workspace).upstreams)]
+        reviews = list(_reviews(desk, names, faults))
     if as_json:
-        return print_json({review.name: _changes(review) for review in reviews})
-    for review in reviews:
-        _print_changes(review, with_new=True)
-        if review.differs:
-            note(f"`broker upstream accept {review.name}` pins these")
-        else:
-            click.echo(f"{review.name}: no changes")
-    return None
-
-
-def _changes(review: Review) -> dict[str, Any]:
-    return {
-        "new": {tool: review.tools[tool] for tool in review.new},
-        "changed": {
-            tool: {"accepted": old, "offered": review.tools[tool]} for tool, old in review.changed.items()
-        },
-        "gone": review.gone,
-        "unusable": review.unusable,
-    }
+        print_json({review.name: changes_of(review) for review in reviews})
+    elif not names:
+        note(_NONE_YET)
+    else:
+        for review in reviews:
+            print_changes(review, with_new=True)
+            if review.differs:
+                note(f"`broker upstream accept {review.name}` pins these")
+            else:
+                click.echo(f"{review.name}: no changes")
+    _end_with(faults)
 
 
 @upstream.command("list")
@@ -289,18 +235,14 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
     if name:
         own, pins = configured(config, name), read_pins(workspace, name)
         specs = [spec_of(name, own, *tool) for tool in (pins.tools.items() if pins else ())]
-        if as_json:
-            return print_json(specs)
-        return print_table(
-            _COLUMNS, [[s.id, *(_cell(getattr(s, key)) for key in _COLUMNS[1:])] for s in specs]
-        )
+        return print_json(specs) if as_json else print_tools(specs)
     waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
     with open_desk(workspace) as desk:
         health = dict.fromkeys(config.upstreams, waiting) | desk.health()
     if as_json:
         return print_json(health)
     if not health:
-        return note("there are no upstreams; `broker upstream import` or `add` makes one")
+        return note(_NONE_YET)
     return print_table(
         ["upstream", "state", "tools", "held back", "problem"],
         [[key, h["state"], h["tools"], ", ".join(h["held_back"]), h["problem"]] for key, h in health.items()],

@@ -73,14 +73,28 @@ class Upstream(_Treatment):
             raise ValueError("`env` goes with `command`; a `url` takes `headers`")
         if self.command and (self.headers or self.ca):
             raise ValueError("`headers` and `ca` go with `url`; a `command` takes `env`")
-        if isinstance(self.url, str) and not re.match(r"https?://[^/?#\s@]+([/?]\S*)?$", self.url):
-            raise ValueError("`url` is http:// or https://, and a password in it belongs in a secret")
+        if isinstance(self.url, str) and re.match(r"\w+://[^/?#]*@", self.url):
+            raise ValueError("a `url` with a password in it belongs in a secret")
+        if isinstance(self.url, str) and (fault := url_fault(self.url, self.ca)):
+            raise ValueError(fault)
         return self
+
+    @property
+    def secrets(self) -> list[Secret]:
+        values = [*(self.command or ()), self.url, *self.env.values(), *self.headers.values()]
+        return [value for value in values if isinstance(value, Secret)]
 
     @property
     def origin(self) -> dict[str, Any]:
         """Which server this is, with no secret in it."""
         return self.model_dump(mode="json", include={"command", "cwd", "env", "url", "headers"})
+
+
+def url_fault(url: str, ca: Path | None) -> str | None:
+    """It never quotes the URL, which may be a secret."""
+    if not re.fullmatch(r"https?://[^/?#\s]+([/?]\S*)?", url):
+        return "`url` is http:// or https://, then a host, with no spaces"
+    return "`ca` needs an https:// `url`" if ca and not url.startswith("https://") else None
 
 
 def check_name(name: str) -> str:

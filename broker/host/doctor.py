@@ -1,8 +1,5 @@
 """The checks of `broker doctor`. They mend nothing, start no upstream, and work with or without a host."""
 
-import fcntl
-import os
-import shlex
 import shutil
 import sqlite3
 import time
@@ -20,10 +17,8 @@ from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
 from broker.config import Config, load_config
-from broker.config.secrets import Secret, read_secret
-from broker.config.upstreams import Upstream
 from broker.connection import Endpoint, read_token
-from broker.domain.errors import BrokerError, SetupError, quoted
+from broker.domain.errors import BrokerError, SetupError
 from broker.domain.health import problems
 from broker.domain.times import to_text
 from broker.domain.tools import Catalog
@@ -33,6 +28,8 @@ from broker.host.catalog import load_catalog
 from broker.host.diagnosis import Diagnosis, failed, ok, warning
 from broker.host.exposure import addresses, own_certificate
 from broker.host.host import Host
+from broker.host.lock import is_locked
+from broker.host.outside_checks import check_upstream, unreadable_secrets
 from broker.host.permissions import permission_faults
 from broker.host.telemetry import check_telemetry
 from broker.host.webhooks import Webhooks
@@ -41,9 +38,7 @@ from broker.policy.engine import load_policy
 from broker.state.database import check_integrity
 from broker.state.offline import read_state
 from broker.state.parties import OWNER
-from broker.tools.upstream.address import read_address
-from broker.tools.upstream.pins import read_pins
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 Diagnoses = Iterator[Diagnosis]
 
@@ -53,6 +48,7 @@ _CLOCK_SLACK_MS = 5000
 _ANSWER_WITHIN_S = 5
 _ARCHIVE_WAIT_S = 2
 _RESTORE = "keep the folder as evidence, and go on from a backup with `broker restore`"
+_RENEW = "stop the host, then run `broker certificate renew`"
 _HOST_FIXES = {
     "archive": "close any program that holds audit.duckdb, or make room; the host then catches up",
     "state": "make room on the disk; the host then goes on by itself",
@@ -91,7 +87,7 @@ class _Doctor:
             ("archive", self._archive, _RESTORE),
             ("disk", self._disk, "check the disk"),
             ("clock", self._clock, _RESTORE),
-            ("certificate", self._certificate, "stop the host, then run `broker certificate renew`"),
+            ("certificate", self._certificate, _RENEW),
             ("listening", self._listening, f"correct {self._workspace.config}"),
             (
                 "credential",
@@ -141,8 +137,8 @@ class _Doctor:
             files += [config.host.key, config.workbench.key, *(hook.secret.file for hook in config.webhooks)]
             files += [end.key.file for end in config.front_ends.values() if end.algorithm == "HS256"]
             for upstream in config.upstreams.values():
-                files += [secret.file for secret in _secrets_of(upstream)]
-        secret_files = [self._workspace.root / file.expanduser() for file in files if file]
+                files += [secret.file for secret in upstream.secrets]
+        secret_files = [self._workspace.root / expand_home(file) for file in files if file]
         yield from list(permission_faults(self._workspace, secret_files)) or [ok("only the owner has access")]
 
     def _state(self) -> Diagnoses:
@@ -194,8 +190,7 @@ class _Doctor:
         self._after("state")
         with read_state(self._workspace) as store:
             certificate = identity.check(self._workspace, store.settings.get(identity.PIN))
-        fix = "stop the host, then run `broker certificate renew`"
-        yield _expiry("the workspace's certificate", certificate, fix)
+        yield _expiry("the workspace's certificate", certificate, _RENEW)
 
     def _listening(self) -> Diagnoses:
         self._after("certificate")
@@ -223,7 +218,7 @@ class _Doctor:
 
     def _host(self) -> Diagnoses:
         workspace = self._workspace
-        if not (workspace.host_file.exists() and _is_locked(workspace)):
+        if not (workspace.host_file.exists() and is_locked(workspace)):
             yield ok("it is not running")
             return
         self._after("certificate", "credential")
@@ -261,39 +256,15 @@ class _Doctor:
         if not self._config.upstreams:
             yield ok("there are none")
         for name, upstream in self._config.upstreams.items():
-            yield self._upstream(name, upstream)
-
-    def _upstream(self, name: str, upstream: Upstream) -> Diagnosis:
-        accept = f"run `broker upstream accept {name}`"
-        if (pins := read_pins(self._workspace, name)) is None:
-            return warning(f"{name} is not accepted, so it has no tools", accept)
-        if self._health:
-            if (live := self._health["upstreams"].get(name)) is None:
-                return warning(f"{name} is not served by the running host", accept)
-            if live["state"] == "down":
-                fix = f"mend the server or `[upstreams.{name}]`; the host keeps trying to reach it"
-                return failed(f"{name} is down: {live['problem']}", fix)
-            if live["problem"]:
-                return warning(f"{name}: {live['problem']}", accept)
-            return ok(f"{name} is {live['state']}, with {live['tools']} tools")
-        if faults := list(self._unreadable(_secrets_of(upstream), f"the upstream {name}")):
-            return faults[0]
-        address = read_address(name, upstream, self._workspace)
-        for path in filter(None, [address.cwd, address.ca]):
-            if not path.exists():
-                return failed(f"{name}: {path} does not exist", f"make it, or correct `[upstreams.{name}]`")
-        for program in address.command[:1]:
-            located = address.cwd / program if os.sep in program else program
-            if not shutil.which(located, path=address.env.get("PATH")):
-                message = f"{name}: there is no program {quoted(address.scrubber.text(program), 400)}"
-                return failed(message, f"install it, or give its absolute path in `[upstreams.{name}]`")
-        return ok(f"{name} has {len(pins.tools)} accepted tools; `broker upstream diff {name}` would try it")
+            yield check_upstream(self._workspace, name, upstream, self._health.get("upstreams"))
 
     def _secrets(self) -> Diagnoses:
         config = self._config
         faults = [
-            *self._unreadable([end.key for end in config.front_ends.values()], "a front end"),
-            *self._unreadable([hook.secret for hook in config.webhooks], "a webhook"),
+            *unreadable_secrets(
+                self._workspace, [end.key for end in config.front_ends.values()], "a front end"
+            ),
+            *unreadable_secrets(self._workspace, [hook.secret for hook in config.webhooks], "a webhook"),
         ]
         yield from faults
         if not (config.front_ends or config.webhooks):
@@ -304,18 +275,6 @@ class _Doctor:
                 # Making these reads and checks every key, and writes nothing.
                 Webhooks(self._workspace, config, Host(self._workspace, config, store, Clock(), ()).core)
             yield ok("those of the front ends and webhooks can be used")
-
-    def _unreadable(self, secrets: list[Secret], purpose: str) -> Diagnoses:
-        for secret in secrets:
-            try:
-                read_secret(secret, self._workspace, purpose)
-            except SetupError as error:
-                if secret.file:
-                    path = shlex.quote(str(self._workspace.root / secret.file.expanduser()))
-                    yield failed(error.message, f"write the secret to {path}, with mode 600")
-                else:
-                    # The host may well be started with another environment than ours.
-                    yield warning(error.message, f"see that {secret.env} is set where the host starts")
 
 
 def _guarded(check: Callable[[], Diagnoses], general_fix: str) -> Diagnoses:
@@ -336,18 +295,3 @@ def _expiry(what: str, certificate: x509.Certificate, fix: str) -> Diagnosis:
     if end - datetime.now(UTC) < _RENEW_WITHIN:
         return warning(f"{what} expires on {end:%Y-%m-%d}", fix)
     return ok(f"{what} is valid until {end:%Y-%m-%d}")
-
-
-def _secrets_of(upstream: Upstream) -> list[Secret]:
-    values = [*(upstream.command or ()), upstream.url, *upstream.env.values(), *upstream.headers.values()]
-    return [value for value in values if isinstance(value, Secret)]
-
-
-def _is_locked(workspace: Workspace) -> bool:
-    """A killed host leaves host.json behind, and its port may be someone else's by now."""
-    with suppress(FileNotFoundError), workspace.lock.open("rb") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False

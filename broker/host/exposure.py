@@ -11,7 +11,7 @@ from pydantic import AnyHttpUrl
 from broker.config import HostSettings
 from broker.domain.errors import SetupError, quoted
 from broker.host.listening import tls_context
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 LOOPBACK = "127.0.0.1"
 _SHARED_WITH_LOOPBACK = (LOOPBACK, "0.0.0.0")
@@ -52,7 +52,7 @@ def own_certificate(
     workspace: Workspace, certificate: Path, key: Path, url: AnyHttpUrl
 ) -> tuple[x509.Certificate, ssl.SSLContext]:
     """Raises unless the owner's certificate matches its key, is in date and is for the name in `url`."""
-    certificate, key = (workspace.root / path.expanduser() for path in (certificate, key))
+    certificate, key = (workspace.root / expand_home(path) for path in (certificate, key))
     try:
         context = tls_context(certificate, key)
         leaf = x509.load_pem_x509_certificate(certificate.read_bytes())

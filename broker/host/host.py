@@ -23,6 +23,7 @@ from broker.gate.watching import Watching
 from broker.host import opening
 from broker.host.archiving import Archiving
 from broker.host.catalog import builtin_tools, catalog_of, load_tasks
+from broker.host.lock import locked
 from broker.host.people import attach_people
 from broker.host.upstreams import OutsideTools
 from broker.policy.engine import Policy, load_policy
@@ -116,7 +117,7 @@ async def open_host(
 ) -> AsyncIterator[Host]:
     """Everything is checked before anything is written. On leaving, parts stop in the opposite order."""
     async with AsyncExitStack() as stack:
-        stack.enter_context(opening.locked(workspace))
+        stack.enter_context(locked(workspace))
         workspace.host_file.unlink(missing_ok=True)
         config = load_config(workspace)
         opening.make_if_new(workspace)

@@ -1,10 +1,7 @@
-"""Takes a workspace for this process, making it on first use."""
+"""Makes a workspace on first use, checks it at each start, and changes it while its host is stopped."""
 
-import fcntl
-import os
-import stat
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 
@@ -16,29 +13,11 @@ from broker.domain.tokens import new_token
 from broker.gate.clock import Clock
 from broker.gate.ledger import Ledger
 from broker.host import identity
+from broker.host.lock import locked
 from broker.state import database
 from broker.state.parties import OWNER
 from broker.state.store import Store
 from broker.workspace import Workspace, write_private
-
-
-@contextmanager
-def locked(workspace: Workspace) -> Iterator[None]:
-    """The kernel drops the lock with the process, so a killed host leaves none behind."""
-    workspace.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if workspace.root.stat().st_mode & stat.S_ISVTX:
-        message = f"{workspace.root} is a shared folder, and a workspace is made private"
-        raise SetupError("shared_folder", message, "name a folder inside it with --root")
-    descriptor = os.open(workspace.lock, os.O_CREAT | os.O_RDWR, 0o600)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            message = f"a host is already running on the workspace {workspace.root}"
-            raise SetupError("host_running", message, "stop it first, or name another --root") from None
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def make_if_new(workspace: Workspace) -> None:

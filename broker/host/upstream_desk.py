@@ -1,9 +1,8 @@
 """The owner's changes to upstreams: through the host if it runs, and else straight in the workspace."""
 
 import asyncio
-import fcntl
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import msgspec
@@ -11,6 +10,7 @@ import msgspec
 from broker.client import Owner, result_of
 from broker.config import load_config
 from broker.domain.errors import SetupError
+from broker.host.lock import is_locked, locked
 from broker.host.upstreams import ask_once, breaks_rules, review_in
 from broker.policy.engine import load_policy
 from broker.policy.rules import InvalidPolicy
@@ -35,23 +35,11 @@ class Desk(Protocol):
 
 @contextmanager
 def open_desk(workspace: Workspace) -> Iterator[Desk]:
-    with ExitStack() as stack:
-        if _host_runs(workspace):
-            yield _ThroughHost(stack.enter_context(Owner(root=workspace.root)))
-        else:
-            yield _InWorkspace(workspace)
-
-
-def _host_runs(workspace: Workspace) -> bool:
-    """A killed host leaves host.json behind, but not its lock."""
-    if not workspace.lock.exists():
-        return False
-    with workspace.lock.open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+    if is_locked(workspace):
+        with Owner(root=workspace.root) as owner:
+            yield _ThroughHost(owner)
+    else:
+        yield _InWorkspace(workspace)
 
 
 class _ThroughHost:
@@ -109,11 +97,11 @@ class _InWorkspace:
         asyncio.run(self._apply(change, "upstream_removed", {"name": name}))
 
     async def _apply(self, change: Change, event: str, arguments: dict[str, Any]) -> str | None:
+        if not self._workspace.state.exists():
+            with locked(self._workspace):
+                return self._write(change)
         from broker.host import opening
 
-        if not self._workspace.state.exists():
-            with opening.locked(self._workspace):
-                return self._write(change)
         async with opening.maintenance(self._workspace, event) as (_, detail):
             detail.arguments = arguments
             return self._write(change)

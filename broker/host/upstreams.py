@@ -58,9 +58,10 @@ class OutsideTools:
         self._workspace, self._config = workspace, config
         self._plugins = plugin_tools(config.plugins, config.upstreams)
         self._served = {
-            name: served(workspace, self._link(name, upstream), upstream, read_pins(workspace, name))
+            check_name(name): served(
+                workspace, self._link(name, upstream), upstream, read_pins(workspace, name)
+            )
             for name, upstream in config.upstreams.items()
-            if check_name(name)
         }
         self._reviewed: dict[str, Definitions] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -147,7 +148,7 @@ class OutsideTools:
             raise SetupError("stale_review", message, f"run `broker upstream accept {name}` again")
         change = Change(self._workspace, name)
         upstream, running = configured(change.settings.config, name), self._served.get(name)
-        check_domain_is_free(name, self._plugins)
+        _check_domain_is_free(name, self._plugins)
         if running and running.link.serves(upstream) and running.link.offered == offered:
             link = running.link
         else:
@@ -221,9 +222,8 @@ def _held_back(each: Served) -> list[str]:
     if each.pins is None or each.link.offered is None:
         return []
     pinned = {name: digest(definition) for name, definition in each.pins.tools.items()}
-    return sorted(
-        name for name in {*pinned, *each.link.digests} if pinned.get(name) != each.link.digests.get(name)
-    )
+    offered = dict(each.link.digests.items() - each.pins.left_out.items())
+    return sorted(name for name in {*pinned, *offered} if pinned.get(name) != offered.get(name))
 
 
 def _problem(each: Served) -> str | None:
@@ -246,13 +246,9 @@ def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Defi
     return review(name, upstream, read_pins(workspace, name) or Pins(), offered, rules)
 
 
-def check_domain_is_free(name: str, plugins: list[Tool]) -> None:
+def _check_domain_is_free(name: str, plugins: list[Tool]) -> None:
     if any(tool.spec.domain == name for tool in plugins):
         raise SetupError("invalid_config", f"a plug-in has the domain {quoted(name)}", "rename the upstream")
-
-
-_HEAD_START_S = 3
-"""How long a starting host waits to learn which tools to hold back. Calls wait for that in any case."""
 
 
 def breaks_rules(error: InvalidPolicy) -> SetupError:

@@ -2,6 +2,7 @@ import json
 import os
 import sys
 from contextlib import asynccontextmanager
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,42 @@ class Scripted:
         return (
             [json.loads(line)["arguments"] for line in log.read_text().splitlines()] if log.exists() else []
         )
+
+
+class JsonHandler(BaseHTTPRequestHandler):
+    """A server on streamable HTTP with the tool `act`. A subclass's `call` answers it."""
+
+    ANSWERS = {
+        "initialize": {
+            "protocolVersion": "2025-11-25",
+            "capabilities": {"tools": {}},
+            "serverInfo": {"name": "plain", "version": "1"},
+        },
+        "tools/list": {"tools": [ACT]},
+    }
+
+    def do_POST(self):
+        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if request["method"] == "tools/call":
+            self.call(request)
+        elif request["method"] in self.ANSWERS:
+            self.answer(request, self.ANSWERS[request["method"]])
+        else:
+            self.reply(400 if "id" in request else 202)
+
+    def answer(self, request, result):
+        self.reply(
+            200, "application/json", json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result})
+        )
+
+    def reply(self, status, kind="text/plain", body=""):
+        self.send_response(status)
+        self.send_header("content-type", kind)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def log_message(self, *_):
+        pass
 
 
 async def accept(host, name):

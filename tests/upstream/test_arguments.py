@@ -127,6 +127,12 @@ def test_a_link_is_resolved_even_behind_a_loop_or_another_unicode_form(tmp_path)
         assert paths.resolve(sent, "path", tmp_path) == str(tmp_path / "target")
 
 
+def test_a_link_to_a_name_that_is_not_text_is_refused(tmp_path):
+    os.symlink(b"caf\xe9", tmp_path / "link")  # noqa: PTH211
+    with pytest.raises(Refusal, match="not UTF-8"):
+        paths.resolve("link", "path", tmp_path)
+
+
 def test_where_the_disk_ignores_case_rules_get_the_spelling_on_disk(tmp_path, monkeypatch):
     (tmp_path / ".env").touch()
     exists = os.path.lexists

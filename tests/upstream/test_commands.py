@@ -121,6 +121,21 @@ def test_diff_shows_what_changed_as_text(root, server):
     assert json.loads(upstream_cli(root, "diff", "--json").stdout)["s"]["changed"] == {}
 
 
+def test_diff_goes_on_past_a_server_that_is_down(root, server):
+    assert "no upstreams" in upstream_cli(root, "diff").stderr
+    write_workspace(root, '[upstreams.a]\ncommand = ["true"]\ncwd = "~no-such-user"\n' + server.table())
+    done = upstream_cli(root, "diff")
+    assert (done.exit_code, "new: s.read" in done.stdout) == (1, True)
+    assert "`a` is not available: cannot start it" in done.stderr
+
+
+def test_importing_a_faulty_entry_under_a_known_name_says_what_is_wrong(root, server, tmp_path):
+    write_workspace(root, server.table())
+    (file := tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"s": {"cwd": "~no-such-user"}}}))
+    done = upstream_cli(root, "import", file, "--yes")
+    assert (done.exit_code, "either `command` or `url`" in done.stderr) == (1, True)
+
+
 def test_import_takes_secrets_out_and_goes_on_past_a_bad_server(root, server, tmp_path, monkeypatch):
     monkeypatch.setenv("OTHER_TOKEN", "from-the-environment")
     arguments = [

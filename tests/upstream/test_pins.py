@@ -98,7 +98,8 @@ async def test_unset_means_elevated_and_an_approval_is_for_that_server_alone(tmp
     assert first.calls == second.calls == []
 
 
-async def test_every_page_is_read_and_an_endless_list_stops(tmp_path):
+async def test_every_page_is_read_and_an_endless_list_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr("broker.tools.upstream.process._GRACE_S", 0.2)
     server, tools = Scripted(tmp_path / "s"), [tool(f"t{n}") for n in range(7)]
     async with local_host(tmp_path, config=server.table()) as host:
         server.offer(*tools, tool("bad name"), tool("typo", {"a": {"$ref": "#/nowhere"}}), page=2)
@@ -106,6 +107,17 @@ async def test_every_page_is_read_and_an_endless_list_stops(tmp_path):
         assert (len(review["tools"]), sorted(review["unusable"])) == (7, ["bad name", "typo"])
         server.offer(*tools, page=2, cursor="2")
         assert "never ends" in (await host.perform("review_upstream", {"name": "s"})).error.message
+
+
+async def test_a_tool_that_was_left_out_is_no_problem_until_it_changes(tmp_path):
+    server = Scripted(tmp_path / "s", ACT, tool("odd", {"a": {"$ref": "#/nowhere"}}))
+    async with governed(tmp_path, server.table()) as (host, agent):
+        await agent.result("s.act")
+        assert host.host.health()["upstreams"]["s"]["problem"] is None
+        server.offer(ACT, tool("odd"))
+        await agent.result("s.act", {"do": "announce"})
+        await agent.result("s.act")
+        assert host.host.health()["upstreams"]["s"]["held_back"] == ["odd"]
 
 
 @pytest.mark.parametrize(

@@ -1,52 +1,26 @@
 """A server whose event streams can be resumed. What befalls the resumption says nothing of the call."""
 
-import json
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 
-from tests.upstream.support import ACT, governed
+from tests.upstream.support import JsonHandler, governed
 
 pytestmark = pytest.mark.anyio
 
-ANSWERS = {
-    "initialize": {
-        "protocolVersion": "2025-11-25",
-        "capabilities": {"tools": {}},
-        "serverInfo": {"name": "resumable", "version": "1"},
-    },
-    "tools/list": {"tools": [ACT]},
-}
 
-
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if request["method"] == "tools/call":
-            self.server.calls += 1
-            if self.server.resumption == "unreachable":
-                self.server.shutdown()
-                self.server.socket.close()
-            self.reply(200, "text/event-stream", "id: 1\nretry: 10\ndata:\n\n")
-        elif request["method"] in ANSWERS:
-            answer = {"jsonrpc": "2.0", "id": request["id"], "result": ANSWERS[request["method"]]}
-            self.reply(200, "application/json", json.dumps(answer))
-        else:
-            self.reply(400 if "id" in request else 202)
+class Handler(JsonHandler):
+    def call(self, request):
+        self.server.calls += 1
+        if self.server.resumption == "unreachable":
+            self.server.shutdown()
+            self.server.socket.close()
+        self.reply(200, "text/event-stream", "id: 1\nretry: 10\ndata:\n\n")
 
     def do_GET(self):
         self.reply(self.server.resumption)
-
-    def reply(self, status, kind="text/plain", body=""):
-        self.send_response(status)
-        self.send_header("content-type", kind)
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    def log_message(self, *_):
-        pass
 
 
 @contextmanager

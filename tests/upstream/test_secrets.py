@@ -1,7 +1,12 @@
+import pytest
 from mcp.shared.exceptions import MCPError
 
-from broker.tools.upstream.address import Scrubber
+from broker.config.upstreams import Upstream
+from broker.domain.errors import BrokerError
+from broker.domain.written import validate
+from broker.tools.upstream.address import Scrubber, read_address
 from broker.tools.upstream.session import explain
+from broker.workspace import Workspace
 
 
 def test_a_key_in_a_secret_url_is_masked_on_its_own():
@@ -14,3 +19,17 @@ def test_a_secret_with_quotes_is_masked_in_a_refusal_to_connect():
     secret = """it's-"mine"-4711"""
     reason = explain(MCPError(-32000, f"wrong password {secret}"))
     assert Scrubber([secret]).text(reason) == "it answered: wrong password [secret]"
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"url": {"env": "SECRET"}}, "http:// or https://"),
+        ({"url": "https://me:hunter2@127.0.0.1/mcp"}, "belongs in a secret"),
+    ],
+)
+def test_a_url_that_cannot_be_used_is_named_and_not_shown(tmp_path, monkeypatch, table, message):
+    monkeypatch.setenv("SECRET", "127.0.0.1/mcp?key=hunter2")
+    with pytest.raises(BrokerError, match=message) as caught:
+        read_address("s", validate(Upstream, table), Workspace(tmp_path))
+    assert "hunter2" not in str(caught.value)

@@ -1,6 +1,7 @@
 """How to reach an upstream, with its secrets read, and how to keep them from going further."""
 
 import json
+import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,9 +9,9 @@ from typing import Any
 from urllib.parse import quote
 
 from broker.config.secrets import read_secret
-from broker.config.upstreams import SecretValue, Upstream
-from broker.domain.errors import quoted
-from broker.workspace import Workspace
+from broker.config.upstreams import SecretValue, Upstream, url_fault
+from broker.domain.errors import SetupError, quoted
+from broker.workspace import Workspace, expand_home
 
 MASK = "[secret]"
 _SHORTEST = 4
@@ -66,11 +67,11 @@ class Address:
 
 
 def folder_of(upstream: Upstream, workspace: Workspace) -> Path | None:
-    return upstream.cwd and workspace.root / upstream.cwd.expanduser()
+    return upstream.cwd and workspace.root / expand_home(upstream.cwd)
 
 
 def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address:
-    """Raises SetupError if a secret is missing."""
+    """Raises SetupError if a secret is missing or cannot be used."""
     secrets = []
 
     def read(value: str | SecretValue) -> str:
@@ -79,13 +80,32 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
         secrets.append(read_secret(value, workspace, f"a secret of the upstream {quoted(name)}"))
         return value.prefix + secrets[-1]
 
+    url = read(upstream.url or "")
+    if isinstance(upstream.url, SecretValue) and (fault := url_fault(url, upstream.ca)):
+        raise SetupError("invalid_config", f"the secret `url` of the upstream {quoted(name)}: {fault}")
     return Address(
         command=[read(part) for part in upstream.command or ()],
         # Not the host's own folder, which may be the workspace, and differs from one start to the next.
         cwd=folder_of(upstream, workspace) or Path("/"),
         env={key: read(value) for key, value in upstream.env.items()},
-        url=read(upstream.url or ""),
+        url=url,
         headers={key: read(value) for key, value in upstream.headers.items()},
-        ca=upstream.ca and workspace.root / upstream.ca.expanduser(),
+        ca=upstream.ca and workspace.root / expand_home(upstream.ca),
         scrubber=Scrubber(secrets),
     )
+
+
+def own_trust(ca: Path) -> ssl.SSLContext:
+    """Trusts the certificates in `ca` alone. Raises SetupError."""
+    try:
+        context = ssl.create_default_context(cafile=ca)
+    except OSError as error:
+        reason = (
+            "it holds no PEM certificate, or a damaged one"
+            if isinstance(error, ssl.SSLError)
+            else error.strerror
+        )
+        raise SetupError("invalid_config", f"cannot read `ca`, {ca}: {reason}") from None
+    # An intermediate's or the server's own will do too, as is Python's default from 3.13.
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context

@@ -4,6 +4,7 @@ import shutil
 from dataclasses import dataclass
 
 from broker.config.upstreams import Upstream, check_name
+from broker.gate.core import digest
 from broker.gate.tool import Tool
 from broker.tools.upstream.address import folder_of
 from broker.tools.upstream.link import Link
@@ -42,7 +43,8 @@ class Change:
         earlier = read_pins(self.workspace, self.name) or Pins()
         tools, faults = usable(offered)
         self.settings.fill(self.name, proposals)
-        pins = Pins(tools, tuple(sorted({*earlier.tools, *earlier.absent, *faults} - tools.keys())))
+        absent = tuple(sorted({*earlier.tools, *earlier.absent, *faults} - tools.keys()))
+        pins = Pins(tools, absent, left_out={name: digest(offered[name]) for name in faults})
         self.after = served(self.workspace, link, configured(self.settings.config, self.name), pins)
 
     def remove(self) -> None:

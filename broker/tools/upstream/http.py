@@ -6,7 +6,7 @@ from functools import cache
 
 import httpx2
 
-from broker.tools.upstream.address import Address
+from broker.tools.upstream.address import Address, own_trust
 from broker.tools.upstream.faults import NotSent, Oversized, TurnedAway, Unanswered, UpstreamFault
 
 _CONNECT_TIMEOUT_S = 10
@@ -26,8 +26,15 @@ def fault_of(cause: BaseException | None) -> UpstreamFault:
         return cause.fault
     # A GET resumes the answer to a call that did arrive, so its failure must not pass for the call's.
     if isinstance(cause, _NEVER_CONNECTED) and cause.request.method == "POST":
-        return NotSent(f"cannot connect: {cause or type(cause).__name__}")
+        return NotSent(_distrust(cause) or f"cannot connect: {str(cause) or type(cause).__name__}")
     return Unanswered("the connection ended before the answer")
+
+
+def _distrust(error: BaseException | None) -> str | None:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        reason = (getattr(error, "verify_message", None) or str(error)).rstrip(".")
+        return f"its certificate is not trusted: {reason}; `ca` names the certificates to trust"
+    return _distrust(error.__cause__ or error.__context__) if error else None
 
 
 class _Bounded(httpx2.AsyncByteStream):
@@ -78,12 +85,8 @@ def http_client(address: Address, limit: int) -> httpx2.AsyncClient:
             assert isinstance(response.stream, httpx2.AsyncByteStream)
             response.stream = _Bounded(response.stream, limit)
 
-    try:
-        trust = ssl.create_default_context(cafile=address.ca) if address.ca else _system_trust()
-    except OSError as error:
-        raise NotSent(f"cannot read `ca`, {address.ca}: {error.strerror}") from None
     return httpx2.AsyncClient(
-        verify=trust,
+        verify=own_trust(address.ca) if address.ca else _system_trust(),
         headers={**address.headers, "accept-encoding": "identity"},
         timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=4),

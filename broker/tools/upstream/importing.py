@@ -15,7 +15,7 @@ from broker.domain.errors import Refusal, SetupError, invalid, quoted
 from broker.domain.tools import BUILTIN_DOMAINS
 from broker.domain.written import validate
 from broker.tools.upstream.pins import secrets_folder
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace, expand_home, write_private
 
 _SECRET_NAME = re.compile(
     r"token|secret|passw|passphrase|credential|cookie|bearer|api.?key|authorization"
@@ -78,7 +78,7 @@ class Draft:
         text = _VARIABLE.sub(_filled, text)
         if "${input:" in text:
             raise invalid(f"{quoted(label)} is typed in at the client, as `${{input:…}}`")
-        is_path = text.startswith(("/", "~/", "./")) and os.path.lexists(Path(text).expanduser())
+        is_path = text.startswith(("/", "~/", "./")) and os.path.lexists(expand_home(text))
         if is_path or len(text) < len(prefix) + 4 or text.lower() in ("true", "false", "none"):
             return text
         if not (secret or _SECRET_VALUE.search(text)):
@@ -148,7 +148,7 @@ def draft(workspace: Workspace, name: str, entry: Any) -> Draft:
         if any(arg and not arg.startswith("/") and os.path.lexists(arg) for arg in server.args):
             made.table["cwd"] = str(Path.cwd())
     if server.cwd:
-        made.table["cwd"] = str(Path(_VARIABLE.sub(_filled, server.cwd)).expanduser().absolute())
+        made.table["cwd"] = str(expand_home(_VARIABLE.sub(_filled, server.cwd)).absolute())
     if url := server.url or server.server_url or server.http_url:
         made.table["url"] = made.value("url", url, secret=False)
     if server.env:

@@ -1,6 +1,7 @@
 """Resolves the arguments that hold paths, so that Cedar and the tool are told of the same file."""
 
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,8 @@ def resolve(given: object, argument: str, base: Path | None, listings: _Listings
         except (OSError, RecursionError):
             break
         if text == previous:
+            if re.search("[\ud800-\udfff]", text):
+                raise invalid(f"{quoted(given)} leads to a name that is not UTF-8, so it cannot be decided")
             if text[-1].isspace() or text[-1] in "'\"\ufeff" or "\\" in text:
                 message = f"{quoted(given)} ends in a space or a quote, or holds a backslash"
                 raise invalid(message, "servers tidy such a path into another, so it cannot be decided")

@@ -18,6 +18,8 @@ class Pins(msgspec.Struct, frozen=True):
     tools: Definitions = {}
     absent: tuple[str, ...] = ()
     """Tools that were dropped or are unusable. Their tables in broker.toml are no typos."""
+    left_out: dict[str, str] = {}
+    """The digests of the unusable tools. While one stays as it is, there is nothing to review."""
     version: Literal[1] = 1
 
     def encode(self) -> bytes:

@@ -103,10 +103,12 @@ def _bounded(dialect: Any) -> type[Validator]:
     def evolve(self: Validator, **changes: Any) -> Any:
         """Every part of a schema is reached through here. One with a `$schema` gets the library's class."""
         _require_time()
-        if type(found := stock_evolve(self, **changes)) is bounded:
+        found = stock_evolve(self, **changes)
+        named: Any = type(found)
+        if named is bounded:
             return found
-        state = {field.alias: getattr(found, field.name) for field in attrs.fields(type(found)) if field.init}
-        return _bounded(type(found))(**state)
+        state = {field.alias: getattr(found, field.name) for field in attrs.fields(named) if field.init}
+        return _bounded(named)(**state)
 
     bounded.evolve = evolve
     return bounded  # type: ignore[no-any-return]

@@ -1,0 +1,93 @@
+"""What `broker upstream` shows of a server's tools: their settings, their changes, and what it proposes."""
+
+import difflib
+import json
+from typing import Any
+
+import click
+
+from broker.cli.common import note, print_table, printable
+from broker.config import load_config
+from broker.domain.errors import quoted
+from broker.domain.tools import ToolSpec
+from broker.tools.upstream.review import Proposals, Review
+from broker.tools.upstream.settings import configured
+from broker.tools.upstream.tools import spec_of
+from broker.workspace import Workspace
+
+_SETTINGS = ["band", "writes", "labels", "paths", "redact"]
+
+
+def print_tools(specs: list[ToolSpec]) -> None:
+    print_table(["tool", *_SETTINGS], [_row(spec, {}) for spec in specs])
+
+
+def propose(workspace: Workspace, review: Review, trusted: bool) -> Proposals:
+    """Shows what accepting would mean, and returns the settings to write."""
+    own = configured(load_config(workspace), review.name)
+    hinted = review.from_hints if trusted else {}
+    settings = {
+        tool: proposal
+        for tool in review.tools
+        if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}))
+    }
+    print_changes(review, with_new=False)
+    rows = []
+    for tool, definition in review.tools.items():
+        row = _row(spec_of(review.name, own, tool, definition), settings.get(tool, {}))
+        rows.append([*row, "new" if tool in review.new else "changed" * (tool in review.changed)])
+    print_table(["tool", *_SETTINGS, ""], rows)
+    if settings:
+        note("* is proposed, and goes into broker.toml.")
+    if hinted:
+        note("A proposed band or `writes` rests on the server's own word. --ignore-hints leaves them out.")
+    elif review.from_hints:
+        count = len(review.from_hints)
+        note(f"Tools that the server calls harmless: {count}. Only --trust-hints takes its word for that.")
+    if review.new:
+        note(f"`broker upstream diff {review.name}` shows all that a server's new tools tell an agent.")
+    for tool, missed in review.undeclared_paths.items():
+        note(f"warning: `paths` of {quoted(tool)} leaves out {', '.join(map(quoted, missed))}")
+    return settings
+
+
+def _row(spec: ToolSpec, proposal: dict[str, Any]) -> list[str]:
+    cells = (_cell(proposal.get(key, getattr(spec, key))) + "*" * (key in proposal) for key in _SETTINGS)
+    return [spec.id, *cells]
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return value if isinstance(value, str) else ",".join(value)
+
+
+def print_changes(review: Review, *, with_new: bool) -> None:
+    def lines(definition: dict[str, Any] | None) -> list[str]:
+        text = json.dumps(definition, indent=2, sort_keys=True, ensure_ascii=False)
+        return text.split("\n") if definition else []
+
+    for tool in [*(review.new if with_new else ()), *review.changed]:
+        click.secho(
+            printable(f"{'changed' if tool in review.changed else 'new'}: {review.name}.{tool}"), bold=True
+        )
+        changes = difflib.unified_diff(
+            lines(review.changed.get(tool)), lines(review.tools[tool]), lineterm=""
+        )
+        for line in list(changes)[2:]:
+            click.secho(printable(line), fg={"+": "green", "-": "red"}.get(line[0]))
+    for tool in review.gone:
+        click.secho(printable(f"gone: {review.name}.{tool}"), bold=True)
+    for tool, reason in review.unusable.items():
+        click.echo(printable(f"left out: {review.name}.{tool}: {reason}"))
+
+
+def changes_of(review: Review) -> dict[str, Any]:
+    return {
+        "new": {tool: review.tools[tool] for tool in review.new},
+        "changed": {
+            tool: {"accepted": old, "offered": review.tools[tool]} for tool, old in review.changed.items()
+        },
+        "gone": review.gone,
+        "unusable": review.unusable,
+    }
