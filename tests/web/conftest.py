@@ -43,7 +43,7 @@ def visit(host):
     visitors = []
 
     def sign_in(party=host.owner):
-        visitors.append(Visitor(link(party)))
+        visitors.append(Visitor(link(party), host.trust))
         return visitors[-1]
 
     yield sign_in
@@ -52,20 +52,20 @@ def visit(host):
 
 
 @pytest.fixture(scope="package")
-def browser():
+def context():
     if not CHROMIUM and os.environ.get("CI") != "true":
         pytest.skip("Chromium is not installed")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM) as browser:
-        yield browser
+        yield browser.new_context()
 
 
 @pytest.fixture
-def browse(browser, host):
+def browse(context, host):
     """Opens a signed-in page. No page may raise an error, break its security policy, or leave the host."""
-    context, faults = browser.new_context(), []
+    faults = []
 
     def open_page(party=host.owner, path=""):
         page, address = context.new_page(), link(party)
@@ -80,5 +80,7 @@ def browse(browser, host):
         return page
 
     yield open_page
-    context.close()
+    for page in context.pages:
+        page.close()
+    context.clear_cookies()
     assert faults == []

@@ -51,8 +51,8 @@ def link(party, site="url"):
 class Visitor:
     """Someone signed in, with no browser."""
 
-    def __init__(self, address):
-        self.http = httpx2.Client(follow_redirects=True, trust_env=False, timeout=60)
+    def __init__(self, address, trust=True):
+        self.http = httpx2.Client(verify=trust, follow_redirects=True, trust_env=False, timeout=60)
         self.origin = address.partition("/sign-in")[0]
         first = self.http.get(address).raise_for_status().text
         path, self.csrf = re.search(r'data-base="(.*?)" data-csrf="(.*?)"', first).groups()

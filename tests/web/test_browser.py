@@ -153,13 +153,13 @@ def test_an_agents_text_stays_text(host, browse):
 def test_every_page_passes_axe_and_fits_its_screen(host, browse):
     from axe_playwright_python.sync_playwright import Axe
 
-    page, script, faults = browse(), Axe().axe_script, []
+    page, faults = browse(), []
+    page.add_init_script(Axe().axe_script)
     options = {"rules": {"target-size": {"enabled": True}}, "resultTypes": ["violations"]}
 
     def check(path=None):
         if path:
             page.goto(page.base + path)
-        page.evaluate(script)
         for scheme, width in LOOKS:
             page.emulate_media(color_scheme=scheme)
             page.set_viewport_size({"width": width, "height": 800})
