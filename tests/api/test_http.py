@@ -144,6 +144,11 @@ def test_the_document_describes_each_actions_arguments(api):
         assert (api.fits(bare, owner), api.post("/v1/owner", bare, "owner")[0]) == (status == 200, status)
 
 
+def test_the_document_has_every_action(api):
+    described = {name for name in api.document["components"]["schemas"] if name.startswith("action.")}
+    assert described == {f"action.{each['action']}" for each in api.host.act("discover")["actions"]}
+
+
 def test_no_token_reaches_a_reply_the_log_the_state_or_the_record(api):
     token, host = api.tokens["client"], api.host
     replies = [

@@ -6,11 +6,13 @@ import subprocess
 import sys
 from uuid import uuid4
 
+import httpx2
 import pytest
 from click.testing import CliRunner
 
 from broker.cli.main import main
 from broker.client import Person, Refusal, result_of
+from broker.connection import read_token
 from tests.harness import HostProcess
 from tests.people.support import APPEND, CLAIM, QUESTION, TASK
 
@@ -58,6 +60,21 @@ def test_the_owner_replaces_a_lost_credential(host, run, tmp_path):
     assert str(new) in run("people", "reissue", "cy", "-o", new)
     assert "Nothing waits" in run("inbox", "--credential", new)
     assert "credential" in run("inbox", "--credential", lost, exit_code=1)
+
+
+def test_a_request_whose_body_arrives_after_a_reissue_is_refused(host, tmp_path):
+    token = read_token(host.person("di").credential)
+
+    def body():
+        yield b"{"
+        host.act("reissue_credential", name="di", credential_file=str(tmp_path / "di.json"))
+        yield f'"request_id": "{uuid4()}", "action": "list_sessions"}}'.encode()
+
+    with httpx2.Client(verify=host.owner.connection.endpoint.tls, trust_env=False) as http:
+        reply = http.post(
+            f"{host.url}/v1/person", content=body(), headers={"authorization": f"Bearer {token}"}
+        )
+    assert reply.status_code == 401
 
 
 def test_a_person_sees_and_approves_a_call_by_the_start_of_its_id(host, run):
