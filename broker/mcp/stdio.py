@@ -15,6 +15,7 @@ import anyio
 import mcp_types as types
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp.server import NotificationOptions
+from mcp.shared.jsonrpc_dispatcher import cancelled_request_id_from_params
 from mcp.shared.message import SessionMessage
 from msgspec import json
 from pydantic import ValidationError
@@ -55,7 +56,7 @@ class Wire:
         self._source = os.fdopen(source_fd, "rb", closefd=False)
         self._sink_fd = sink_fd
         self._writing = threading.Lock()
-        self._unanswered: set[int | str] = set()
+        self._unanswered: set[int | str | None] = set()
 
     async def read(self, incoming: ObjectSendStream[SessionMessage | Exception]) -> None:
         async with incoming:
@@ -87,6 +88,9 @@ class Wire:
         if len(line) > _LINE_BYTES:
             raise Refusal("too_large", f"the message is larger than {_LINE_BYTES} bytes", "send less")
         fields = parse_message(line)
+        if fields.get("method") == "notifications/cancelled" and isinstance(fields.get("params"), dict):
+            # A cancelled request is never answered.
+            self._unanswered.discard(cancelled_request_id_from_params(fields["params"]))
         try:
             if "id" not in fields or "method" not in fields:
                 return types.jsonrpc_message_adapter.validate_python(fields, by_name=False)

@@ -8,6 +8,7 @@ from uuid import uuid4
 import anyio
 import pytest
 
+from broker.mcp import stdio
 from tests.harness import GOAL, HostProcess, terms
 from tests.mcp.support import (
     FREE,
@@ -61,6 +62,16 @@ def test_piped_requests_get_a_clean_stream_from_a_light_process(host):
     loaded = set(errors.decode().partition("loaded:")[2].split())
     assert "mcp" in loaded
     assert not loaded & {"litestar", "duckdb", "mujoco", "cedarpy", "broker.host", "broker.gate"}
+
+
+async def test_no_answer_is_awaited_to_a_cancelled_request(tmp_path, monkeypatch):
+    monkeypatch.setattr(stdio, "_LAST_ANSWERS_S", 3600)
+    cancel = b'{"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 7}}'
+    (tmp_path / "lines").write_bytes(request("ping", {}, 7) + b"\n" + cancel)
+    incoming, received = anyio.create_memory_object_stream(2)
+    with (tmp_path / "lines").open("r+b") as file, received, anyio.fail_after(30):
+        await stdio.Wire(file.fileno(), file.fileno()).read(incoming)
+        assert [sent.message.method async for sent in received] == ["ping", "notifications/cancelled"]
 
 
 async def test_several_proxies_and_an_auditor_share_one_budget_and_each_ends_its_own_presence(host):
