@@ -6,6 +6,7 @@ Importing is most of a command's life, and seconds of a host's start. This way a
 import json
 import multiprocessing
 import os
+import runpy
 import shlex
 import signal
 import socket
@@ -26,7 +27,7 @@ _REAPING = threading.Lock()
 """An exit status can be read only once, and starting a process reads those of all the others."""
 
 
-def _run(arguments, streams, env, cwd, prepare):
+def _run(arguments, streams, env, cwd, prepare, script):
     multiprocessing.current_process().daemon = False  # Some commands have a pool of workers.
     for number, stream in enumerate(streams):
         with stream:
@@ -37,16 +38,23 @@ def _run(arguments, streams, env, cwd, prepare):
     os.chdir(cwd or ".")
     if prepare:
         prepare()
-    main(arguments, prog_name="broker")
+    if script:
+        sys.argv = [str(script), *arguments]
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        main(arguments, prog_name="broker")
 
 
 class Forked:
-    """`broker ARGUMENTS`, used like a `Popen` whose streams are open files. `prepare` runs in it first."""
+    """`broker ARGUMENTS`, used like a `Popen` whose streams are open files.
 
-    def __init__(self, arguments, *, stdin, stdout, stderr, env=None, cwd=None, prepare=None):
+    `prepare` runs in the process first. A Python `script` takes the place of `broker`.
+    """
+
+    def __init__(self, arguments, *, stdin, stdout, stderr, env=None, cwd=None, prepare=None, script=None):
         self.args = list(map(str, arguments))
         streams = [Connection(os.dup(file.fileno())) for file in (stdin, stdout, stderr)]
-        work = (self.args, streams, dict(env or os.environ), cwd, prepare)
+        work = (self.args, streams, dict(env or os.environ), cwd, prepare, script)
         self._process = _CONTEXT.Process(target=_run, args=work, daemon=True)
         with _REAPING:
             self._process.start()

@@ -1,4 +1,4 @@
-"""A server made with the SDK: on stdio or, given `DESCRIPTOR json|sse modern|legacy`, on HTTP."""
+"""A server made with the SDK: on stdio or, given `json|sse modern|legacy`, on HTTP at the socket 0."""
 
 import json
 import os
@@ -55,5 +55,5 @@ def guarded(app, era):
 if len(sys.argv) == 1:
     server.run()
 else:
-    application = guarded(server.streamable_http_app(json_response=sys.argv[2] == "json"), sys.argv[3])
-    uvicorn.run(application, fd=int(sys.argv[1]), log_level="error")
+    application = guarded(server.streamable_http_app(json_response=sys.argv[1] == "json"), sys.argv[2])
+    uvicorn.run(application, fd=0, log_level="error")

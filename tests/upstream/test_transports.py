@@ -1,12 +1,12 @@
 import asyncio
 import json
 import socket
-import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from tests.forking import Forked
 from tests.harness import local_host
 from tests.upstream.support import HERE, governed
 
@@ -18,12 +18,13 @@ SMALL_RESULTS = "[bounds]\nresult_bytes = 100000\n"
 
 @contextmanager
 def http_server(listener, *mode):
-    command = [*SDK_SERVER, str(listener.fileno()), *mode]
-    with subprocess.Popen(command, pass_fds=[listener.fileno()]) as server:
-        try:
-            yield server
-        finally:
-            server.kill()
+    streams = {"stdin": listener, "stdout": sys.__stderr__, "stderr": sys.__stderr__}
+    server = Forked(mode, script=HERE / "sdk_server.py", **streams)
+    try:
+        yield server
+    finally:
+        server.kill()
+        server.wait(30)
 
 
 @pytest.fixture
@@ -78,20 +79,21 @@ async def test_a_server_of_the_stateless_era_on_http(tmp_path, listener, monkeyp
             assert "HTTP 401" in (await host.perform("review_upstream", {"name": "sdk"})).error.message
 
             server.kill()
-            server.wait()
+            server.wait(30)
             listener.close()
             unsent = await agent.call("sdk.add", {"a": 1})
             assert (unsent.status, unsent.error.code) == ("failed", "upstream_unavailable")
 
 
 async def test_a_server_with_sessions_on_http_may_restart(tmp_path, listener):
-    with http_server(listener, "sse", "legacy") as first:
+    with ExitStack() as servers:  # The second outlives the host, which would wait for its goodbye.
+        first = servers.enter_context(http_server(listener, "sse", "legacy"))
         async with governed(tmp_path, over_http(listener)) as (_, agent):
             await passes_results_and_withholds_large_ones(agent)
             assert (await agent.call("sdk.die")).status == "unknown"
-            first.wait()
-            with http_server(listener, "sse", "legacy"):
-                assert (await agent.result("sdk.add", {"a": 2}))["structuredContent"] == {"result": 3}
+            first.wait(30)
+            servers.enter_context(http_server(listener, "sse", "legacy"))
+            assert (await agent.result("sdk.add", {"a": 2}))["structuredContent"] == {"result": 3}
 
 
 async def test_a_host_with_no_accepted_upstream_starts_nothing(tmp_path):
