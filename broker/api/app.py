@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Mapping
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -34,9 +35,9 @@ def _handler(host: Host, route: Route) -> ASGIApp:
             return await send_json(send, 405, error_reply(refusal), (b"allow", b"POST"))
         try:
             token = bearer_token(scope)
-            principal = gate.authenticate(token, route.role)
-            with gate.throttle.request(principal.subject):
+            with gate.throttle.request(gate.authenticate(token, route.role).subject):
                 body = await read_body(receive, bounds.request_bytes)
+                principal = gate.authenticate(token, route.role)  # A body can outlast its credential.
                 request = convert(parse_json(body, bounds.nesting_depth), route.request)
                 reply = await route.answer(host, principal, request)
             status = reply.http_status if isinstance(reply, Operation) else 200
@@ -81,7 +82,9 @@ class _Api(Litestar):
 
 
 def make_app(host: Host, mcp: ASGIApp | None = None) -> Litestar:
-    release, description = version("broker"), openapi.document(host.actions.known.values())
+    release = version("broker")
+    # Made when first asked for, by which time the Workbench has added its action.
+    description = cache(lambda: openapi.document(host.actions.known.values()))
     features = [*_FEATURES, "http-mcp"] if mcp else _FEATURES
     calls = {route.path: _handler(host, route) for route in ROUTES} | ({"/mcp": mcp} if mcp else {})
 
@@ -91,7 +94,7 @@ def make_app(host: Host, mcp: ASGIApp | None = None) -> Litestar:
 
     @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"])
     async def openapi_document() -> dict[str, Any]:
-        return description
+        return description()
 
     app = _Api(
         [info, openapi_document, *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items())],

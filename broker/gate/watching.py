@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from broker.domain.errors import Refusal
 from broker.domain.receipts import Receipt
 from broker.domain.requests import InboxPage, ReceiptLine, ReceiptPage, WatchRequest
 from broker.gate.core import Core
@@ -37,7 +38,10 @@ class Watching:
     async def inbox(self, principal: Principal, request: WatchRequest) -> InboxPage:
         core = self._core
         if request.after == core.inbox.position:
+            credential = core.store.credentials.fingerprint(principal)
             await core.signals.wait(INBOX, min(request.wait_seconds, core.bounds.wait_s))
+            if core.store.credentials.fingerprint(principal) != credential:
+                raise Refusal("unauthenticated", "this credential ended while the request waited")
         person = core.store.people.get(principal.subject) if principal.role == "person" else None
         may_see = person is not None or principal.role == "owner"
         page = InboxPage(core.inbox.items_for(person) if may_see else [], core.inbox.position)

@@ -1,3 +1,4 @@
+import asyncio
 import time
 from uuid import uuid4
 
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from broker.connection import read_token
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
+from broker.domain.requests import WatchRequest
 from broker.gate.users import FrontEnds
 from broker.state.parties import Principal
 from broker.web.sessions import Pass, Sessions
@@ -97,6 +99,18 @@ async def test_removing_a_person_ends_their_credential_and_the_grants_for_them(h
     assert (await agent.call("tasks.discover")).error.rules == ("revoked",)
     with refused("unauthenticated"):
         host.gate.authenticate(read_token(file), "person")
+
+
+async def test_a_watch_that_outlasts_its_credential_is_told_nothing(host):
+    await host.add_person("hal")
+    agent = await host.agent(TOOLS, on_behalf_of="hal")
+    request = WatchRequest(after=host.core.inbox.position, wait_seconds=30)
+    watch = asyncio.create_task(host.host.watching.inbox(Principal("person", "hal"), request))
+    await asyncio.sleep(0)
+    await host.act("reissue_credential", name="hal", credential_file=host.new_file())
+    await agent.call("shop.close")
+    with refused("unauthenticated"):
+        await watch
 
 
 async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
