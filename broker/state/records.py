@@ -88,6 +88,15 @@ class Records:
         )
         return (_decode(data) for (data,) in rows)
 
+    def history(self, experiment_id: str, kind: RecordKind, limit: int, offset: int) -> list[Record]:
+        """Newest first."""
+        rows = self._execute(
+            "SELECT data FROM records WHERE experiment_id = ? AND kind = ?"
+            " ORDER BY position DESC LIMIT ? OFFSET ?",
+            (experiment_id, kind, limit, offset),
+        )
+        return [_decode(data) for (data,) in rows]
+
     def experiments_in(self, scopes: Iterable[str], after: str | None = None) -> Iterator[Record]:
         """The experiments that are worth asking Cedar about, oldest first."""
         rows = self._execute(
@@ -98,10 +107,7 @@ class Records:
         return (_decode(data) for (data,) in rows)
 
     def current_revision(self, experiment_id: str) -> Record:
-        query = (
-            "SELECT data FROM records WHERE experiment_id = ? AND kind = 'revision' ORDER BY position DESC"
-        )
-        return _decode(self._execute(query + " LIMIT 1", (experiment_id,)).fetchone()[0])
+        return self.history(experiment_id, "revision", 1, 0)[0]
 
     def newest(self, kind: RecordKind, limit: int, offset: int = 0) -> list[Record]:
         query = "SELECT data FROM records WHERE kind = ? ORDER BY position DESC LIMIT ? OFFSET ?"

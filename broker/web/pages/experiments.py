@@ -12,7 +12,6 @@ from broker.gate.owner import oversight
 from broker.simulation.experiment import SimulationError
 from broker.simulation.results import Evidence
 from broker.simulation.robot import Robot
-from broker.state.histories import history
 from broker.state.records import Record, RecordKind
 from broker.web.visit import Reply, Visit, page
 
@@ -67,8 +66,8 @@ async def experiment(visit: Visit) -> Reply:
     end = offset + _ON_A_PAGE
     # One more than is shown: it tells that there are more, and is what the last revision changed.
     revisions, results = (
-        history(visit.core.database, own.record_id, "revision", _ON_A_PAGE + 1, offset),
-        history(visit.core.database, own.record_id, "evidence", _ON_A_PAGE + 1, offset),
+        visit.core.store.records.history(own.record_id, "revision", _ON_A_PAGE + 1, offset),
+        visit.core.store.records.history(own.record_id, "evidence", _ON_A_PAGE + 1, offset),
     )
     changes = [_changes(older, newer) for newer, older in pairwise(revisions)]
     return await visit.show(
