@@ -72,6 +72,7 @@ class Admission:
             return deliver(core, row)
 
         # 2. Validate.
+        self._throttle.require_time(client_id)
         grant = core.grant_of(client_id, grant_id)
         if (tool := core.tools.get(request.tool)) is None:
             message = f"there is no tool {quoted(request.tool)}"
@@ -158,7 +159,7 @@ class Admission:
 
         # 5 and 6, at once for a tool that touches only the state.
         call.facts = facts
-        outcome = failure or guarded(call, tool.begin, parsed.value)
+        outcome = failure or (guarded(call, tool.begin, parsed.value) if tool.begin else Marker.LATER)
         if outcome is not Marker.LATER:
             return settle(call, outcome)
         core.save(row)

@@ -91,7 +91,7 @@ class Core:
     def save(self, row: OperationRow, result: bytes | None = None) -> None:
         self.store.operations.save(row, result)
         if row.key in self.signals:
-            self.database.after_commit(partial(self.signals.send, row.key, row))
+            self.database.after_commit(partial(self.signals.send, row.key))
 
     def grant_of(self, client_id: str, grant_id: str) -> Grant:
         """Another client's grant looks the same as one that does not exist."""

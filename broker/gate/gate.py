@@ -28,7 +28,7 @@ from broker.gate import discovery
 from broker.gate.admission import Admission
 from broker.gate.approvals import Approvals
 from broker.gate.core import PRESENCE_CHANGED, Core
-from broker.gate.release import deliver, with_result
+from broker.gate.release import deliver
 from broker.gate.running import Running
 from broker.gate.throttle import Throttle
 from broker.gate.users import FrontEnds
@@ -63,10 +63,13 @@ class Gate:
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
     ) -> Operation:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
+        started = monotonic()
         try:
             with self.core.database:
                 operation = self._admission.submit(client_id, request)
         except Refusal as refusal:
+            if refusal.code != "unavailable":
+                self.throttle.spend_time(client_id, monotonic() - started)
             if refusal.code == "rate_limited":
                 await asyncio.sleep(_PENALTY_S)
             raise
@@ -125,27 +128,28 @@ class Gate:
     async def _follow(self, key: Key, operation: Operation, wait_s: float) -> Operation:
         """Waits until the operation ends or is approved, for `wait_s` at most."""
         core = self.core
-        await core.database.durable()
         if operation.finished or wait_s <= 0:
+            await core.database.durable()
             return operation
         deadline = monotonic() + min(wait_s, core.bounds.wait_s)
+        change = await self._next_change(key, deadline)
         # It is admitted, so whatever goes wrong from here, the answer is the operation as last committed.
         with suppress(Refusal):
-            changed: object = None
-            while True:
+            while not isinstance(change, Operation):
                 with core.database:
-                    if isinstance(changed, OperationRow) and changed.finished and changed.discloses:
-                        latest = with_result(core, changed)  # Its release was decided this very moment.
-                    else:
-                        latest = deliver(core, core.store.operations[key])
+                    latest = deliver(core, core.store.operations[key])
                 if operation.status == "pending_approval" != latest.status:
                     deadline = min(deadline, monotonic() + _AFTER_APPROVAL_S)
                 if latest.finished or monotonic() >= deadline or core.signals.closed:
                     await core.database.durable()
                     return latest
-                if latest.status != operation.status:
-                    await core.database.durable()
-                    operation = latest
-                    continue
-                changed = await core.signals.wait(key, deadline - monotonic())
+                change = await self._next_change(key, deadline)
+                operation = latest
+            return change
         return operation
+
+    async def _next_change(self, key: Key, deadline: float) -> object:
+        """Listens from the moment that the operation was read, and first waits until that is on disk."""
+        with self.core.signals.listening(key, deadline - monotonic()) as change:
+            await self.core.database.durable()
+            return await change

@@ -87,6 +87,9 @@ def settle(call: Call, outcome: object, *, cancelled: bool = False) -> bytes | N
     )
     if call.runs_file:
         core.store.journal.attach(Attachment(row.receipt.seq, "simulation_runs", call.runs_file))
+    if row.discloses and row.key in core.signals:
+        # Whoever waits is answered on this decision. Any later delivery has one of its own.
+        core.database.after_commit(partial(core.signals.send, row.key, describe(core, row, result)))
     core.save(row, result)
     if row.key in core.progress:
         core.database.after_commit(partial(core.progress.pop, row.key, None))

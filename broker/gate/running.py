@@ -178,7 +178,10 @@ class Running:
                 log.exception("the outcome of %s cannot be recorded", job.tool.spec.id)
                 await self._keep_recording(job, _mishap(job.tool))
         finally:
-            del self._jobs[job.work.key]
+            self._end(job)
+
+    def _end(self, job: _Job) -> None:
+        if self._jobs.pop(job.work.key, None):
             self._counts[job.work.client_id] -= 1
 
     async def _perform(self, job: _Job) -> object:
@@ -218,9 +221,10 @@ class Running:
                 row = core.store.operations[job.work.key]
                 if not row.finished:
                     call = Call(core, row, core.clock.now())
-                    if not isinstance(value, Exception | Marker):
+                    if job.tool.finish and not isinstance(value, Exception | Marker):
                         value = guarded(call, job.tool.finish, job.arguments, value, mishap=_mishap(job.tool))
                     settle(call, value, cancelled=cancelled)
+                core.database.after_commit(partial(self._end, job))  # Before anyone is told that it ended.
             await core.database.durable()
         except Refusal as refusal:
             if refusal.code != "unavailable":

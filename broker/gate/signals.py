@@ -1,7 +1,8 @@
 """Lets requests wait for a change without polling."""
 
 import asyncio
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 
 class Signals:
@@ -14,15 +15,21 @@ class Signals:
 
     async def wait(self, topic: Hashable, timeout_s: float) -> object:
         """What was next sent on `topic`; None after the time-out, or when the host is stopping."""
-        if self.closed or timeout_s <= 0:
-            return None
+        with self.listening(topic, timeout_s) as waiter:
+            return await waiter
+
+    @contextmanager
+    def listening(self, topic: Hashable, timeout_s: float) -> Iterator[asyncio.Future[object]]:
+        """Like `wait`, for a caller that has something else to await first."""
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[object] = loop.create_future()
+        if self.closed or timeout_s <= 0:
+            waiter.set_result(None)
         waiters = self._waiters.setdefault(topic, set())
         waiters.add(waiter)
         timer = loop.call_later(timeout_s, _resolve, waiter, None)
         try:
-            return await waiter
+            yield waiter
         finally:
             timer.cancel()
             waiters.discard(waiter)

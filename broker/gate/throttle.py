@@ -7,6 +7,7 @@ from broker.domain.errors import Refusal
 from broker.gate.clock import Clock
 
 _BYTES_PER_REFUSAL = 4096
+_SLOW_S = 0.02
 
 
 class OpenRequests:
@@ -33,7 +34,22 @@ class Throttle:
         self._open: dict[str, OpenRequests] = defaultdict(
             lambda: OpenRequests(bounds.open_requests_per_client)
         )
+        self._repaid_at_ms: dict[str, float] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, int]] = {}
+
+    def require_time(self, client_id: str) -> None:
+        if client_id in self._repaid_at_ms and self._repaid_at_ms[client_id] > self._clock.now_ms() + 60_000:
+            raise Refusal(
+                "rate_limited",
+                "checking this client's refused calls has taken too much of the host's time",
+                "wait a few seconds, and correct the arguments before you send them again",
+            )
+
+    def spend_time(self, client_id: str, spent_s: float) -> None:
+        """Pays for a refused call that kept all others waiting, such as a hard case for a tool's schema."""
+        if spent_s > _SLOW_S:
+            since_ms = max(self._repaid_at_ms.get(client_id, 0), self._clock.now_ms())
+            self._repaid_at_ms[client_id] = since_ms + spent_s / self._bounds.refusal_time_s * 60_000
 
     def request(self, subject: str) -> OpenRequests:
         return self._open[subject]

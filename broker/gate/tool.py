@@ -58,14 +58,6 @@ def _one_call(call: Call, arguments: Any) -> Usage:
     return ONE_CALL
 
 
-def _later(call: Call, arguments: Any) -> object:
-    return Marker.LATER
-
-
-def _as_it_is(call: Call, arguments: Any, value: Any) -> object:
-    return value
-
-
 @dataclass(frozen=True, kw_only=True)
 class Tool:
     """A handler reports failure by raising `Failure`; `work` may also raise `OutcomeUnknown`."""
@@ -76,12 +68,12 @@ class Tool:
     names: Callable[[Call, Any], Iterable[Resource]] = _nothing_named
     """What the call is about, for Cedar. A Failure raised here is reported only if the call is allowed."""
     cost: Callable[[Call, Any], Usage] = _one_call
-    begin: Callable[[Call, Any], object] = _later
-    """Runs in the admitting transaction, and returns the result or `Marker.LATER`."""
+    begin: Callable[[Call, Any], object] | None = None
+    """Runs in the admitting transaction, and returns the result or `Marker.LATER`, as None does."""
     work: Callable[[Work, Any], Awaitable[object]] | None = None
     """Starts once the admission is on disk."""
-    finish: Callable[[Call, Any, Any], object] = _as_it_is
-    """Makes the result from what `work` returned, in the outcome's transaction."""
+    finish: Callable[[Call, Any, Any], object] | None = None
+    """Makes the result from what `work` returned, in the outcome's transaction. None keeps it as it is."""
     effect: Literal["none", "resumable", "outside"] = "outside"
     """What `work` does. `none`: it may be dropped or repeated. `resumable`: it watches `stop`, and carries on
     after a restart. `outside`: it is never repeated, and if interrupted its outcome is unknown."""

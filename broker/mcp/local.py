@@ -31,10 +31,10 @@ class LocalBackend:
                 self._beat_at_ms = 0
 
     async def live_grants(self) -> list[str]:
-        live = self._core.store.grants.live(self._client_id, self._core.clock.now())
+        live = self._core.store.grants.live_ids(self._client_id, self._core.clock.now())
         if len(live) != 1:
             await self._core.database.durable()  # The client will be told of this.
-        return [grant.grant_id for grant in live]
+        return live
 
     async def readiness(self, request: bodies.ReadinessRequest) -> bodies.Readiness:
         return await self._gate.readiness(self._client_id, request)

@@ -105,7 +105,11 @@ class Grants:
         return ended
 
     def live(self, client_id: str, now: str) -> list[Grant]:
-        return self._select("client_id = ? AND expires_at > ? AND NOT revoked", client_id, now)
+        return [self.chain(grant_id)[0] for grant_id in self.live_ids(client_id, now)]
+
+    def live_ids(self, client_id: str, now: str) -> list[str]:
+        query = "SELECT grant_id FROM grants WHERE client_id = ? AND expires_at > ? AND NOT revoked"
+        return [grant_id for (grant_id,) in self._execute(query, (client_id, now))]
 
     def unrevoked(self, client_id: str | None = None, person: str | None = None) -> list[Grant]:
         """Expired ones too, since those can be renewed."""

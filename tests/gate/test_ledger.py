@@ -1,4 +1,4 @@
-"""Receipts and usage wait in memory for their commit. Whatever is rolled back, the disk agrees with a model."""
+"""Receipts and usage wait in memory for their commit. Whatever is rolled back, the disk stays true."""
 
 from contextlib import closing, suppress
 from random import Random

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
@@ -10,7 +11,7 @@ import pytest
 from broker.client import Refusal, SetupError
 from broker.config import parse_config
 from broker.domain.bounds import Bounds
-from broker.domain.errors import Failure
+from broker.domain.errors import Failure, invalid
 from tests.harness import GOAL, eventually, local_host
 from tests.promise.hosts import ForkedHost
 from tests.promise.support import refused
@@ -74,6 +75,23 @@ async def test_a_large_denial_uses_more_of_the_allowance(tmp_path, world):
         assert (await agent.call("world.send", {"key": "x" * 50_000})).status == "denied"
         with refused("rate_limited"):
             await agent.call("world.send", {"key": "x"})
+
+
+async def test_slow_refusals_use_up_an_allowance_of_time_that_returns(tmp_path, world):
+    def slowly_refuse(sent):
+        time.sleep(0.26)
+        raise invalid("no")
+
+    send, _ = world.tools
+    slow = replace(send, parse=slowly_refuse)
+    async with local_host(tmp_path, config=bounds(refusal_time_s=1), tools=[slow]) as local:
+        noisy, quiet = [await local.agent(["world.*", "tasks.*"]) for _ in range(2)]
+        replies = await asyncio.gather(*(noisy.call("world.send") for _ in range(20)), return_exceptions=True)
+        assert 1 <= outcomes(replies)["invalid_request"] <= 5
+        assert outcomes(replies).keys() == {"invalid_request", "rate_limited"}
+        assert (await quiet.call("tasks.discover")).status == "succeeded"
+        await local.pass_time(600)
+        assert (await noisy.call("tasks.discover")).status == "succeeded"
 
 
 async def test_running_and_waiting_operations_are_bounded_for_each_client(tmp_path, world):

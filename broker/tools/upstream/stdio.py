@@ -129,8 +129,7 @@ class Pipes:
         self._pending[request_id] = answer
         try:
             self._send({"id": request_id, "method": method, "params": params or {}})
-            async with asyncio.timeout(opts.get("timeout")):
-                return await answer
+            return await asyncio.wait_for(answer, opts.get("timeout"))
         except TimeoutError:
             raise RequestTimeoutError(REQUEST_TIMEOUT, f"no answer to `{method}`") from None
         finally:
