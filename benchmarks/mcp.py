@@ -9,11 +9,14 @@ import json
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+
+import psutil
 
 from benchmarks.call import drained
 from benchmarks.load import Load, post_load
@@ -134,6 +137,9 @@ def measure(quick: bool) -> list[Figure]:
             for (era, connections, side), results in loads.items():
                 drained(host)
                 results.append(sides[side](era, connections, seconds if connections > 1 else seconds / 2))
+        drained(host)
+        time.sleep(seconds)
+        idle_mb = psutil.Process(host.process.pid).memory_info().rss / 1e6
 
     def figure(name: str, era: str, connections: int, measured: str, unit: str, **target: float) -> Figure:
         ours, theirs = (
@@ -145,6 +151,7 @@ def measure(quick: bool) -> list[Figure]:
     return [
         *(figure("32 connections", era, 32, "rate", "calls/s", at_least=2) for era in ERAS),
         *(figure("median at 1 connection", era, 1, "median_ms", "ms", at_most=1) for era in ERAS),
+        Figure("Idle host's memory with an upstream and /mcp, after that load", idle_mb, "MB", at_most=200),
     ]
 
 

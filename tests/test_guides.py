@@ -14,14 +14,15 @@ from broker.api.routes import ROUTES
 from broker.domain.errors import HTTP_STATUS
 from broker.domain.operations import Status
 from broker.shipped import DOCS
+from tests.forking import forking_command
 from tests.harness import HostProcess
 
 OWNER, AGENTS = ((DOCS / name).read_text("utf-8") for name in ("owner.md", "agents.md"))
 
 
-def follow(host, page):
+def follow(host, page, commands):
     """Runs each block of shell or Python, agreeing to what it asks. Returns all that they printed."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    path = os.pathsep.join([commands, str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"BROKER_ROOT": str(host.root), "PATH": path, "no_proxy": "127.0.0.1"}
     printed = ""
     for language, code in re.findall(r"```(sh|python)\n(.*?)```", page, re.DOTALL):
@@ -36,8 +37,8 @@ def follow(host, page):
 
 @pytest.mark.skipif(not shutil.which("curl") and os.environ.get("CI") != "true", reason="curl is missing")
 def test_a_reader_can_follow_both_guides(tmp_path):
-    with HostProcess(tmp_path, config="simulation.workers = 1") as host:
-        owned, called = follow(host, OWNER), follow(host, AGENTS)
+    with HostProcess(tmp_path, config="simulation.workers = 1") as host, forking_command() as commands:
+        owned, called = follow(host, OWNER, commands), follow(host, AGENTS, commands)
     assert '"mcpServers"' in owned
     assert "client revoked" in owned
     assert "my agent live 50" in owned
