@@ -30,6 +30,8 @@ APPLICATION_ID = 0x42524B52
 _GATHER_TURNS = 3
 _UNSHARED_S = 5
 """A nearly full disk takes some writes and not others, so one success does not end the caution."""
+_ROLLED_BACK = "the transaction was rolled back after a failed read"
+"""SQLite does so by itself on an I/O error, also between units. Each later write would then commit alone."""
 _WRITER_PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",
@@ -149,6 +151,8 @@ class Database:
                 self.execute("BEGIN")
                 self._changes_at_begin = self._connection.total_changes
                 asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
+            elif not self._connection.in_transaction:
+                raise sqlite3.OperationalError(_ROLLED_BACK)
             self.execute("SAVEPOINT unit")
         except sqlite3.Error as error:
             raise self._abort(error) from error
@@ -206,6 +210,8 @@ class Database:
             return True
         wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
         try:
+            if not self._connection.in_transaction:
+                raise sqlite3.OperationalError(_ROLLED_BACK)
             for prepare in self.before_commit if wrote else ():
                 prepare()
             self.execute("COMMIT")

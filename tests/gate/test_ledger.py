@@ -68,3 +68,25 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
         for leaf in leaves:
             tree.append(leaf)
         assert (outbox.size, outbox.frontier) == (tree.size, tree.pack())
+
+
+@pytest.mark.parametrize("another_unit", [False, True])
+async def test_nothing_is_stored_of_a_transaction_that_sqlite_rolled_back_itself(another_unit, tmp_path):
+    path = tmp_path / "state.sqlite"
+    database.create(path)
+    with closing(Store(path)) as store:
+        ledger = Ledger(store, Clock())
+
+        def unit():
+            with store.database:
+                store.settings.set("effect", "done")
+                ledger.append("system", "now", charges={"a": Usage(1)})
+
+        unit()
+        store.database.execute("ROLLBACK")  # As SQLite does when a read between units meets an I/O error.
+        with pytest.raises(Refusal, match="cannot write"):
+            unit() if another_unit else await store.database.durable()
+        assert store.settings.get("effect") is None
+        assert (store.journal.first_seq(), store.grants.used("a")) == (None, NOTHING)
+        unit()
+        assert (ledger.committed, store.grants.used("a")) == (1, Usage(1))
