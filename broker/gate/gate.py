@@ -73,7 +73,9 @@ class Gate:
             if refusal.code == "rate_limited":
                 await asyncio.sleep(_PENALTY_S)
             raise
-        if operation.status == "running" and wait_s is None:
+        if operation.status in ("denied", "pending_approval"):  # These cost the grant nothing either.
+            self.throttle.spend_time(client_id, monotonic() - started)
+        elif operation.status == "running" and wait_s is None:
             tool = self.core.tools.get(operation.tool)
             wait_s = tool.answer_within_s if tool and tool.work else 0
         return await self._follow((client_id, operation.operation_id), operation, wait_s or 0)

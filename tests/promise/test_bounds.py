@@ -94,6 +94,17 @@ async def test_slow_refusals_use_up_an_allowance_of_time_that_returns(tmp_path, 
         assert (await noisy.call("tasks.discover")).status == "succeeded"
 
 
+@pytest.mark.parametrize(("granted", "status"), [("tasks.*", "denied"), ("world.*", "pending_approval")])
+async def test_slow_calls_that_cost_the_grant_nothing_use_up_that_time_too(tmp_path, world, granted, status):
+    _, risk = world.tools
+    slow = replace(risk, parse=lambda sent: time.sleep(0.26) or risk.parse(sent))
+    async with local_host(tmp_path, config=bounds(refusal_time_s=1), tools=[slow]) as local:
+        agent = await local.agent([granted])
+        calls = (agent.call("world.risk", {"key": "a"}) for _ in range(8))
+        replies = outcomes(await asyncio.gather(*calls, return_exceptions=True))
+        assert replies.keys() == {status, "rate_limited"}
+
+
 async def test_running_and_waiting_operations_are_bounded_for_each_client(tmp_path, world):
     def write_and_fail(call, arguments):
         call.store.settings.set("scratch", "rolled back")
