@@ -56,10 +56,12 @@ class McpEndpoint:
         bounds, body = self._core.bounds, b""
         try:
             self._check_addresses(scope)
-            client_id = self._gate.authenticate(bearer_token(scope), "client").subject
+            token = bearer_token(scope)
+            client_id = self._gate.authenticate(token, "client").subject
             with self._gate.throttle.request(client_id):
                 agent = self._agent(client_id, scope["query_string"])
                 body = (await read_body(receive, bounds.request_bytes)).removeprefix(b"\xef\xbb\xbf")
+                self._gate.authenticate(token, "client")  # A body can outlast its credential.
                 message = parse_message(body, bounds.nesting_depth) if scope["method"] == "POST" else {}
                 await self._backend(client_id).keep_presence()
                 call = plain_call(scope["headers"], message)

@@ -29,6 +29,18 @@ def test_only_a_clients_own_token_is_let_in(host):
         assert http.post("/mcp", content=PING).status_code == 401
 
 
+def test_a_request_whose_body_arrives_after_its_client_was_revoked_is_refused(host):
+    agent = host.agent()
+
+    def body():
+        yield b" "
+        host.act("revoke", client_id=agent.client_id, expected_revision=1)
+        yield PING
+
+    with bare_http(host, agent) as http:
+        assert http.post("/mcp", content=body()).status_code == 401
+
+
 def test_another_host_or_origin_is_refused_and_is_no_presence(host):
     agent = host.agent()
     with bare_http(host, agent) as http:
