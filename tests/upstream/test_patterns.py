@@ -68,6 +68,17 @@ def test_only_a_plain_pattern_takes_a_long_text():
     assert "takes too long" in refusal({"pattern": ".{1,5000}[@#]"}, "a " * 500_000)
 
 
+def test_counts_multiply_where_they_nest_and_nowhere_else():
+    assert "takes too long" in refusal({"pattern": "(.{1,70}){1,70}[@#]"}, "a " * 35_000)
+    digests = ":".join(["[a-f]{64}"] * 3)
+    assert refusal({"pattern": f"^(?!b){digests}$"}, ":".join(["a" * 64] * 3)) is None
+    assert refusal({"pattern": r"^(?:[a-z(]{4})*\(?(?:[a-z]{2}==|[a-z]{3}=)?$"}, "a" * 1_000_000) is None
+
+
+def test_a_part_whose_dialect_is_no_uri_refuses_the_call():
+    assert "cannot be applied" in refusal({"$schema": "http://[", "type": "string"}, "a")
+
+
 @pytest.mark.parametrize(
     ("pattern", "good", "bad"),
     [

@@ -39,7 +39,7 @@ class Arguments:
             with one_allowance():
                 value: dict[str, Any] = self.shape.settle(sent, "$.arguments")
                 error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
-        except (RecursionError, OverflowError, Unresolvable):
+        except (RecursionError, OverflowError, ValueError, Unresolvable):
             raise invalid("the tool's schema cannot be applied to these arguments") from None
         if error is not None:
             text = (

@@ -4,7 +4,6 @@ Pydantic's engine never backtracks, and takes nearly every pattern. Look-arounds
 one that does, and `regex` is one that can be given a time limit.
 """
 
-import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +20,8 @@ _UNROLLED = 100_000
 """`regex` compiles `(a{300}){300}` to 90,000 nodes."""
 
 _PIECE = re.compile(
-    r"\\[pPN]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*\]|\{(?:(?P<least>\d{1,9})|(?=,))(?:,(?P<most>\d{0,9}))?\}|[${]",
+    r"\\[pPN]\{[^}]*\}|\\.|\[(?:\\.|[^\]\\])*\]"
+    r"|(?P<count>\{(?:(?P<least>\d{1,9})|(?=,))(?:,(?P<most>\d{0,9}))?\})|[^\s*+?]",
     re.DOTALL,
 )
 # To `regex`, `$` also stands before a last line break, and `{e}` allows errors.
@@ -32,12 +32,26 @@ class UnusablePattern(Exception):
     """Neither engine takes it."""
 
 
+def _size(source: str, end: str, in_sequence: Callable[[list[int]], int]) -> int:
+    """Each piece counts as one, times the `end` of every count that it stands under."""
+    groups = [[1]]
+    for piece in _PIECE.finditer(source):
+        if piece["count"]:
+            groups[-1][-1] *= int(piece[end] or piece["least"] or 1) or 1
+        elif piece[0] == "(":
+            groups.append([1])
+        elif piece[0] == ")" and len(groups) > 1:
+            size = in_sequence(groups.pop())
+            groups[-1].append(size)
+        else:
+            groups[-1].append(1)
+    return in_sequence([size for group in groups for size in group])
+
+
 class Pattern:
     def __init__(self, source: str) -> None:
         self._source = source
-        pieces = list(_PIECE.finditer(source))
-        self._widest = max((int(piece["most"] or piece["least"] or 1) for piece in pieces), default=1)
-        self._unrolled = math.prod(int(piece["least"] or 1) or 1 for piece in pieces)
+        self._widest, self._unrolled = _size(source, "most", max), _size(source, "least", sum)
         self._linear: Callable[[str], bool] | None = None
         with suppress(SchemaError):
             self._linear = SchemaValidator(core_schema.str_schema(pattern=source)).isinstance_python
