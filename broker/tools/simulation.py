@@ -104,6 +104,7 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
                 raise
             except OSError as error:
                 if work.stop.is_set():
+                    _drop_chunks_soon(folder_of(work.key))
                     message = f"it was stopped, and its runs cannot be written: {error.strerror}"
                     raise Failure("cancelled", message, "tell the owner") from None
                 if retry_s == _FIRST_RETRY_S:

@@ -1,3 +1,4 @@
+import errno
 from base64 import b64decode
 from hashlib import sha256
 from types import SimpleNamespace
@@ -5,6 +6,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 
+from broker.simulation.collating import Collation
 from tests.harness import GOAL
 from tests.promise.support import soon, under_way
 
@@ -88,3 +90,16 @@ async def test_a_cancelled_batch_keeps_its_artifacts_and_not_its_chunks(local):
         "runs.csv",
         "trajectories.csv",
     }
+
+
+async def test_a_batch_that_is_cancelled_on_a_full_disk_frees_its_chunks(local, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, "no space left")
+
+    agent = await local.agent(runs=10**5)
+    operation = await under_way(local, agent, 10**5)
+    monkeypatch.setattr(Collation, "publish", no_room)
+    await agent.cancel(operation)
+    assert "cannot be written" in (await agent.inspect(operation, 60)).error.message
+    chunks = local.workspace.evidence / f"{agent.client_id}_{operation.operation_id}" / "chunks"
+    await soon(lambda: not chunks.exists())
