@@ -22,17 +22,8 @@ class Frontier:
         self.size = size
         self._roots = [packed[start : start + HASH_BYTES] for start in range(0, len(packed), HASH_BYTES)]
 
-    def append(self, leaf: bytes) -> None:
-        """Add a leaf by its hash."""
-        carry = self.size
-        while carry & 1:
-            leaf = node_hash(self._roots.pop(), leaf)
-            carry >>= 1
-        self._roots.append(leaf)
-        self.size += 1
-
     def extend(self, leaves: list[bytes]) -> None:
-        """Add many leaves by their hashes, a level at a time, which is twice as fast as one by one."""
+        """Add leaves by their hashes, a level at a time, which is twice as fast as one by one."""
         below, level, edge = self.size, leaves, []
         while level:
             if below & 1:

@@ -71,7 +71,7 @@ class Ledger:
         if not self.state.in_transaction:
             self.state.execute("BEGIN")
         self.state.execute("INSERT INTO outbox VALUES (?, ?)", (seq, body.decode()))
-        self.tree.append(leaf_hash(body))
+        self.tree.extend([leaf_hash(body)])
         self.bodies.append(body.decode())
         for grant_id, charge in (fields.get("charges") or {}).items():
             self.used[grant_id] += charge

@@ -33,7 +33,7 @@ def test_batches_of_any_size_give_the_tree_of_the_definition(counts):
         batched = Frontier(batched.size, batched.pack())
         batched.extend(leaves)
         for leaf in leaves:
-            single.append(leaf)
+            single.extend([leaf])
     assert batched.pack() == single.pack()
     assert batched.root() == root_by_definition(LEAVES[: sum(counts)])
     for below, root in batched.subtrees().items():

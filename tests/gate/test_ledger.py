@@ -65,8 +65,7 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
         leaves = [leaf_hash(body) for lines in outbox.batches(0) for body in lines.split(b"\n")]
         assert [leaf.hex() for leaf in leaves] == [ref.hash for ref, _ in kept]
         tree = Frontier()
-        for leaf in leaves:
-            tree.append(leaf)
+        tree.extend(leaves)
         assert (outbox.size, outbox.frontier) == (tree.size, tree.pack())
 
 
