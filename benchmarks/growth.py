@@ -3,6 +3,7 @@
 import asyncio
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -11,10 +12,10 @@ from uuid import uuid4
 import msgspec
 import psutil
 
-from benchmarks.call import Reads
+from benchmarks.call import Reads, drained
 from benchmarks.report import Figure, main
 from broker.gate.tool import define
-from tests.harness import EXPERIMENT_TOOLS, HostProcess, local_host
+from tests.harness import EXPERIMENT_TOOLS, HostProcess, local_host, terms
 
 _FLAT = 1.25
 """Ten times the size may cost this much more, which leaves room for the machine's noise."""
@@ -42,11 +43,11 @@ async def _reader(stack: AsyncExitStack, rules: int = 100, tools: int = 50, gran
     capabilities = [*EXPERIMENT_TOOLS, "bench.*"]
     first = await host.agent(capabilities, calls=10**9, size=10**13)
     arguments = {"revision": (await first.prepared())["revision"]}
-    terms = {"client_id": first.client_id, "present": False, "resources": [f"grant:{first.grant_id}"]}
+    policy = {"client_id": first.client_id, "present": False, "resources": [f"grant:{first.grant_id}"]}
     agents = [first]
     while len(agents) < grants:
         batch = range(min(200, grants - len(agents)))
-        agents += await asyncio.gather(*(host.agent(capabilities, **terms) for _ in batch))
+        agents += await asyncio.gather(*(host.agent(capabilities, **policy) for _ in batch))
     for start in range(0, grants, 200):
         await asyncio.gather(*(agent.result("experiments.read", arguments) for agent in agents[start:][:200]))
     await host.host.archiving.move()
@@ -117,9 +118,26 @@ def _history(usual: int, seconds: float) -> list[Figure]:
     ]
 
 
+def _memory_with_grants(count: int) -> Figure:
+    with TemporaryDirectory() as folder, HostProcess(folder) as host, ThreadPoolExecutor(4) as pool:
+        reads = Reads(host)
+        policy = terms(resources=[f"grant:{reads.agent.grant_id}"])
+        made = pool.map(
+            lambda _: host.act("delegate", client_id=reads.agent.client_id, policy=policy), range(count)
+        )
+        reads.spread_over([grant["grant_id"] for grant in made])
+        calls = 0
+        while calls < count:
+            calls += len(reads.load(32, 2).latencies_s)
+        drained(host)
+        memory = psutil.Process(host.process.pid).memory_info().rss / 1e6
+    return Figure(f"Idle host's memory, after calls under {count:,} grants", memory, "MB", at_most=200)
+
+
 def measure(quick: bool) -> list[Figure]:
     sizes = {"rules": 100, "tools": 50, "grants": 100 if quick else 1000}
     figures = [asyncio.run(_tenfold(name, usual, 200 if quick else 2000)) for name, usual in sizes.items()]
+    figures.append(_memory_with_grants(sizes["grants"] * 10))
     return figures + _history(1000 if quick else 100_000, 0.3 if quick else 1.5)
 
 

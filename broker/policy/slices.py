@@ -50,9 +50,10 @@ from broker.policy.request import ATTRIBUTES, CONTEXT, Json, client_entity, gran
 from broker.policy.rules import SourceRule
 from broker.policy.schema import Actions
 
-MAX_GRANTS = 12_000
+MAX_GRANTS = 1_024
+MAX_RESOURCES = 1_024
+"""Cedar takes 5 KB for each of either, and a tenth of a millisecond to parse one anew."""
 MAX_TERMS = 256
-MAX_RESOURCES = 2_048
 MAX_RULE_SETS = 512
 
 _FLATTENED = (("context", "grant"), ("context", "used"), ("context", "cost"))

@@ -1,6 +1,7 @@
 """Grants, what they have spent, and the labels that their holders have seen."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 from msgspec import json
 from msgspec.structs import replace
@@ -12,6 +13,12 @@ from broker.state.memo import Memo
 from broker.state.parties import Clients
 
 _CACHED_GRANTS = 12_000
+
+
+@lru_cache(maxsize=256)
+def _shared(names: tuple[str, ...]) -> tuple[str, ...]:
+    """One copy for all cached grants: most name the same tools, and there can be hundreds."""
+    return names
 
 
 class Grants:
@@ -40,7 +47,9 @@ class Grants:
         return self._grants[grant_id]
 
     def _load(self, grant_id: str) -> Grant | None:
-        return next(iter(self._select("grant_id = ?", grant_id)), None)
+        for grant in self._select("grant_id = ?", grant_id):
+            return replace(grant, capabilities=_shared(grant.capabilities), tasks=_shared(grant.tasks))
+        return None
 
     def chain(self, grant_id: str | None) -> list[Grant]:
         """The grant, then its ancestors."""
