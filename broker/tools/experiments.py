@@ -246,6 +246,8 @@ def _publish_save(schema: dict[str, Any]) -> None:
         return {name: written_out(member) for name, member in part.items() if name != "$ref"}
 
     schema |= {name: written_out(whole[name]) for name in ("properties", "required", "additionalProperties")}
+    for name, kind in (("experiment", "an experiment"), ("expected_revision", "its current revision")):
+        schema["properties"][name]["anyOf"][0]["description"] = f"The id of {kind}"
 
 
 class _SaveArguments(Written):
