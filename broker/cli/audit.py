@@ -16,11 +16,13 @@ from broker.audit.checkpoints import VerifierKey, read_verifier_key
 from broker.audit.findings import OnProgress, VerificationFailed
 from broker.audit.reading import operation_receipts
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
-from broker.cli.record import archive_of, file_option, opened_record
+from broker.cli.record import archive_of, client_option, file_option, opened_record
+from broker.domain.errors import invalid, quoted
 from broker.workspace import Workspace
 
 TABLE_ROWS = 1000
 _LOG_EVERY_S = 5
+_OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".sqlite"}
 
 
 def _load_key(_: click.Context, __: click.Parameter, given: str | None) -> VerifierKey | None:
@@ -42,14 +44,23 @@ def audit() -> None:
     """Query, export and verify the record, whether the host runs or not."""
 
 
-# A query may start with a comment, which looks like an option.
-@audit.command(context_settings={"ignore_unknown_options": True})
+class _QueryCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """A query may start with a comment, which looks like an option until it is indented."""
+        words = [f" {word}" if word.startswith("--") and "\n" in word.strip() else word for word in args]
+        return super().parse_args(ctx, words)
+
+
+@audit.command(cls=_QueryCommand)
 @click.argument("query")
 @click.option("--format", "style", type=click.Choice(["table", "json", "csv"]), default="table")
+@click.option("--json", "as_json", is_flag=True, help="The same as --format json.")
 @file_option
 @key_option
 @root_option
-def sql(query: str, style: str, file: Path | None, key: VerifierKey | None, workspace: Workspace) -> None:
+def sql(
+    query: str, style: str, as_json: bool, file: Path | None, key: VerifierKey | None, workspace: Workspace
+) -> None:
     """Run a read-only query. A QUERY of - is read from standard input.
 
     \b
@@ -57,6 +68,9 @@ def sql(query: str, style: str, file: Path | None, key: VerifierKey | None, work
     Views:  clients, grants, grant_usage, denials_by_rule, disclosures, approvals,
             operation_timeline, unknown_outcomes, simulation_success
     """
+    if as_json and style == "csv":
+        raise click.UsageError("give --json or --format csv, not both")
+    style = "json" if as_json else style
     if query == "-":
         query = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
     with opened_record(workspace, file, memory_mb=None) as record:
@@ -156,27 +170,30 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
 @root_option
 def export(target: Path, style: snapshot.Format | None, workspace: Workspace) -> None:
     """Write a snapshot that stands alone: every receipt, a final checkpoint and the verifier key."""
-    style = style or ("parquet" if target.suffix == ".parquet" else "duckdb")
+    if style is None and target.suffix.lower() in _OTHER_FORMATS:
+        raise invalid(
+            f"a snapshot is a DuckDB file or a folder of Parquet files, not {quoted(target.suffix)}",
+            "end the name in .duckdb; for CSV or JSON, use `broker audit sql 'FROM receipts' --format csv`",
+        )
+    style = style or ("parquet" if target.suffix.lower() == ".parquet" else "duckdb")
     with _progress() as progress:
         written = snapshot.export(workspace, target, style, progress)
     click.echo(f"wrote {counted(written.size, 'receipt')} to {printable(target)}")
-    _print_key(written.key)
+    click.echo(f"verifier key {printable(written.key)}\nkey fingerprint {written.key.fingerprint}")
 
 
 @audit.command("key")
 @file_option
 @root_option
 def show_key(file: Path | None, workspace: Workspace) -> None:
-    """Print the verifier key and its fingerprint."""
+    """Print the verifier key as --key reads it, and its fingerprint to standard error."""
     if file is None:
-        _print_key(read_verifier_key(workspace.require().verifier_key))
-        return
-    with opened_record(workspace, file) as record:
-        _print_key(verification.default_key(record, None))
-
-
-def _print_key(key: VerifierKey) -> None:
-    click.echo(f"verifier key {printable(key)}\nkey fingerprint {key.fingerprint}")
+        key = read_verifier_key(workspace.require().verifier_key)
+    else:
+        with opened_record(workspace, file) as record:
+            key = verification.default_key(record, None)
+    click.echo(printable(key))
+    note(f"key fingerprint {key.fingerprint}")
 
 
 @audit.command()
@@ -194,7 +211,7 @@ def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace)
 @audit.command()
 @click.argument("seq", type=click.IntRange(0, 2**63 - 1), required=False)
 @click.option("--operation", metavar="ID", help="Prove this operation's latest receipt, in place of SEQ.")
-@click.option("--client", metavar="UUID", help="The operation's client, if several used its id.")
+@client_option
 @file_option
 @key_option
 @root_option

@@ -20,19 +20,26 @@ from broker.domain.inbox import Item
 _WATCH_S = 30
 _RECONNECT_S = 1
 _WHAT_FOLLOWS = {"pending_approval": " It still waits for another approval.", "running": " It is running."}
-_client_option = click.option("--client", metavar="ID", help="Whose it is, if two clients used one id.")
+_client_option = click.option("--client", metavar="CLIENT", help="Only this client's, by its id or name.")
 _reason_option = click.option("--reason", type=typed, metavar="TEXT", help="Goes into the receipt.")
+
+
+def _waiting(person: Person, client: str | None) -> list[Item]:
+    items = person.inbox().items
+    if client is None:
+        return list(items)
+    return [item for item in items if item.client_id.startswith(client.lower()) or item.client_name == client]
+
+
+def _from(client: str | None) -> str:
+    return f" from {quoted(client)}" if client else ""
 
 
 def _find(person: Person, wanted: str, client: str | None) -> Item:
     start = wanted.strip().lower()
-    found = [
-        item
-        for item in person.inbox().items
-        if start and item.operation_id.startswith(start) and item.client_id.startswith((client or "").lower())
-    ]
+    found = [item for item in _waiting(person, client) if start and item.operation_id.startswith(start)]
     if not found:
-        message = f"nothing that waits for you has the id {quoted(wanted)}"
+        message = f"nothing that waits for you{_from(client)} has the id {quoted(wanted)}"
         raise Refusal(
             "unknown_operation", message, "it may be settled already; `broker inbox` lists what waits"
         )
@@ -109,17 +116,14 @@ def inbox(person: Person, operation: str | None, watch: bool, client: str | None
         with suppress(KeyboardInterrupt):
             _watch(person, as_json)
         return
-    if operation:
-        items = [_find(person, operation, client)]
-    else:
-        items = [item for item in person.inbox().items if item.client_id.startswith((client or "").lower())]
+    items = [_find(person, operation, client)] if operation else _waiting(person, client)
     if as_json:
         print_json(items[0] if operation else items)
         return
     for item in items:
         show_item(item, whole=bool(operation))
     if not items:
-        click.echo("Nothing waits for you.")
+        click.echo(printable(f"Nothing waits for you{_from(client)}."))
     elif not operation:
         note("Settle one with `broker approve ID`, `broker deny ID` or `broker answer ID CHOICE`.")
 

@@ -33,6 +33,9 @@ def pick_grant(grants: list[Row], wanted: str) -> str:
         if _starts(grant["grant_id"], wanted)
         or grant["state"] == ("live" if grant["client_id"] in have_live else "expired")
     ]
+    named = any(grant["client_name"] == wanted for grant in grants)
+    if named and not any(_starts(g["grant_id"], wanted) or g["client_name"] == wanted for g in candidates):
+        raise invalid(f"every grant of {quoted(wanted)} is revoked", "`broker connect` gives a new one")
     return str(pick(candidates, wanted, "grant_id", "client_name", "grant")["grant_id"])
 
 

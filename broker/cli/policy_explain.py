@@ -9,12 +9,13 @@ from uuid import UUID
 import click
 import msgspec
 
+from broker.cli.bodies import parse_arguments
 from broker.cli.common import json_option, print_json, print_table
 from broker.cli.naming import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
-from broker.cli.record import file_option, opened_record
+from broker.cli.record import client_option, file_option, opened_record
 from broker.domain import times
-from broker.domain.errors import invalid, quoted
+from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.facts import Link
 from broker.domain.grants import User
 from broker.policy import explain as explaining
@@ -31,7 +32,7 @@ _COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
 @click.command()
 @click.argument("operation", required=False)
 @candidate_options
-@click.option("--client", help="The operation's client, if several used its id.")
+@client_option
 @file_option
 @click.option(
     "--grant", help="An id, its start or a client's name: alone, for its tools; with --tool, for a call."
@@ -86,12 +87,13 @@ def _table(
 ) -> dict[str, Any]:
     table = read_table(read_text(call_file, str(call_file))) if call_file else {}
     for setting in settings:
-        table = merged(table, read_table(setting))
-    if arguments is not None:
         try:
-            table = merged(table, {"arguments": msgspec.json.decode(arguments, type=dict[str, Any])})
-        except (ValueError, RecursionError) as error:
-            raise invalid(f"--arguments is not a JSON object: {error}") from None
+            table = merged(table, read_table(setting))
+        except Refusal as error:
+            hint = """write NAME=VALUE with text in quotes, as in --set 'grant.tasks=["so101-push"]'"""
+            raise invalid(f"--set {quoted(setting)} is {error.message}", hint) from None
+    if arguments is not None:
+        table = merged(table, {"arguments": parse_arguments(arguments)})
     return table | ({"tool": tool} if tool else {})
 
 

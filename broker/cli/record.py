@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
 import click
 
@@ -17,6 +18,19 @@ file_option = click.option(
     "--file",
     type=click.Path(path_type=Path),
     help="An audit.duckdb or an exported snapshot, in place of the workspace's record.",
+)
+
+
+def _client_id(_: click.Context, __: click.Parameter, given: str | None) -> str | None:
+    """A name would fit no receipt, which reads as if the client had no such operation."""
+    try:
+        return None if given is None else str(UUID(given.strip()))
+    except ValueError:
+        raise click.BadParameter("give a client's whole id, which the view `clients` has") from None
+
+
+client_option = click.option(
+    "--client", metavar="UUID", callback=_client_id, help="The operation's client, if several used its id."
 )
 
 

@@ -1,7 +1,5 @@
 """The commands that send one request and print its reply as JSON."""
 
-import json
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -10,18 +8,15 @@ from uuid import UUID, uuid4
 
 import click
 
+from broker.cli.bodies import parse_arguments, read_request
 from broker.cli.common import note, print_json
 from broker.cli.connecting import FILE, endpoint_options, exit_code, located_at
 from broker.client import Client, OperationError
 from broker.connection import Connection, Endpoint
-from broker.domain.decoding import convert, parse_json
-from broker.domain.errors import BrokerError, Refusal, invalid, quoted
+from broker.domain.decoding import convert
+from broker.domain.errors import BrokerError, invalid
 from broker.domain.operations import ErrorReply, Operation, Problem
 from broker.workspace import expand_home
-
-_LARGEST_FILE_BYTES = 64 << 20
-_DEEPEST = 200
-"""The host states its own, lower bounds. These only keep this process from choking."""
 
 _credential = click.option("--credential", type=FILE, required=True, help="The client's credential file.")
 _request = click.option(
@@ -56,26 +51,6 @@ def _errors_as_json() -> Iterator[None]:
 def _finish(reply: object) -> NoReturn:
     print_json(reply)
     raise click.exceptions.Exit(exit_code(reply) if isinstance(reply, Operation) else 0)
-
-
-def _json_object(content: bytes, what: str) -> dict[str, Any]:
-    if len(content) > _LARGEST_FILE_BYTES:
-        raise Refusal("too_large", f"{what} is larger than {_LARGEST_FILE_BYTES} bytes")
-    if not isinstance(value := parse_json(content, _DEEPEST), dict):
-        raise invalid(f"{what} must be a JSON object")
-    json.loads(content, object_pairs_hook=_refuse_repeats)
-    return value
-
-
-def _refuse_repeats(fields: list[tuple[str, Any]]) -> None:
-    """The host takes the last of two values, which may not be the one that the file's reader sees."""
-    for name, count in Counter(name for name, _ in fields).items():
-        if count > 1:
-            raise invalid(f"the field {quoted(name)} is given {count} times in one object", "give it once")
-
-
-def _read(file: BinaryIO) -> dict[str, Any]:
-    return _json_object(file.read(_LARGEST_FILE_BYTES + 1), "the request")
 
 
 def _new_request_id() -> UUID:
@@ -115,7 +90,7 @@ def discover(
     """List the tools that a grant permits. Body, for one page: grant_id, cursor?, domain?"""
     _body_alone(file, grant, domain)
     if file:
-        _send(endpoint, credential, "/v1/discover", _read(file), dict)
+        _send(endpoint, credential, "/v1/discover", read_request(file), dict)
     with Client(credential, grant, **located_at(endpoint)) as client:
         _finish({"tools": client.discover(domain), "next_cursor": None})
 
@@ -127,7 +102,7 @@ def discover(
 @_errors_as_json()
 def presence(endpoint: Endpoint, credential: Path, file: BinaryIO) -> None:
     """Send a heartbeat, or end presence. Body: active, connection?"""
-    _send(endpoint, credential, "/v1/presence", _read(file), dict)
+    _send(endpoint, credential, "/v1/presence", read_request(file), dict)
 
 
 @click.command()
@@ -149,7 +124,7 @@ def inspect(
     """Read OPERATION, or wait for its end. Body: grant_id, operation_id, wait_seconds?"""
     _body_alone(file, operation, grant, wait)
     if file:
-        _send(endpoint, credential, "/v1/inspect", _read(file), Operation)
+        _send(endpoint, credential, "/v1/inspect", read_request(file), Operation)
     with Client(credential, grant, **located_at(endpoint)) as client:
         found = client.inspect(_named(operation))
         _finish(client.wait(found) if wait else found)
@@ -168,7 +143,7 @@ def cancel(
     """Stop OPERATION. Body: grant_id, operation_id"""
     _body_alone(file, operation, grant)
     if file:
-        _send(endpoint, credential, "/v1/cancel", _read(file), Operation)
+        _send(endpoint, credential, "/v1/cancel", read_request(file), Operation)
     with Client(credential, grant, **located_at(endpoint)) as client:
         _finish(client.cancel(_named(operation)))
 
@@ -187,7 +162,7 @@ def _named(operation: UUID | None) -> UUID:
 @_errors_as_json()
 def execute(endpoint: Endpoint, credential: Path, file: BinaryIO, request_id: UUID | None) -> None:
     """Send a tool call, without keeping presence. Body: grant_id, tool, arguments, expected_revision?"""
-    _send(endpoint, credential, "/v1/execute", _identified(_read(file), request_id), Operation)
+    _send(endpoint, credential, "/v1/execute", _identified(read_request(file), request_id), Operation)
 
 
 @click.command()
@@ -198,7 +173,7 @@ def execute(endpoint: Endpoint, credential: Path, file: BinaryIO, request_id: UU
 @_errors_as_json()
 def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_id: UUID | None) -> None:
     """Send an owner's request. Body: action, arguments. The action `discover` lists them all."""
-    body = _identified(_read(file), request_id)
+    body = _identified(read_request(file), request_id)
     arguments = body.get("arguments")
     if isinstance(arguments, dict) and isinstance(path := arguments.get("credential_file"), str) and path:
         arguments["credential_file"] = str(expand_home(path).absolute())
@@ -231,7 +206,7 @@ def call(
     Exits with 0 if it succeeded or was accepted, 1 if it failed, was cancelled or invalid, 3 if it was
     denied or withheld, and 4 if its outcome is unknown.
     """
-    parsed = _json_object(arguments.encode(errors="surrogateescape"), "--arguments")
+    parsed = parse_arguments(arguments)
     with Client(credential, grant, connection_name="default", **located_at(endpoint)) as client:
         operation = client.call(tool, parsed, request_id=request_id or _new_request_id(), **options)
         if wait and operation.waiting:

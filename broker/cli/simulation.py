@@ -14,7 +14,7 @@ import msgspec
 
 from broker.audit.reading import find_evidence, run_bodies
 from broker.cli.common import Command, json_option, note, print_json, printable, root_option
-from broker.cli.record import file_option, opened_record
+from broker.cli.record import client_option, file_option, opened_record
 from broker.domain.errors import SetupError, quoted
 from broker.simulation import plots, tables
 from broker.simulation import replay as replaying
@@ -69,7 +69,7 @@ class _Recorded:
 def _operation_options(command: Command) -> Command:
     options: list[Callable[[Command], Command]] = [
         click.argument("operation"),
-        click.option("--client", help="The client's id, if several used this operation id."),
+        client_option,
         file_option,
         root_option,
     ]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -93,7 +93,7 @@ def add(
     given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
     draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
-    _accept(workspace, [name], yes, hints)
+    _end_with(_accept(workspace, [name], yes, hints).faults)
 
 
 @upstream.command("import")
@@ -118,11 +118,12 @@ def import_servers(
             names.append(draft.name)
         except BrokerError as error:
             faults.append(f"{quoted(given)} was not imported: {error}")
-    _accept(workspace, list(dict.fromkeys(names)), yes, hints, faults)
-    if names:
-        allowed = ",".join(f"{name}.*" for name in names)
+    accepted, refused = _accept(workspace, names, yes, hints)
+    if accepted:
+        allowed = ",".join(f"{name}.*" for name in accepted)
         note(f"Next: broker connect NAME --allow '{allowed}' --for 8h")
         note(f"Its entry replaces these servers in {file}. One that stays there bypasses the gate.")
+    _end_with(faults + refused)
 
 
 def _is_written(workspace: Workspace, draft: importing.Draft) -> bool:
@@ -148,21 +149,29 @@ def _write(workspace: Workspace, draft: importing.Draft) -> None:
 @_consent_options
 def accept(workspace: Workspace, names: tuple[str, ...], yes: bool, hints: bool | None) -> None:
     """Pin the tools that a server offers now, and apply its table in broker.toml."""
-    _accept(workspace, list(dict.fromkeys(names)), yes, hints)
+    _end_with(_accept(workspace, names, yes, hints).faults)
 
 
-def _accept(
-    workspace: Workspace, names: list[str], yes: bool, hints: bool | None, faults: list[str] | None = None
-) -> None:
+class _Accepted(NamedTuple):
+    names: list[str]
+    faults: list[str]
+
+
+def _accept(workspace: Workspace, names: Iterable[str], yes: bool, hints: bool | None) -> _Accepted:
     """One confirmation covers all of `names`. One that fails does not stop the others."""
-    faults, trusted = faults or [], not yes if hints is None else hints
+    done, trusted = _Accepted([], []), not yes if hints is None else hints
     with open_desk(workspace) as desk:
-        proposed = [(review, propose(workspace, review, trusted)) for review in _reviews(desk, names, faults)]
+        reviews = _reviews(desk, dict.fromkeys(names), done.faults)
+        proposed = [(review, propose(workspace, review, trusted)) for review in reviews]
         if proposed and not yes:
             _confirm()
         for review, settings in proposed:
-            faults += _pin(desk, review, settings)
-    _end_with(faults)
+            try:
+                _pin(desk, review, settings)
+                done.names.append(review.name)
+            except BrokerError as error:
+                done.faults.append(str(error))
+    return done
 
 
 def _reviews(desk: Desk, names: Iterable[str], faults: list[str]) -> Iterator[Review]:
@@ -181,15 +190,11 @@ def _end_with(faults: list[str]) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _pin(desk: Desk, review: Review, settings: Proposals) -> list[str]:
-    try:
-        warning = desk.accept(review, settings)
-    except BrokerError as error:
-        return [str(error)]
+def _pin(desk: Desk, review: Review, settings: Proposals) -> None:
+    warning = desk.accept(review, settings)
     note(f"accepted {quoted(review.name)}; tools: {len(review.tools)}")
     if warning:
         note(f"warning: {warning}")
-    return []
 
 
 def _confirm() -> None:

@@ -117,6 +117,7 @@ main()
         (["prove", "--operation", "nothing"], "has no operation"),
         (["verify-proof", "notes.txt"], "is not a proof"),
         (["export", "notes.txt"], "already exists"),
+        (["export", "record.CSV"], "not `.CSV`"),
         (["export", "absent/snapshot.duckdb"], "there is no folder"),
     ],
 )
@@ -125,6 +126,33 @@ def test_bad_input_names_its_cause_and_leaves_nothing(audit, tmp_path, arguments
     result = audit(*arguments, exit_code=1)
     assert (message in result.stderr, result.stdout) == (True, "")
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes.txt", "private notes")]
+
+
+def test_sql_takes_json_as_other_commands_do_and_names_a_mistyped_option(audit):
+    assert json.loads(audit("sql", "--json", "--n=1\nSELECT 1 AS n").stdout) == [{"n": 1}]
+    assert "--format" in audit("sql", "--fromat", "csv", "SELECT 1", exit_code=2).stderr
+    assert "not both" in audit("sql", "--json", "--format", "csv", "SELECT 1", exit_code=2).stderr
+
+
+def test_the_printed_key_is_a_key_file(audit, ledger, tmp_path):
+    audit("export", "snapshot.duckdb")
+    key = ledger.workspace.verifier_key.read_bytes()
+    for printed in (audit("key"), audit("key", "--file", "snapshot.duckdb")):
+        assert (printed.stdout_bytes, printed.stderr) == (key, f"key fingerprint {sha256(key).hexdigest()}\n")
+
+
+@pytest.mark.parametrize("command", ["audit prove --operation", "policy explain", "simulation replay"])
+def test_a_clients_name_is_not_answered_as_if_it_had_no_such_operation(ledger, command):
+    words = [
+        *command.split(),
+        ledger.operation_id,
+        "--client",
+        NAMES[0],
+        "--root",
+        str(ledger.workspace.root),
+    ]
+    done = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert (done.exit_code, "client's whole id" in done.stderr) == (2, True)
 
 
 def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, ledger, tmp_path):
@@ -155,6 +183,8 @@ def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, ledger, 
 def test_a_proof_holds_offline_and_no_part_of_it_can_be_changed(audit, ledger, tmp_path):
     proof = json.loads(audit("prove", "--operation", ledger.operation_id.upper()).stdout)
     assert (proof["seq"], proof["body"]) == (12, ledger.bodies[12])
+    client = json.loads(proof["body"])["client_id"].upper()
+    assert json.loads(audit("prove", "--operation", ledger.operation_id, "--client", client).stdout) == proof
 
     def check(change, exit_code):
         text = json.dumps(proof | change, indent=2)

@@ -1,6 +1,8 @@
 """The agent's commands, `connect` and the owner's everyday commands, against one real host."""
 
 import json
+import os
+import shutil
 import subprocess
 import sys
 from uuid import uuid4
@@ -14,6 +16,7 @@ from broker.cli.values import DURATION, SIZE
 from broker.client import Client, Operation, result_of
 from broker.connection import read_token
 from broker.domain.operations import ReceiptRef
+from broker.shipped import DOCS
 from tests.harness import GOAL, HostProcess, terms
 
 RULE = """@id("hold") @approval("owner")
@@ -251,6 +254,37 @@ def test_an_operation_can_be_stopped_though_another_client_uses_its_id(run, host
     run("stop", shared)
 
 
+def test_the_inbox_takes_a_clients_name_and_says_whose_items_it_looked_for(run, host):
+    shared, agents = uuid4(), [host.agent(name=name) for name in ("left", "right")]
+    for agent in agents:
+        agent.call("experiments.save", GOAL | {"name": "hold"}, request_id=shared)
+    assert [item["client_name"] for item in printed(run("inbox", "--client", "left", "--json"))] == ["left"]
+    assert run("inbox", "--client", "lfet").stdout == "Nothing waits for you from `lfet`.\n"
+    assert "from `lfet`" in run("deny", shared, "--client", "lfet", code=1).stderr
+    run("deny", shared, "--client", "right")
+    assert [agent.inspect(shared).status for agent in agents] == ["pending_approval", "denied"]
+    run("stop", shared)
+
+
+def test_a_client_whose_grants_are_revoked_is_not_taken_for_a_typo(run, host):
+    host.agent(name="retired")
+    run("revoke", "retired")
+    for command in (["renew"], ["revoke"], ["policy", "explain", "--grant"]):
+        assert "every grant of `retired` is revoked" in run(*command, "retired", code=1).stderr
+
+
+def test_an_import_that_partly_fails_still_says_what_to_do_with_the_rest(run, tmp_path):
+    server = "from mcp.server import MCPServer; s = MCPServer('s'); s.add_tool(lambda: 1, 'one'); s.run()"
+    servers = {"good": {"command": sys.executable, "args": ["-c", server]}, "bad": {"command": "no-such"}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    said = run("upstream", "import", "mcp.json", "--yes", code=1).stderr
+    for name in servers:
+        run("upstream", "remove", name)
+    assert "--allow 'good.*' " in said
+    assert "bypasses the gate" in said
+    assert said.splitlines()[-1].startswith("error: the upstream `bad`")
+
+
 def test_tail_follows_decisions_as_they_are_made(host):
     agent = host.agent(name="followed")
     agent.call("tasks.discover")
@@ -272,3 +306,13 @@ def test_tail_follows_decisions_as_they_are_made(host):
 def test_durations_and_sizes_are_read_as_typed():
     assert [*map(DURATION, ("90s", "1.5H", "1d 12h"))] == [90, 5400, 129_600]
     assert [*map(SIZE, ("4096", "500 kB", "10MiB"))] == [4096, 500_000, 10 << 20]
+
+
+@pytest.mark.skipif(not shutil.which("curl") and os.environ.get("CI") != "true", reason="curl is missing")
+def test_the_guides_curl_example_calls_a_tool_and_shows_a_denial(run, host):
+    run("connect", "curl", "--allow", "experiments.list", "--calls", 1, "--yes")
+    shutil.copy(host.root / "credentials" / "curl.json", "agent.json")
+    code = (DOCS / "agents.md").read_text("utf-8").split("## HTTP")[1].split("```")[1].removeprefix("sh")
+    for status in ("succeeded", "denied"):
+        reply = subprocess.check_output(["sh", "-ec", code], env=os.environ | {"no_proxy": "127.0.0.1"})
+        assert f'"tool":"experiments.list","status":"{status}"' in reply.decode()
