@@ -55,7 +55,8 @@ class Gate:
             raise Refusal(
                 "unauthenticated",
                 f"this route needs {'the' if role == 'owner' else 'a'} {role}'s credential",
-                "send its token as `Authorization: Bearer TOKEN`; a revoked one no longer works",
+                "use a current one (over HTTP, as `Authorization: Bearer TOKEN`);"
+                " one that was revoked or reissued no longer works",
             )
         return principal
 

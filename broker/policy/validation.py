@@ -197,6 +197,8 @@ def _unknown_argument(
     steps: Sequence[str], rule: SourceRule, vocabulary: Vocabulary
 ) -> tuple[str, str] | None:
     tools = vocabulary.covered(rule)
+    if rule.scope and not rule.scope <= vocabulary.members.keys():
+        return None  # The unknown action is the error.
     if not tools:
         return "a release has no `input`", "put the rule on the call, or test `context.tool`"
     if tools == [PLACEHOLDER]:

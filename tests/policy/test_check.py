@@ -53,6 +53,7 @@ def findings(folder, files):
         (forbid('context.input has tags && context.input.tags like "a*"'), 3, "Set", ".contains"),
         (forbid("true", notes='@message("{used.tool_call}")'), 1, "unknown placeholder", "`used.tool_calls`"),
         (forbid("true", notes='@hint("{input.amuont}")'), 1, "has no argument", "`amount`"),
+        (forbid("true", '== Action::"shop.refnud"', notes='@hint("{input.amount}")'), 2, "no tool", "refund"),
         (forbid("true", notes=APPROVAL), 1, "approval cannot lift", 'contains("mine")'),
         (forbid('!context.approvals.contains("other")', notes=APPROVAL), 1, "cannot lift", '"mine"'),
         (forbid('context.approvals.contains("mine")', notes=APPROVAL), 1, "cannot lift", "unless"),

@@ -61,5 +61,5 @@ def _left_by_a_crash(path: Path, wanted: _Credential) -> str:
     raise Failure(
         "credential_file",
         f"{quoted(path, 400)} already exists, and is never overwritten",
-        "name a new file, under a new request UUID",
+        "name a new file; if you gave a request UUID, give a new one too",
     )
