@@ -17,7 +17,9 @@ if __name__ == "__main__":
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark {unknown.pop()!r}; choose from {', '.join(NAMES)}")
     figures = []
-    for name in options.names or NAMES:
-        print(f"measuring {name}", file=sys.stderr)
-        figures += import_module(f"benchmarks.{name}").measure(options.quick)
-    show(figures)
+    try:
+        for name in options.names or NAMES:
+            print(f"measuring {name}", file=sys.stderr)
+            figures += import_module(f"benchmarks.{name}").measure(options.quick)
+    finally:  # A failure or a Ctrl-C should not cost the figures of the last hour.
+        show(figures)
