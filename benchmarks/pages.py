@@ -83,12 +83,12 @@ def call_ms_beside_pages(agent: Client, seconds: float, visitor: Visitor, paths:
 def measure_host(host: HostProcess, seconds: float) -> list[Figure]:
     fill(host)
     visitor, paths = Visitor(link(host.owner)), page_paths(host)
-    firsts = [page_ms(visitor, path) for path in paths.values()]
+    first_ms, slowest = max((page_ms(visitor, path), name) for name, path in paths.items())
     figures = [
         Figure(name, median(page_ms(visitor, path) for _ in range(ROUNDS)), "ms", at_most=300)
         for name, path in paths.items()
     ]
-    figures.append(Figure("The slowest page at its first opening", max(firsts), "ms", at_most=300))
+    figures.append(Figure(f"The slowest first opening ({slowest})", first_ms, "ms", at_most=300))
     memory_mb = psutil.Process(host.process.pid).memory_info().rss / 1e6
     figures.append(Figure("The host's memory after every page", memory_mb, "MB", at_most=200))
     agent = host.agent(calls=10**9, size=10**12)

@@ -119,7 +119,7 @@ def under_load(host: HostProcess, agent: Client, handles: dict[str, str], calls:
 
 
 def measure(quick: bool) -> list[Figure]:
-    runs, rounds, (fewer, more) = (512, 1, (256, 1024)) if quick else (2048, 3, (10_000, 100_000))
+    runs, rounds, (fewer, more) = (512, 1, (256, 1024)) if quick else (2048, 5, (10_000, 100_000))
     scene = builtin_tasks()["so101-reach"].scene
     with tempfile.TemporaryDirectory() as folder, HostProcess(folder) as host:
         agent = host.agent(runs=10**6, calls=10**5)

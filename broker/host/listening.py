@@ -3,12 +3,16 @@
 import asyncio
 import socket
 import ssl
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
+from email.utils import formatdate
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import uvicorn
+from uvicorn.server import ServerState
 
 from broker.domain.errors import SetupError
 from broker.state.store import Store
@@ -44,7 +48,31 @@ def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
     return context
 
 
+@lru_cache(maxsize=1)
+def _dated(second: int) -> list[tuple[bytes, bytes]]:
+    return [(b"date", formatdate(second, usegmt=True).encode())]
+
+
+class _State(ServerState):
+    @property
+    def default_headers(self) -> list[tuple[bytes, bytes]]:
+        return _dated(int(time.time()))
+
+    @default_headers.setter
+    def default_headers(self, _: list[tuple[bytes, bytes]]) -> None:
+        pass
+
+
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.server_state = _State()
+        self.stop = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own wakes ten times a second, to keep the date and to see whether it should stop."""
+        await self.stop.wait()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Signals are the host's to handle, once for all its servers."""
@@ -89,4 +117,5 @@ async def listening(app: Any, listener: socket.socket, tls: ssl.SSLContext | Non
         yield
     finally:
         server.should_exit = True
+        server.stop.set()
         await task

@@ -1,7 +1,9 @@
 """The API as any HTTP client meets it."""
 
 import json
+import time
 from contextlib import closing
+from email.utils import parsedate_to_datetime
 from uuid import uuid4
 
 import httpx2
@@ -52,6 +54,12 @@ def api(tmp_path_factory):
         tls = host.owner.connection.endpoint.tls
         with closing(httpx2.Client(base_url=host.url, verify=tls, trust_env=False, timeout=60)) as http:
             yield Api(host, http)
+
+
+def test_a_reply_is_dated_when_it_is_sent(api):
+    before = int(time.time())
+    dated = parsedate_to_datetime(api.http.get("/v1/info").headers["date"])
+    assert before <= dated.timestamp() <= time.time()
 
 
 def test_info_needs_no_credential(api):
