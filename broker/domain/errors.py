@@ -59,6 +59,14 @@ def invalid(message: str, hint: str | None = None) -> Refusal:
     return Refusal("invalid_request", message, hint)
 
 
+def outcome_unknown(cause: str) -> OutcomeUnknown:
+    return OutcomeUnknown(
+        "outcome_unknown",
+        f"the call may or may not have taken effect: {cause}",
+        "the broker will not send it again; check its effect before you ask for it anew",
+    )
+
+
 def quoted(text: object, limit: int = 120) -> str:
     """Someone's input for use in a message: in backticks, on one line, short, and without tokens."""
     whole = TOKEN.sub("brk_…", str(text))

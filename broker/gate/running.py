@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal
+from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, outcome_unknown
 from broker.domain.receipts import Detail
 from broker.gate.call import Call, Work
 from broker.gate.core import Core
@@ -37,21 +37,13 @@ def _cancelled() -> Failure:
     return Failure("cancelled", "the operation was cancelled")
 
 
-def _unknown(cause: str) -> OutcomeUnknown:
-    return OutcomeUnknown(
-        "outcome_unknown",
-        f"the call may or may not have taken effect: {cause}",
-        "the broker will not send it again; check its effect before you ask for it anew",
-    )
-
-
 def _unexpected() -> Failure:
     return Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
 
 
 def _mishap(tool: Tool) -> Failure | OutcomeUnknown:
     """After an outside effect may have begun, `failed` would tell the agent that it is safe to ask again."""
-    return _unknown("the tool failed unexpectedly") if tool.effect == "outside" else _unexpected()
+    return outcome_unknown("the tool failed unexpectedly") if tool.effect == "outside" else _unexpected()
 
 
 def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None = None) -> object:
@@ -121,7 +113,7 @@ class Running:
                 continue
             call = Call(core, row, core.clock.now())
             if row.submission.outside:
-                settle(call, _unknown("the host stopped while it ran"))
+                settle(call, outcome_unknown("the host stopped while it ran"))
                 continue
             try:
                 tool = core.tools[row.tool]
@@ -157,7 +149,9 @@ class Running:
             call = Call(core, row, core.clock.now())
             if core.inbox.close(row.key, "cancelled", "host") and row.submission:
                 core.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
-            settle(call, _unknown("it was unfinished in the backup that this workspace was restored from"))
+            settle(
+                call, outcome_unknown("it was unfinished in the backup that this workspace was restored from")
+            )
 
     def _launch(self, job: _Job) -> None:
         self._jobs[job.work.key] = job
@@ -200,7 +194,7 @@ class Running:
                 raise
             job.task.uncancel()
             cause = "the host stopped while it ran" if self._closing else "it was cancelled while it ran"
-            return _unknown(cause) if tool.effect == "outside" else Stopped(_cancelled())
+            return outcome_unknown(cause) if tool.effect == "outside" else Stopped(_cancelled())
         except Exception:
             log.exception("%s failed", tool.spec.id)
             return _mishap(tool)

@@ -65,6 +65,9 @@ class Vocabulary:
             for member_of in (name, *action.groups):
                 self.members.setdefault(member_of, []).append(name)
 
+    def knows_scope(self, rule: SourceRule) -> bool:
+        return rule.scope is None or rule.scope <= self.members.keys()
+
     def covered(self, rule: SourceRule) -> list[str]:
         """The tools that the rule's head covers."""
         if rule.scope is None:
@@ -172,7 +175,7 @@ def _names(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
 
 def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
     """Cedar accepts any name after `has`, and the rule then silently never applies."""
-    if rule.scope and not rule.scope <= vocabulary.members.keys():
+    if not vocabulary.knows_scope(rule):
         return
     for path in dict.fromkeys(reads(rule.condition)):
         problem = None
@@ -197,7 +200,7 @@ def _unknown_argument(
     steps: Sequence[str], rule: SourceRule, vocabulary: Vocabulary
 ) -> tuple[str, str] | None:
     tools = vocabulary.covered(rule)
-    if rule.scope and not rule.scope <= vocabulary.members.keys():
+    if not vocabulary.knows_scope(rule):
         return None  # The unknown action is the error.
     if not tools:
         return "a release has no `input`", "put the rule on the call, or test `context.tool`"

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from broker.config.upstreams import Upstream
-from broker.domain.errors import Failure, OutcomeUnknown, SetupError, quoted
+from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
 from broker.gate.core import digest
 from broker.tools.upstream.address import Address, read_address
 from broker.tools.upstream.faults import NotSent, TurnedAway, Unanswered, UpstreamFault
@@ -123,11 +123,11 @@ class Link:
                 raise self._unavailable(f"refused the call: {fault}") from None
             except Unanswered as fault:
                 self._doubt()
-                raise _unknown(str(fault)) from None
+                raise outcome_unknown(str(fault)) from None
             except TimeoutError:
                 self._may_hang = True
                 self._doubt()
-                raise _unknown(f"no answer came in {timeout_s:g} seconds") from None
+                raise outcome_unknown(f"no answer came in {timeout_s:g} seconds") from None
             finally:
                 self._calls -= 1
                 if not self._calls:
@@ -229,12 +229,4 @@ def held_back(upstream: str, tool: str) -> tuple[str, str]:
     return (
         f"{quoted(f'{upstream}.{tool}')} is held back: its server has changed it since it was accepted",
         f"the owner reviews it with `broker upstream diff {upstream}`",
-    )
-
-
-def _unknown(cause: str) -> OutcomeUnknown:
-    return OutcomeUnknown(
-        "outcome_unknown",
-        f"the call may or may not have taken effect: {cause}",
-        "the broker will not send it again; check its effect before you ask for it anew",
     )
