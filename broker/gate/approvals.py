@@ -4,6 +4,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from broker.domain.errors import Failure, Refusal, quoted
+from broker.domain.facts import Rule
 from broker.domain.grants import Person, Usage
 from broker.domain.inbox import EXTENDABLE_RULE, Item
 from broker.domain.operations import Problem
@@ -42,7 +43,8 @@ class Approvals:
         self, call: Call, item: Item, person: Person | None, by: str, reason: str | None, extend: bool
     ) -> None:
         core, row, submission = self._core, call.row, _submission(call.row)
-        approved = tuple(rule.id for rule in item.rules_for(person))
+        decided = item.rules_for(person)
+        approved = tuple(rule.id for rule in decided if person is None or not self._reassigned(rule))
         if extend:
             if EXTENDABLE_RULE not in approved:
                 message = f"only `{EXTENDABLE_RULE}` can be approved for the rest of a grant"
@@ -51,13 +53,18 @@ class Approvals:
         submission.approvals += approved
         detail = Detail(event="approved", by=by, reason=reason, extended=extend)
         core.record(row, "approval", call.now, rules=approved, detail=detail)
-        if others := tuple(rule for rule in item.rules if rule.id not in approved):
+        if others := tuple(rule for rule in item.rules if rule not in decided):
             core.inbox.update(replace(item, rules=others))
             core.save(row)
             return
         core.inbox.close(row.key, "approved", by)
         core.store.holds.lift(item.grant_id, submission.call_digest)
         self._decide_again(call, item, submission)
+
+    def _reassigned(self, rule: Rule) -> bool:
+        """Whether the rule has had its approver changed while the call waited. It then asks the new one."""
+        current = self._core.policy.rule(rule.id)
+        return current is not None and current.approver != rule.approver
 
     def _decide_again(self, call: Call, item: Item, submission: Submission) -> None:
         """An approval is of the very call that the person saw."""

@@ -7,7 +7,7 @@ from broker.domain.errors import SetupError
 from broker.domain.requests import OwnerRequest
 from broker.domain.times import from_text
 from broker.state.parties import Principal
-from tests.people.support import QUESTION, TOOLS, Stage, answer, inbox, receipts_of, refused, signed
+from tests.people.support import QUESTION, RULES, TOOLS, Stage, answer, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
 
@@ -184,6 +184,23 @@ async def test_an_approved_call_is_decided_again(host):
     await host.resolve(agent, waiting)
     assert (await agent.inspect(waiting)).error.rules == ("limit-tool-calls",)
     assert waiting.operation_id not in host.ran
+
+
+async def test_a_rule_that_gets_another_approver_is_no_longer_lifted_by_the_old_one(host):
+    agent, rules = await host.agent(TOOLS), host.workspace.policies / "local.cedar"
+    waiting = await agent.call("shop.refund", {"amount": 500})
+    rules.write_text(RULES.replace('@approval("finance")', '@approval("support")'))
+    await host.act("reload_policy")
+    try:
+        await host.resolve(agent, waiting, person="bo")
+        await host.resolve(agent, waiting)
+        assert (await agent.inspect(waiting)).waiting.rules == ("large-refund",)
+        assert await inbox(host, "bo") == []
+        await host.resolve(agent, waiting, person="ada")
+        assert (await agent.inspect(waiting, 10)).result == {"amount": 500}
+    finally:
+        rules.write_text(RULES)
+        await host.act("reload_policy")
 
 
 async def test_presence_and_user_are_as_at_submission(host):
