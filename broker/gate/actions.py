@@ -55,7 +55,8 @@ class Action:
     handler: Callable[[Act, Any], object]
     for_people: bool = False
     prepare: Callable[[Any], Awaitable[object]] | None = None
-    """Slow work with no effect, done before the transaction. Actions that have it run one at a time."""
+    """Slow work with no effect, done before the transaction. Actions that have it run one at a time: the
+    owner's in one queue and people's in another, so that no answer waits behind a slow upstream."""
     private: tuple[str, ...] = ()
     """Arguments that receipts hold only as keyed digests."""
 
@@ -83,7 +84,7 @@ def one_of(*choices: list[str]) -> dict[str, Any]:
 class Actions:
     def __init__(self, gate: Gate) -> None:
         self._gate = gate
-        self._one_at_a_time = asyncio.Lock()
+        self._owners_turn, self._peoples_turn = asyncio.Lock(), asyncio.Lock()
         self.known: dict[str, Action] = {}
 
     def add(self, actions: Iterable[Action]) -> None:
@@ -99,7 +100,8 @@ class Actions:
                 action = self._action(principal, request.action)
                 arguments = validate(action.arguments, request.arguments)
                 if action.prepare:
-                    await stack.enter_async_context(self._one_at_a_time)
+                    turn = self._peoples_turn if action.for_people else self._owners_turn
+                    await stack.enter_async_context(turn)
                     try:
                         prepared = await action.prepare(arguments)
                     except (Failure, SetupError) as error:

@@ -3,6 +3,7 @@ import asyncio
 import msgspec
 import pytest
 
+from broker.gate.actions import Action, NoArguments
 from tests.people.support import (
     QUESTION,
     TASK,
@@ -204,6 +205,20 @@ async def test_a_pattern_that_never_ends_holds_up_no_other_call(host):
     await agent.result("tasks.discover")
     assert not stuck.done()
     assert (await stuck).error.code == "form_unusable"
+
+
+async def test_an_answer_does_not_wait_behind_a_slow_action_of_the_owner(host):
+    agent, ready = await host.agent(TOOLS), asyncio.Event()
+    asked = await agent.call(ASK, QUESTION)
+    host.host.actions.add([Action("slow", NoArguments, lambda *_: {}, prepare=lambda _: ready.wait())])
+    slow = asyncio.create_task(host.act("slow"))
+    await asyncio.sleep(0)
+    try:
+        await asyncio.wait_for(answer(host, agent, asked, option_id="a"), 10)
+    finally:
+        ready.set()
+        await slow
+    assert (await agent.inspect(asked)).result == {"option_id": "a"}
 
 
 async def test_a_task_lapses_at_its_deadline_and_never_outlasts_the_grant(host):
