@@ -134,8 +134,7 @@ class Conversations:
         """A client that is present but has lost its grant could never release, and must not hold for ever."""
         store, now = self._core.store, self._core.clock.now()
         return store.presence.spell(client_id, now) == spell and any(
-            grant.state(now) == "live" and CLAIM_TOOL in grant.capabilities
-            for grant in store.grants.unrevoked(client_id=client_id)
+            CLAIM_TOOL in grant.capabilities for grant in store.grants.live(client_id, now)
         )
 
     def _summary(self, session: Session, person: Person | None) -> Summary:
