@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from uuid import uuid4
 
+import pytest
+
 from broker.connection import read_token
 from broker.shipped import DOCS
 from tests.harness import prepared
@@ -77,6 +79,24 @@ def test_a_form_sent_twice_acts_once(host, visit):
     timeline = owner.get(f"/activity/{call.receipt.seq}").text
     assert timeline.count("<h3>Approval</h3>") == 1
     assert "not today" in timeline
+
+
+def test_a_person_is_told_when_their_reason_cannot_reach_the_agent(host, visit):
+    owner, form = visit(), {"decision": "deny", "reason": "not today"}
+    for transmission in (True, False):
+        agent = host.agent(transmission=transmission)
+        reply = owner.post(item_path(agent, gated_call(agent)), **form)
+        assert ("does not let it read your reason" in reply.text) != transmission
+
+
+@pytest.mark.parametrize("kind", ["question", "task"])
+def test_a_question_or_a_task_can_be_declined(host, visit, kind):
+    owner, agent = visit(), host.agent(TALKING)
+    waiting = assign(agent) if kind == "task" else ask(agent, "Now?", ["yes"])
+    path = item_path(agent, waiting)
+    assert 'name="decision" value="deny">Decline<' in owner.get(path).text
+    assert f"Declined the {kind}." in owner.post(path, decision="deny", reason="not mine").text
+    assert agent.inspect(waiting.operation_id).error.message == f"the owner declined this {kind}: not mine"
 
 
 def test_a_running_simulation_shows_its_progress_and_can_be_stopped(host, visit):

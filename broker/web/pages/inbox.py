@@ -89,13 +89,14 @@ def _answer(visit: Visit, item: Item) -> dict[str, Any]:
 
 async def _settle(visit: Visit, item: Item) -> tuple[str, dict[str, Any]]:
     target = {"client_id": item.client_id, "operation_id": item.operation_id}
-    if item.kind != "approval":
-        return "Answer given", await visit.act("answer", **target, **_answer(visit, item))
     decision, reason = visit.typed("decision"), visit.typed("reason") or None
+    if item.kind != "approval" and not decision:
+        return "Answer given", await visit.act("answer", **target, **_answer(visit, item))
     extend = decision == "approve" and "extend" in visit.form
     outcome = await visit.act("resolve", **target, decision=decision, reason=reason, extend=extend)
     if decision == "deny":
-        return f"Denied `{item.tool}`", outcome | {"error": None}
+        done = f"Denied `{item.tool}`" if item.kind == "approval" else f"Declined the {item.kind}"
+        return done, outcome | {"error": None}
     return f"Approved `{item.tool}`", outcome
 
 
@@ -116,6 +117,8 @@ async def settle(visit: Visit) -> Reply:
         return await visit.show("item.html", status_code=status_of(error), **values)
     if outcome["error"]:
         return visit.go("/inbox", f"{done}, but then: {outcome['error']['message']}", "warn")
+    if outcome.get("reason_withheld"):
+        return visit.go("/inbox", f"{done}. The agent's grant does not let it read your reason.", "warn")
     if outcome["status"] == "pending_approval":
         return visit.go("/inbox", f"{done}. It still waits for another approval.", "info")
     return visit.go("/inbox", f"{done}.")
