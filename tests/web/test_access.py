@@ -14,7 +14,7 @@ from broker.web.serving import _public
 from broker.web.visit import FORM_BYTES
 from tests.web.scene import TALKING, ask, claim, gated_call, item_path, link
 
-OPEN_TO_ANYONE = ("/sign-in", "/static/", "/llms", "/docs/")
+OPEN_TO_ANYONE = ("/sign-in", "/static/", "/favicon.ico", "/llms", "/docs/")
 FOR_PEOPLE = ("/inbox", "/conversation", "/help", "/sign-out")
 GUARDED = [
     (method, re.sub(r"\{.*?\}", "1", path))
@@ -46,6 +46,11 @@ def test_a_clients_token_opens_no_page(host, stranger, visit):
     headers = {"authorization": f"Bearer {token}", "cookie": f"broker={token}"}
     for method, path in GUARDED:
         assert stranger.request(method, base + path, headers=headers).status_code == 401, path
+
+
+def test_the_icon_needs_no_session(host, stranger):
+    icon = stranger.get(f"{host.public_url}/favicon.ico")
+    assert (icon.status_code, icon.text) == (200, stranger.get(f"{host.public_url}/static/icon.svg").text)
 
 
 def test_the_cookie_goes_to_no_other_server_on_loopback(host, stranger):

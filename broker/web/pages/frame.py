@@ -65,11 +65,21 @@ async def sign_out(visit: Visit) -> Reply:
     return reply
 
 
-@page("/static/{name:str}", "anyone")
-async def static_file(visit: Visit) -> Reply:
-    if (name := visit.segment("name")) not in _TYPES:
+async def _static(visit: Visit, name: str) -> Reply:
+    if name not in _TYPES:
         raise Refusal("not_found", f"there is no file {quoted(name)}")
     return Response(await visit.bench.off_loop((_STATIC / name).read_bytes), media_type=_TYPES[name])
+
+
+@page("/static/{name:str}", "anyone")
+async def static_file(visit: Visit) -> Reply:
+    return await _static(visit, visit.segment("name"))
+
+
+@page("/favicon.ico", "anyone")
+async def favicon(visit: Visit) -> Reply:
+    """Browsers ask here when what they show names no icon, such as /llms.txt or a plot."""
+    return await _static(visit, "icon.svg")
 
 
 @page("/{rest:path}", "anyone")
