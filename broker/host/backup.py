@@ -63,7 +63,8 @@ def _copy_files(root: Path, target: Path) -> None:
 
 
 def back_up(workspace: Workspace, target: Path) -> None:
-    if target.resolve().is_relative_to(workspace.require().root):
+    target = target.resolve()  # A folder cannot be renamed onto a link.
+    if target.is_relative_to(workspace.require().root):
         raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
     with _new_folder(target) as draft:
         # The state comes first. Files that it names never change, so later copies of them agree with it.

@@ -138,6 +138,13 @@ def test_backup_and_restore_write_over_nothing(story, tmp_path):
         assert (done.exit_code, reason in done.output) == (1, True), done.output
 
 
+def test_a_backup_goes_through_a_link_to_an_empty_folder(story, tmp_path):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to("disk")
+    done = command("backup", tmp_path / "link", "--root", story.old.root)
+    assert (tmp_path / "disk" / "state.backup").is_file(), done.output
+
+
 @pytest.mark.parametrize("name", ["state.backup", "audit.duckdb"])
 def test_a_damaged_backup_restores_nothing(story, tmp_path, name):
     file = shutil.copytree(story.backup, tmp_path / "backup") / name
