@@ -1,6 +1,7 @@
 """Plots as SVG or PNG bytes. Matplotlib loads on first use, and keeps no global state here."""
 
 import io
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -120,5 +121,8 @@ def _figure(job: Job, subject: str, inches: tuple[float, float]) -> Any:
 
 def _rendered(figure: Any, format: Format) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=format, dpi=120)
+    with warnings.catch_warnings():
+        # It would spell an agent's text out in the host's log, a warning for each character.
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(image, format=format, dpi=120)
     return image.getvalue()

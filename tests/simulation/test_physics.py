@@ -166,9 +166,10 @@ def test_simulated_seconds_round_up_without_float_error():
     assert [job(runs, duration_s=0.1).simulated_seconds for runs in (30, 31)] == [3, 4]
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_an_agents_name_stays_text_in_a_plot():
     from xml.etree import ElementTree
 
-    fields = {"name": "$\\bad{$ --><script>\x00", "obstacles": [BOX], "duration_s": 0.2}
+    fields = {"name": "$\\bad{$ --><script>\x00日本", "obstacles": [BOX], "duration_s": 0.2}
     image = plots.arm_path(job(1, **fields), tasks()["so101-reach"].scene, outcome(1, **fields))
     assert not [element for element in ElementTree.fromstring(image).iter() if "script" in element.tag]
