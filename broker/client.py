@@ -31,7 +31,7 @@ from broker.domain.requests import (
     ToolDescription,
     ToolPage,
 )
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 __all__ = [
     "BrokerError",
@@ -48,6 +48,7 @@ __all__ = [
 
 _POLL_S = 30
 _RESTART_PATIENCE_S = 15
+_LONGEST_LEDGER = 1000
 
 
 class OperationError(BrokerError):
@@ -57,6 +58,10 @@ class OperationError(BrokerError):
         error = operation.error or Problem(code=operation.status, message=f"it is `{operation.status}`")
         super().__init__(error.code, error.message, error.hint)
         self.operation = operation
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Operation]]:
+        """A process pool pickles what its workers raise, and breaks on what it cannot rebuild."""
+        return type(self), (self.operation,)
 
 
 def result_of(operation: Operation) -> Any:
@@ -75,10 +80,12 @@ def _plain(value: Any) -> Any:
 
 
 def _checked(arguments: Mapping[str, Any] | None) -> Any:
+    if isinstance(arguments, str | bytes):
+        raise invalid("the arguments are text, not a mapping", "decode them first, with `json.loads`")
     try:
         plain = to_builtins(dict(arguments or {}), str_keys=True, enc_hook=_plain)
         check_finite(plain, "$.arguments")
-    except (TypeError, RecursionError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise invalid(f"the arguments cannot be sent: {error}") from None
     return plain
 
@@ -125,6 +132,7 @@ class Client(_Party):
         """A named connection's presence is left to lapse on closing, since others may share the name."""
         super().__init__(credential, root=root, url=url, ca=ca, port=port)
         self._grant_id = None if grant_id is None else str(grant_id)
+        self._named_grant = grant_id is not None
         self._name = connection_name or uuid4().hex
         self._ends_presence = connection_name is None
         self._closed = threading.Event()
@@ -176,22 +184,26 @@ class Client(_Party):
         """Calls a tool. With `wait`, returns only when the operation has ended."""
         body = {
             "request_id": request_id or uuid4(),
-            "grant_id": self.grant_id,
             "tool": tool,
             "arguments": _checked(arguments),
             "expected_revision": expected_revision,
             "user_context": user_context,
         }
-        self._keep_presence()
-        operation = self.connection.post("/v1/execute", body, Operation)
+        try:
+            operation = self._execute(self.grant_id, body)
+        except Refusal as refusal:
+            maybe_repeated = request_id and refusal.code in ("unknown_grant", "request_conflict")
+            if not (maybe_repeated and (first := self._first_grant(str(request_id)))):
+                raise
+            operation = self._execute(first, body)
         return self.wait(operation) if wait else operation
 
     def inspect(self, operation_id: str | UUID, wait_seconds: float = 0) -> Operation:
-        body = {"grant_id": self.grant_id, "operation_id": operation_id, "wait_seconds": wait_seconds}
+        body = {"grant_id": self._any_grant(), "operation_id": operation_id, "wait_seconds": wait_seconds}
         return self.connection.post("/v1/inspect", body, Operation)
 
     def cancel(self, operation_id: str | UUID) -> Operation:
-        body = {"grant_id": self.grant_id, "operation_id": operation_id}
+        body = {"grant_id": self._any_grant(), "operation_id": operation_id}
         return self.connection.post("/v1/cancel", body, Operation)
 
     def wait(self, operation: Operation, on_change: Callable[[Operation], None] | None = None) -> Operation:
@@ -229,7 +241,7 @@ class Client(_Party):
 
     def fetch(self, artifact: str, target: str | Path) -> Path:
         """Saves a whole artifact. `target` appears only once every byte is verified."""
-        target = Path(target)
+        target = expand_home(target)
         if target.is_dir() or not target.parent.is_dir():
             raise invalid(f"cannot save as {quoted(target, 400)}", "name a file in a folder that exists")
         with TemporaryDirectory(dir=target.parent, prefix=".fetching-") as scratch:
@@ -247,6 +259,24 @@ class Client(_Party):
                 if self._ends_presence:
                     self.presence(False)
         super().close()
+
+    def _execute(self, grant_id: str, body: dict[str, Any]) -> Operation:
+        self._keep_presence()
+        return self.connection.post("/v1/execute", {**body, "grant_id": grant_id}, Operation)
+
+    def _first_grant(self, request_id: str) -> str | None:
+        """The grant is part of a request's identity, and may have ended since the request was first sent."""
+        with suppress(ValueError):
+            wanted = str(UUID(request_id))
+            for entry in () if self._named_grant else self.ledger(_LONGEST_LEDGER).operations:
+                if entry.operation_id == wanted and entry.grant_id != self._grant_id:
+                    return entry.grant_id
+        return None
+
+    def _any_grant(self) -> str:
+        """Any grant of the client, live or not, serves to name its operations."""
+        latest = [] if self._grant_id else self.ledger(1).operations
+        return (latest and latest[0].grant_id) or self.grant_id
 
     def _keep_presence(self) -> None:
         with self._lock:

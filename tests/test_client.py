@@ -1,4 +1,5 @@
 import json
+import pickle
 import ssl
 import threading
 from contextlib import contextmanager
@@ -63,6 +64,29 @@ def test_a_denial_is_an_operation_until_its_result_is_asked_for(host):
     with pytest.raises(OperationError, match=r"does not include `experiments\.list`") as caught:
         result_of(denied)
     assert (caught.value.code, caught.value.operation) == ("denied", denied)
+    assert pickle.loads(pickle.dumps(caught.value)).operation == denied
+
+
+def test_an_operation_is_found_again_after_its_grant_is_renewed_or_has_ended(host):
+    agent = host.agent()
+    saved = agent.call("experiments.save", GOAL)
+    renewed = host.act("renew", grant_id=agent.grant_id)["grant_id"]
+
+    def repeat(arguments, grant_id=None):
+        with Client(agent.credential, grant_id, root=host.root) as client:
+            again = client.call("experiments.save", arguments, request_id=saved.operation_id.upper())
+        return again.status, again.error.code
+
+    assert repeat(GOAL) == ("succeeded", "withheld")
+    for changed in ((GOAL | {"name": "other"},), (GOAL, renewed)):
+        with pytest.raises(Refusal, match="a different request"):
+            repeat(*changed)
+    host.act("revoke", grant_id=renewed)
+    assert repeat(GOAL) == ("succeeded", "withheld")
+    with Client(agent.credential, root=host.root) as client:
+        assert {ask(saved.operation_id).status for ask in (client.inspect, client.cancel)} == {"succeeded"}
+        with pytest.raises(Refusal, match="no live grants"):
+            client.call("experiments.save", GOAL, request_id=uuid4())
 
 
 def test_numpy_values_are_sent_and_what_json_lacks_is_refused_by_name(host):
@@ -73,6 +97,8 @@ def test_numpy_values_are_sent_and_what_json_lacks_is_refused_by_name(host):
     for name, said in ((np.nan, r"\$\.arguments\.name"), (object(), "`object`"), ("\udcff", "not UTF-8")):
         with pytest.raises(Refusal, match=said):
             agent.call("experiments.save", GOAL | {"name": name})
+    with pytest.raises(Refusal, match="text, not a mapping"):
+        agent.call("experiments.save", json.dumps(GOAL))
 
 
 def test_waiting_outlives_a_restart(host, monkeypatch):
