@@ -76,6 +76,21 @@ def test_no_workspace_is_a_failure_and_makes_none(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (["broker.toml"], "no host has run"),
+        (["broker.toml", "audit.duckdb"], "state.sqlite is missing"),
+        (["audit.duckdb", "state.backup"], "this is a backup"),
+    ],
+)
+def test_a_folder_with_no_state_is_named_for_what_it_is(tmp_path, files, said):
+    for name in files:
+        (tmp_path / name).touch()
+    [(_, status, text)] = faults(Workspace(tmp_path))
+    assert (status, said in text) == ("failed", True)
+
+
 def test_the_fixes_for_permissions_can_be_pasted_into_a_shell(workspace):
     write(workspace.policies / "it's $(mine).cedar", RULE)
     for path in (workspace.root, workspace.signing_key, workspace.policies / "it's $(mine).cedar"):
