@@ -17,6 +17,7 @@ from broker.audit.findings import OnProgress, VerificationFailed
 from broker.audit.reading import operation_receipts
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
 from broker.cli.record import archive_of, client_option, file_option, opened_record
+from broker.cli.values import OutputPath
 from broker.domain.errors import invalid, quoted
 from broker.workspace import Workspace
 
@@ -160,7 +161,7 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
 
 
 @audit.command()
-@click.argument("target", type=click.Path(path_type=Path))
+@click.argument("target", type=OutputPath())
 @click.option(
     "--format",
     "style",
@@ -244,7 +245,7 @@ def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> 
     if key is None and not workspace.verifier_key.exists():
         raise click.UsageError("give the verifier key with --key")
     key = key or read_verifier_key(workspace.verifier_key)
-    claim = proofs.read_proof(proof)
+    claim = proofs.read_proof(Path("/dev/stdin") if proof == Path("-") else proof)
     signed = proofs.check_proof(claim, key)
     click.echo(f"verified: receipt {claim.seq} is in the signed record of {counted(signed.size, 'receipt')}")
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")

@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 import click
 import msgspec
 
+from broker.domain.errors import invalid
 from broker.workspace import Workspace
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 ROOT_KEY = "broker.root"
+_NARROWEST_COLUMN = 8
+_COLUMN_GAP = 3
 
 
 def root_option(command: Command) -> Command:
@@ -56,13 +59,35 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     from rich.table import Column, Table
     from rich.text import Text
 
-    headers = [Column(Text(printable(name)), overflow="fold") for name in columns]
-    table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        table.add_row(*(Text("" if cell is None else printable(cell)) for cell in row))
+    names = [Text(printable(name)) for name in columns]
+    cells = [[Text("" if cell is None else printable(cell)) for cell in row] for row in rows]
     console = Console()
-    # Piped output is read by programs, so ids must not be folded.
-    (console if console.is_terminal else Console(width=10_000)).print(table)
+    if not console.is_terminal:  # Piped output is read by programs, so ids must not be folded.
+        console = Console(width=10_000)
+    widths = (max(cell.cell_len for cell in column) for column in zip(names, *cells, strict=True))
+    needed = sum(min(width, _NARROWEST_COLUMN) + _COLUMN_GAP for width in widths) - _COLUMN_GAP
+    if cells and needed > console.width:
+        # Squeezed further, columns become unreadable and then vanish, so each row becomes a list.
+        table = Table.grid(Column(style="bold", overflow="fold"), Column(overflow="fold"), padding=(0, 2))
+        for row in cells:
+            for line in (*zip(names, row, strict=True), ()):
+                table.add_row(*line)
+    else:
+        headers = [Column(name, overflow="fold") for name in names]
+        table = Table(*headers, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for row in cells:
+            table.add_row(*row)
+    console.print(table)
+
+
+def require_consent(question: str, refusal: str) -> None:
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+        note("")  # Nobody ended the prompt's line.
+    if not agreed:
+        raise invalid(refusal, "answer `y`, or pass --yes")
 
 
 def note(text: str) -> None:

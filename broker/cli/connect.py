@@ -10,7 +10,7 @@ from urllib.parse import quote
 import click
 import msgspec
 
-from broker.cli.common import note, print_json
+from broker.cli.common import note, print_json, require_consent
 from broker.cli.naming import Row
 from broker.cli.owning import EVERYTHING, as_owner
 from broker.cli.values import DURATION, SIZE
@@ -45,13 +45,19 @@ def _propose(
     return Limits(calls, size, runs)
 
 
-def _tools(allow: tuple[str, ...], offer: Row) -> list[ToolDescription]:
+def _tools(allow: tuple[str, ...], offer: Row, workspace: Workspace) -> list[ToolDescription]:
     """`files` is short for `files.*`, and `*` is every tool."""
     known = {tool.id: tool for tool in msgspec.convert(offer["tools"], list[ToolDescription])}
     domains = {tool.domain for tool in known.values()}
     patterns = [f"{pattern}.*" if pattern in domains else pattern for pattern in _split(allow)]
     if not patterns:
         raise invalid("--allow names no tool", nearest("", (f"{domain}.*" for domain in domains)))
+    if unknown := {pattern.partition(".")[0] for pattern in patterns} - domains - {"*"}:
+        from broker.config import load_config  # Slow to import, and needed only to explain a mistake.
+
+        for name in sorted(unknown & load_config(workspace).upstreams.keys()):
+            message = f"the upstream {quoted(name)} has no accepted tools"
+            raise invalid(message, f"run `broker upstream accept {name}` first")
     return [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
 
 
@@ -118,15 +124,6 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     return lines + disclosure(tools, policy["transmission"], limits)
 
 
-def _consent() -> None:
-    try:
-        agreed = click.confirm("Give this grant?", err=True)
-    except click.Abort:
-        agreed = False
-    if not agreed:
-        raise invalid("no consent was given, so nothing was changed", "answer `y`, or pass --yes")
-
-
 @click.command()
 @click.argument("name")
 @click.option(
@@ -170,9 +167,12 @@ def connect(
     workspace = owner.connection.endpoint.workspace.require()
     credential = _credential_for(workspace, name)
     offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))
-    tools = _tools(allow, offer)
+    tools = _tools(allow, offer, workspace)
     _require_known(_split(resources), on_behalf_of, listed)
     client = _enrolled(credential, listed["clients"])
+    if client and client["name"] != name:  # As where the file system takes `Coder` for `coder`.
+        message = f"{quoted(credential, 400)} is the credential of {quoted(client['name'])}"
+        raise invalid(message, "give that name exactly, or choose another")
     client_id = client["client_id"] if client and not client["revoked"] else None
     earlier = [
         g for g in listed["grants"] if g["client_id"] == client_id and not (g["revoked"] or g["parent_id"])
@@ -195,7 +195,7 @@ def connect(
         if other["name"] == name and not other["revoked"] and other is not client:
             note(f"Another client of this name, {other['client_id']}, keeps its own credential and grants.")
     if not yes:
-        _consent()
+        require_consent("Give this grant?", "no consent was given, so nothing was changed")
 
     if client_id is None:
         workspace.credentials.mkdir(mode=0o700, exist_ok=True)

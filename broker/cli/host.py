@@ -8,9 +8,8 @@ from pathlib import Path
 import click
 
 from broker.cli.common import note, root_option
+from broker.cli.values import OutputPath
 from broker.workspace import Workspace
-
-_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @click.command()
@@ -62,7 +61,7 @@ def renew(context: click.Context, workspace: Workspace) -> None:
 
 
 @click.command()
-@click.argument("target", type=_FOLDER)
+@click.argument("target", type=OutputPath(file_okay=False))
 @root_option
 def backup(workspace: Workspace, target: Path) -> None:
     """Copy the workspace into the new folder TARGET, also while the host runs."""
@@ -74,7 +73,7 @@ def backup(workspace: Workspace, target: Path) -> None:
 
 
 @click.command()
-@click.argument("source", type=_FOLDER)
+@click.argument("source", type=click.Path(file_okay=False, path_type=Path))
 @root_option
 def restore(workspace: Workspace, source: Path) -> None:
     """Make the new workspace --root from the backup SOURCE. Every grant is revoked."""

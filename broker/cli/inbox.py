@@ -16,6 +16,7 @@ from broker.domain.bounds import Bounds
 from broker.domain.decoding import parse_json
 from broker.domain.errors import BrokerError, Refusal, invalid, quoted
 from broker.domain.inbox import Item
+from broker.web.fields import fields_of
 
 _WATCH_S = 30
 _RECONNECT_S = 1
@@ -166,17 +167,30 @@ def _form_data(item: Item, data: str | None, fields: tuple[str, ...]) -> dict[st
     values = {} if data is None else parse_json(data.encode(), depth)
     if not isinstance(values, dict):
         raise invalid("--data is not a JSON object")
-    declared = (item.arguments.get("form") or {}).get("properties", {})
     for field in fields:
         name, equals, text = field.partition("=")
         if not equals:
             raise click.UsageError(f"--field takes NAME=VALUE, not {quoted(field)}")
-        kind = declared[name].get("type", "string") if isinstance(declared.get(name), dict) else "string"
         values[name] = text
-        if "string" not in kind:
+        if _is_json(item.arguments.get("form") or {}, name, text):
             with suppress(Refusal):  # Left as text, it gets the form's own message.
                 values[name] = parse_json(text.encode(), depth)
     return values
+
+
+def _is_json(form: dict[str, Any], name: str, text: str) -> bool:
+    declared = form.get("properties", {}).get(name)
+    if isinstance(declared, dict) and "type" in declared:
+        return "string" not in declared["type"]
+    # The type may stand behind `$ref`, `anyOf` or `enum`, which the Workbench looks through.
+    for field in fields_of(form):
+        if field.path[:1] == (name,):
+            if len(field.path) > 1 or field.control == "json":
+                return text.startswith(("[", "{"))
+            if field.control == "one":
+                return all(text != value for value, _ in field.choices)
+            return field.control in ("integer", "number", "boolean", "many")
+    return False
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """The `broker` command. Each subcommand's module loads only when it is used, so clients start quickly."""
 
+import io
+import sys
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -113,3 +115,6 @@ class Broker(click.Group):
 def main(context: click.Context, root: Path | None) -> None:
     """A capability broker for AI agents: finite grants, Cedar decisions, a verifiable record."""
     context.meta[ROOT_KEY] = root
+    # Any other encoding may lack a character of someone's text.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -12,9 +12,13 @@ def _starts(row_id: str, wanted: str) -> bool:
     return len(wanted) >= SHORTEST_ID and row_id.startswith(wanted.lower())
 
 
+def fitting(rows: list[Row], wanted: str, id_field: str, name_field: str) -> list[Row]:
+    return [row for row in rows if _starts(row[id_field], wanted) or row[name_field] == wanted]
+
+
 def pick(rows: list[Row], wanted: str, id_field: str, name_field: str, what: str) -> Row:
     """The one row with that id, the start of that id, or that name."""
-    found = [row for row in rows if _starts(row[id_field], wanted) or row[name_field] == wanted]
+    found = fitting(rows, wanted, id_field, name_field)
     if len(found) > 1:
         ids = ", ".join(row[id_field] for row in found[:5])
         raise invalid(f"{quoted(wanted)} fits {len(found)} {what}s", f"name one by its id: {ids}")
@@ -45,4 +49,7 @@ def pick_operation(operations: list[Row], wanted: str) -> Row:
     if len(found) > 1:
         choices = "; ".join(f"{row['operation_id']} --client {row['client_id']}" for row in found[:5])
         raise invalid(f"{quoted(wanted)} fits {len(found)} operations", f"name one: {choices}")
-    return pick(operations, wanted, "operation_id", "operation_id", "operation")
+    if not found:
+        hint = "it may have ended; `broker status` lists those that have not"
+        raise invalid(f"no unfinished operation fits {quoted(wanted)}", hint)
+    return found[0]

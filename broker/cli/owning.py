@@ -1,7 +1,7 @@
 """The owner's everyday commands."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
@@ -13,7 +13,7 @@ import msgspec
 
 from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
 from broker.cli.connecting import FILE, endpoint_options, located_at
-from broker.cli.naming import Row, pick, pick_grant, pick_operation
+from broker.cli.naming import Row, fitting, pick, pick_grant, pick_operation
 from broker.cli.values import DURATION
 from broker.client import Owner, result_of
 from broker.connection import Endpoint
@@ -46,6 +46,56 @@ def _grant_id(owner: Owner, wanted: str) -> str:
     with suppress(ValueError):
         return str(UUID(wanted))
     return pick_grant(result_of(owner.act("list", EVERYTHING))["grants"], wanted)
+
+
+def _is_used(owner: Owner, request_id: UUID | None) -> bool:
+    try:
+        return bool(request_id and owner.act("status", {"request_id": request_id}))
+    except Refusal as refusal:
+        if refusal.code != "unknown_operation":
+            raise
+        return False
+
+
+def _replayed(owner: Owner, action: str, request_id: UUID | None, candidates: Iterator[Row]) -> Row | None:
+    """A repeated request's result. Its first sending changed what a name stands for, so each earlier
+    meaning is tried: under a used UUID none can take effect, and the host answers only the right one."""
+    for arguments in candidates if _is_used(owner, request_id) else ():
+        try:
+            return dict(result_of(owner.act(action, arguments, request_id=request_id)))
+        except Refusal as refusal:
+            if refusal.code != "request_conflict":
+                raise
+    return None
+
+
+def _ended_grants(owner: Owner, wanted: str) -> Iterator[Row]:
+    known = result_of(owner.act("list", EVERYTHING))["grants"]
+    for grant in fitting(known, wanted, "grant_id", "client_name"):
+        if grant["revoked"]:
+            yield {"grant_id": grant["grant_id"]}
+
+
+def _revoke_client(owner: Owner, wanted: str, request_id: UUID | None) -> Any:
+    known = result_of(owner.act("list", {"limit": 1}))["clients"]
+    ended = (
+        {"client_id": client["client_id"], "expected_revision": client["revision"] - 1}
+        for client in fitting(known, wanted, "client_id", "name")
+        if client["revoked"]
+    )
+    if result := _replayed(owner, "revoke", request_id, ended):
+        return result
+    enrolled = [client for client in known if not client["revoked"]]
+    client = pick(enrolled, wanted, "client_id", "name", "client")
+    arguments = {"client_id": client["client_id"], "expected_revision": client["revision"]}
+    return result_of(owner.act("revoke", arguments, request_id=request_id))
+
+
+def _end_grant(owner: Owner, action: str, wanted: str, request_id: UUID | None, **more: object) -> Any:
+    ended = (grant | more for grant in _ended_grants(owner, wanted))
+    return _replayed(owner, action, request_id, ended) or result_of(
+        owner.act(action, {"grant_id": _grant_id(owner, wanted), **more}, request_id=request_id)
+    )
 
 
 @click.command()
@@ -151,8 +201,7 @@ def grants(owner: Owner, ended_too: bool, as_json: bool) -> None:
 @as_owner
 def renew(owner: Owner, grant: str, duration_s: int | None, request_id: UUID | None, as_json: bool) -> None:
     """Replace GRANT with a fresh one on the same terms. GRANT is an id, its start or a client's name."""
-    arguments = {"grant_id": _grant_id(owner, grant), "duration_seconds": duration_s}
-    result = result_of(owner.act("renew", arguments, request_id=request_id))
+    result = _end_grant(owner, "renew", grant, request_id, duration_seconds=duration_s)
     if as_json:
         print_json(result)
     else:
@@ -169,14 +218,10 @@ def renew(owner: Owner, grant: str, duration_s: int | None, request_id: UUID | N
 @as_owner
 def revoke(owner: Owner, target: str, whole_client: bool, request_id: UUID | None, as_json: bool) -> None:
     """End a grant and its sub-grants, and stop their work. TARGET is an id, its start or a client's name."""
-    arguments: Row
     if whole_client:
-        enrolled = [c for c in result_of(owner.act("list", {"limit": 1}))["clients"] if not c["revoked"]]
-        client = pick(enrolled, target, "client_id", "name", "client")
-        arguments = {"client_id": client["client_id"], "expected_revision": client["revision"]}
+        result = _revoke_client(owner, target, request_id)
     else:
-        arguments = {"grant_id": _grant_id(owner, target)}
-    result = result_of(owner.act("revoke", arguments, request_id=request_id))
+        result = _end_grant(owner, "revoke", target, request_id)
     if as_json:
         print_json(result)
     else:

@@ -6,14 +6,23 @@ import click
 
 from broker.cli.acting import typed
 from broker.cli.common import json_option, note, print_json, print_table, printable
-from broker.cli.connecting import FILE
 from broker.cli.owning import as_owner
+from broker.cli.values import OutputPath
 from broker.client import Owner, result_of
 from broker.workspace import expand_home
 
 _credential_file_option = click.option(
-    "-o", "--credential-file", type=FILE, required=True, help="Where to write their credential."
+    "-o",
+    "--credential-file",
+    type=OutputPath(dir_okay=False),
+    required=True,
+    help="Where to write their credential.",
 )
+
+
+def _split(groups: tuple[str, ...]) -> list[str]:
+    """One group named `a,b` would read as two in a list, and match no rule for either."""
+    return [name.strip() for given in groups for name in given.split(",")]
 
 
 @click.group()
@@ -40,8 +49,8 @@ def add(
 ) -> None:
     """Add a person, and write the credential that you then hand to them."""
     file = str(expand_home(credential_file).absolute())
-    arguments = {"name": name, "email": email, "groups": groups, "tenant": tenant, "credential_file": file}
-    person = result_of(owner.act("add_person", arguments))
+    arguments = {"name": name, "email": email, "groups": _split(groups), "tenant": tenant}
+    person = result_of(owner.act("add_person", {**arguments, "credential_file": file}))
     if as_json:
         print_json({**person, "credential_file": file})
     else:
@@ -98,5 +107,5 @@ def groups(owner: Owner, name: str, groups: tuple[str, ...], none: bool) -> None
     """Replace a person's groups."""
     if bool(groups) == none:
         raise click.UsageError("give either the groups or --none; `broker people list` shows them")
-    person = result_of(owner.act("set_groups", {"name": name, "groups": groups}))
+    person = result_of(owner.act("set_groups", {"name": name, "groups": _split(groups)}))
     click.echo(printable(f"Groups of {person['name']}: {', '.join(person['groups']) or 'none'}"))

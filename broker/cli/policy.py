@@ -11,6 +11,7 @@ from broker.cli.common import counted, json_option, note, print_json, print_tabl
 from broker.cli.policy_explain import explain
 from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.policy_replay import replay
+from broker.cli.values import OutputPath
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.policy import check as checking
 from broker.policy import testing
@@ -56,9 +57,7 @@ def check(candidate: Candidate, strict: bool, as_json: bool) -> None:
 
 @policy.command("test")
 @candidate_options
-@click.option(
-    "--junit", type=click.Path(dir_okay=False, path_type=Path), help="Write JUnit XML to this file."
-)
+@click.option("--junit", type=OutputPath(dir_okay=False), help="Write JUnit XML to this file.")
 @click.option("--strict", is_flag=True, help="Fail if a rule is triggered by no test.")
 @click.option("--verbose", "-v", is_flag=True, help="List the tests that pass too.")
 @json_option
@@ -130,7 +129,7 @@ def catalog(workspace: Workspace, file: Path | None) -> None:
     groups = groups_of(with_placeholder(actions_of(found)))
     labels = [group.removeprefix("label:") for group in groups if group.startswith("label:")]
     exported = {"labels": labels, "groups": found.groups, "tasks": found.tasks, "tools": found.tools}
-    if file is None:
+    if file is None or file == Path("-"):
         print_json(exported)
     else:
         file.write_bytes(msgspec.json.format(msgspec.json.encode(exported), indent=2) + b"\n")

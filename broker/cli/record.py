@@ -8,6 +8,7 @@ from uuid import UUID
 
 import click
 
+from broker.domain.errors import SetupError
 from broker.workspace import Workspace
 
 # DuckDB loads only when a record is opened, since most policy commands read none.
@@ -36,10 +37,18 @@ client_option = click.option(
 
 @contextmanager
 def archive_of(file: Path | None) -> Iterator[Path | None]:
+    from broker.audit.database import RESTORE_HINT
     from broker.audit.snapshot import as_archive
 
-    with as_archive(file) if file else nullcontext() as archive:
-        yield archive
+    try:
+        with as_archive(file) if file else nullcontext() as archive:
+            yield archive
+    except SetupError as error:
+        # Whoever names a file has no workspace to restore, and may have named the wrong one.
+        if file and error.hint == RESTORE_HINT:
+            hint = "--file takes a whole audit.duckdb, or the file or folder that `broker audit export` wrote"
+            raise SetupError(error.code, error.message, hint) from None
+        raise
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The commands that send one request and print its reply as JSON."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 from uuid import UUID, uuid4
@@ -11,10 +11,11 @@ import click
 from broker.cli.bodies import parse_arguments, read_request
 from broker.cli.common import note, print_json
 from broker.cli.connecting import FILE, endpoint_options, exit_code, located_at
+from broker.cli.values import OutputPath
 from broker.client import Client, OperationError
 from broker.connection import Connection, Endpoint
 from broker.domain.decoding import convert
-from broker.domain.errors import BrokerError, invalid
+from broker.domain.errors import BrokerError, OutcomeUnknown, invalid
 from broker.domain.operations import ErrorReply, Operation, Problem
 from broker.workspace import expand_home
 
@@ -48,6 +49,27 @@ def _errors_as_json() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def _once_sent(request_id: object) -> Iterator[None]:
+    """Ctrl-C ends this command and not the operation, so it must not read as a failure."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        hint = f"send it again with the request UUID {request_id} to learn what became of it"
+        raise OutcomeUnknown("lost_reply", "interrupted, but the request may take effect", hint) from None
+
+
+def _awaited(client: Client, operation: Operation) -> Operation:
+    try:
+        if operation.waiting:
+            note(f"waiting for a person: {operation.waiting.message}")
+        return client.wait(operation)
+    except KeyboardInterrupt:
+        message = f"interrupted, but the operation {operation.operation_id} goes on"
+        hint = "`broker inspect` follows it up, and `broker cancel` stops it"
+        raise OutcomeUnknown("lost_reply", message, hint) from None
+
+
 def _finish(reply: object) -> NoReturn:
     print_json(reply)
     raise click.exceptions.Exit(exit_code(reply) if isinstance(reply, Operation) else 0)
@@ -68,7 +90,8 @@ def _identified(body: dict[str, Any], request_id: UUID | None) -> dict[str, Any]
 
 
 def _send(endpoint: Endpoint, credential: Path, path: str, body: dict[str, Any], reply: type) -> NoReturn:
-    with closing(Connection(endpoint, credential)) as connection:
+    sending = _once_sent(body["request_id"]) if "request_id" in body else nullcontext()
+    with closing(Connection(endpoint, credential)) as connection, sending:
         _finish(connection.post(path, body, reply))
 
 
@@ -127,7 +150,7 @@ def inspect(
         _send(endpoint, credential, "/v1/inspect", read_request(file), Operation)
     with Client(credential, grant, **located_at(endpoint)) as client:
         found = client.inspect(_named(operation))
-        _finish(client.wait(found) if wait else found)
+        _finish(_awaited(client, found) if wait else found)
 
 
 @click.command()
@@ -208,15 +231,15 @@ def call(
     """
     parsed = parse_arguments(arguments)
     with Client(credential, grant, connection_name="default", **located_at(endpoint)) as client:
-        operation = client.call(tool, parsed, request_id=request_id or _new_request_id(), **options)
-        if wait and operation.waiting:
-            note(f"waiting for a person: {operation.waiting.message}")
-        _finish(client.wait(operation) if wait else operation)
+        request_id = request_id or _new_request_id()
+        with _once_sent(request_id):
+            operation = client.call(tool, parsed, request_id=request_id, **options)
+        _finish(_awaited(client, operation) if wait else operation)
 
 
 @click.command()
 @click.argument("artifact")
-@click.option("--output", "-o", type=FILE, required=True, help="Where to save it.")
+@click.option("--output", "-o", type=OutputPath(dir_okay=False), required=True, help="Where to save it.")
 @_credential
 @_grant
 @endpoint_options

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from broker.cli.common import json_option, note, print_json, print_table, root_option
+from broker.cli.common import json_option, note, print_json, print_table, require_consent, root_option
 from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
 from broker.config import load_config
 from broker.config.upstreams import Upstream
@@ -164,7 +164,9 @@ def _accept(workspace: Workspace, names: Iterable[str], yes: bool, hints: bool |
         reviews = _reviews(desk, dict.fromkeys(names), done.faults)
         proposed = [(review, propose(workspace, review, trusted)) for review in reviews]
         if proposed and not yes:
-            _confirm()
+            require_consent(
+                "Accept these tools, with these settings?", "not confirmed, so nothing was accepted"
+            )
         for review, settings in proposed:
             try:
                 _pin(desk, review, settings)
@@ -195,15 +197,6 @@ def _pin(desk: Desk, review: Review, settings: Proposals) -> None:
     note(f"accepted {quoted(review.name)}; tools: {len(review.tools)}")
     if warning:
         note(f"warning: {warning}")
-
-
-def _confirm() -> None:
-    try:
-        agreed = click.confirm("Accept these tools, with these settings?", err=True)
-    except click.Abort:
-        agreed = False
-    if not agreed:
-        raise invalid("not confirmed, so nothing was accepted", "answer `y`, or pass --yes")
 
 
 @upstream.command()

@@ -1,7 +1,10 @@
-"""Durations and sizes as people type them."""
+"""Durations, sizes and paths as people type them."""
 
+import os
 import re
 from decimal import Decimal
+from pathlib import Path
+from typing import Any
 
 import click
 
@@ -38,6 +41,20 @@ class Quantity(click.ParamType[int]):
         if int(total) not in self._allowed:
             self.fail(f"{value!r} is not {self._limits}", param, ctx)
         return int(total)
+
+
+class OutputPath(click.Path):
+    """Whoever types `-` expects standard output, and would get a file of that name."""
+
+    def __init__(self, *, file_okay: bool = True, dir_okay: bool = True) -> None:
+        super().__init__(file_okay=file_okay, dir_okay=dir_okay, path_type=Path)
+
+    def convert(
+        self, value: str | os.PathLike[str], param: click.Parameter | None, ctx: click.Context | None
+    ) -> Any:
+        if value == "-":
+            self.fail("give a name; this cannot go to standard output", param, ctx)
+        return super().convert(value, param, ctx)
 
 
 DURATION = Quantity(

@@ -1,6 +1,7 @@
 """`broker open` and `broker docs-mcp`."""
 
 import secrets
+import signal
 import webbrowser
 from pathlib import Path
 
@@ -57,4 +58,6 @@ def docs_mcp(workspace: Workspace) -> None:
     """Serve the manual to an MCP client over stdio. It needs no host or credential, and operates nothing."""
     from broker.mcp.docs import docs_server  # The SDK takes over a second to import.
 
+    # It has nothing to save, and the SDK would first wait for a line of input.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     docs_server().run()

@@ -51,6 +51,31 @@ def test_agents_text_is_exact_in_json_and_harmless_in_a_spreadsheet_or_terminal(
     assert not set("".join(printed.values())) & set(NAMES[7].replace("[2J", ""))
 
 
+def test_a_table_too_wide_for_the_terminal_loses_no_column(audit):
+    query = "SELECT " + ", ".join(f"'value {n}' AS column_{n}" for n in range(30))
+    terminal = {"TTY_COMPATIBLE": "1", "TERM": "dumb", "COLUMNS": "80"}
+    lines = audit("sql", query, env=terminal).stdout.strip().splitlines()
+    assert [line.split() for line in lines] == [[f"column_{n}", "value", str(n)] for n in range(30)]
+
+
+def test_text_that_the_locale_lacks_is_spelt_out(ledger):
+    command = ["audit", "sql", "SELECT 'é😀' AS text", "--root", str(ledger.workspace.root)]
+    printed = CliRunner(charset="latin-1").invoke(main, command, catch_exceptions=False).stdout
+    assert r"é\U0001f600" in printed
+
+
+def test_a_proof_can_be_piped(audit, ledger):
+    command = [sys.executable, "-m", "broker", "audit", "verify-proof", "-", "--root", ledger.workspace.root]
+    printed = subprocess.check_output(command, input=audit("prove", 1).stdout, text=True)
+    assert printed.startswith("verified: receipt 1 ")
+
+
+def test_a_file_that_is_no_record_is_not_met_with_advice_to_restore(audit, tmp_path):
+    (tmp_path / "notes.txt").write_text("notes")
+    for command in (["verify"], ["sql", "SELECT 1"]):
+        assert "hint: --file takes" in audit(*command, "--file", "notes.txt", exit_code=1).stderr
+
+
 def test_json_has_a_value_for_every_type_and_a_name_for_every_column(audit):
     query = """
         SELECT 9007199254740993 AS a, 1.50 AS a, 'nan'::DOUBLE AS nan, [{'x': NULL}] AS list,

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from uuid import uuid4
@@ -117,6 +118,49 @@ def test_an_agent_discovers_inspects_and_cancels_without_writing_a_body(run, hos
     assert "whole body" in run("inspect", held, *flags, "--request", "-", input={}, code=2).stderr
 
 
+@pytest.mark.parametrize(("during", "said"), [("call", "may take effect"), ("wait", "goes on")])
+def test_ctrl_c_does_not_pass_for_the_end_of_the_call(run, host, monkeypatch, during, said):
+    agent, request_id, step = host.agent(), uuid4(), Client.call
+
+    def interrupted(*arguments, **options):
+        if during == "call":
+            step(*arguments, **options)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Client, during, interrupted)
+    flags = ("--credential", agent.credential, "--request-id", request_id, "--wait")
+    done = run("call", "experiments.save", *flags, "--arguments", json.dumps(GOAL | {"name": "hold"}), code=4)
+    assert said in done.stderr
+    assert str(request_id) in done.stderr
+    assert agent.inspect(request_id).status == "pending_approval"
+    run("stop", request_id)
+    assert "may have ended" in run("stop", request_id, code=1).stderr
+
+
+def test_ctrl_c_ends_the_manuals_server():
+    command = [sys.executable, "-m", "broker", "docs-mcp"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == -signal.SIGINT
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "people add bo -o -",
+        "fetch art --credential c -o -",
+        "audit export -",
+        "backup -",
+        "policy test --junit -",
+    ],
+)
+def test_a_dash_never_becomes_a_files_name(run, tmp_path, command):
+    assert "cannot go to standard output" in run(*command.split(), code=2).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
 def test_a_mistyped_command_gets_a_suggestion(run):
     assert "did you mean `status`?" in run("statsu", code=2).stderr
 
@@ -213,6 +257,13 @@ def test_connect_discloses_nothing_unasked_and_enrolls_a_revoked_name_anew(run):
     assert "cannot be a client's name" in run("connect", " ", "--allow", "tasks", "-y", code=1).stderr
 
 
+def test_connect_does_not_take_over_the_client_of_another_name(run, host):
+    run("connect", "first", "--allow", "tasks", "-y")
+    shutil.copy(host.workspace.credentials / "first.json", host.workspace.credentials / "second.json")
+    assert "credential of `first`" in run("connect", "second", "--allow", "*", "-y", code=1).stderr
+    assert [grant["capabilities"] for grant in grants_of(run, "first")] == [["tasks.discover"]]
+
+
 def test_a_grant_is_named_by_its_client_or_its_ids_start_and_never_guessed(run, host):
     agent = host.agent(name="worker")
     renewed = printed(run("renew", "worker", "--for", "2h", "--json"))["grant_id"]
@@ -224,6 +275,16 @@ def test_a_grant_is_named_by_its_client_or_its_ids_start_and_never_guessed(run, 
     assert "fits 2 grants" in run("revoke", other[:6], code=1).stderr
     assert other in run("revoke", other[:8].upper()).stdout
     assert [grant["grant_id"] for grant in grants_of(run, "worker")] == [renewed]
+
+
+def test_a_request_that_goes_by_a_name_is_safe_to_send_again(run, host):
+    for name in ("again", "bystander"):
+        host.agent(name=name)
+    for action, *flags in (["renew", "--for", "2h"], ["revoke"], ["revoke", "--client"]):
+        flags += ["--json", "--request-id", uuid4()]
+        assert printed(run(action, "again", *flags)) == printed(run(action, "again", *flags))
+        assert "a different request" in run(action, "bystander", *flags, code=1).stderr
+    assert (len(grants_of(run, "again", "--all")), len(grants_of(run, "bystander"))) == (2, 1)
 
 
 def test_the_owner_sees_and_stops_work_and_a_name_stays_text(run, host):
@@ -266,6 +327,31 @@ def test_the_inbox_takes_a_clients_name_and_says_whose_items_it_looked_for(run, 
     run("stop", shared)
 
 
+def test_commas_separate_groups(run):
+    added = run("people", "add", "cy", "--group", "finance, legal", "-o", "cy.json", "--json")
+    assert printed(added)["groups"] == ["finance", "legal"]
+    assert run("people", "groups", "cy", "a,b", "c").stdout == "Groups of cy: a, b, c\n"
+
+
+def test_a_fields_type_is_found_wherever_the_form_states_it(run, host):
+    properties = {
+        "optional": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "items": {"anyOf": [{"type": "array"}, {"type": "null"}]},
+        "shared": {"$ref": "#/$defs/flag"},
+        "level": {"enum": [1, 2]},
+        "code": {"enum": ["1", "2"]},
+        "free": {},
+    }
+    form = {"properties": properties, "$defs": {"flag": {"type": "boolean"}}}
+    agent = host.agent(["people.*"])
+    task = {"title": "Count", "actions": ["done"], "assign_to": {"users": ["owner"]}, "form": form}
+    waiting = agent.call("people.create_task", task)
+    data = {"optional": 3, "items": [1], "shared": True, "level": 2, "code": "2", "free": "10"}
+    fields = (f"--field={name}={json.dumps(value).strip(chr(34))}" for name, value in data.items())
+    run("answer", waiting.operation_id, "done", *fields)
+    assert result_of(agent.wait(waiting))["data"] == data
+
+
 def test_a_client_whose_grants_are_revoked_is_not_taken_for_a_typo(run, host):
     host.agent(name="retired")
     run("revoke", "retired")
@@ -278,6 +364,7 @@ def test_an_import_that_partly_fails_still_says_what_to_do_with_the_rest(run, tm
     servers = {"good": {"command": sys.executable, "args": ["-c", server]}, "bad": {"command": "no-such"}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     said = run("upstream", "import", "mcp.json", "--yes", code=1).stderr
+    assert "upstream accept bad" in run("connect", "early", "--allow", "bad.*", "-y", code=1).stderr
     for name in servers:
         run("upstream", "remove", name)
     assert "--allow 'good.*' " in said

@@ -46,6 +46,10 @@ def host(started, tmp_path, monkeypatch):
     return started
 
 
+def test_a_catalog_named_by_a_dash_is_printed(run):
+    assert json.loads(run("catalog", "-").stdout) == json.loads(run("catalog").stdout)
+
+
 def test_check_fails_with_the_place_and_a_suggestion(run, tmp_path):
     write(tmp_path, {"policies/mine.cedar": forbid('context.input.nme == "\x1b[2J"', SAVE)})
     done = run("check")
