@@ -1,16 +1,19 @@
 """The backend of the stdio proxy: the host's API."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from uuid import uuid4
 
 import httpx2
 import msgspec
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
 
 from broker.connection import Endpoint, decode_reply, read_token
 from broker.domain import requests as bodies
@@ -25,6 +28,19 @@ _PROMPT = httpx2.Timeout(10, connect=5)
 _PATIENT = httpx2.Timeout(55, connect=5)
 _FAREWELL_S = 1.5
 """Clients kill a server about two seconds after they close its input."""
+_TRACEPARENT = re.compile(r"[!-~]{55,512}")
+"""Only what is safe in a header. The host reads it."""
+_traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)
+
+
+async def carry_trace(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
+    """Middleware: the requests to the host that a call leads to belong to its caller's trace."""
+    given = (ctx.meta or {}).get("traceparent") if ctx.method == "tools/call" else None
+    token = _traceparent.set(given if isinstance(given, str) and _TRACEPARENT.fullmatch(given) else None)
+    try:
+        return await call_next(ctx)
+    finally:
+        _traceparent.reset(token)
 
 
 class RemoteBackend:
@@ -102,6 +118,8 @@ class RemoteBackend:
             verify=self._endpoint.tls, trust_env=False, limits=httpx2.Limits(max_keepalive_connections=8)
         )
         headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
+        if traceparent := _traceparent.get():
+            headers["traceparent"] = traceparent
         try:
             try:
                 reply = await http.post(

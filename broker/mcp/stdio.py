@@ -24,7 +24,7 @@ from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, Refusal, invalid
 from broker.mcp.agent import Agent
 from broker.mcp.messages import error_message, parse_message
-from broker.mcp.remote import RemoteBackend
+from broker.mcp.remote import RemoteBackend, carry_trace
 from broker.mcp.server import Context, make_server
 
 T = TypeVar("T")
@@ -120,6 +120,7 @@ async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None
             warn(problem)
 
     server = make_server(lambda _: agent)
+    server.middleware.append(carry_trace)
     server.add_notification_handler("notifications/initialized", types.NotificationParams, announce_changes)
     options = server.create_initialization_options(NotificationOptions(tools_changed=True))
     to_server, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()

@@ -17,6 +17,7 @@ from broker.domain.errors import SetupError
 from broker.host.telemetry import check_telemetry, observed
 from broker.workspace import Workspace
 from tests.harness import GOAL, HostProcess, eventually, local_host, prepared, terms, write_workspace
+from tests.mcp.support import Proxy, request
 from tests.operations.receiver import attributes, receiving
 from tests.operations.support import served
 
@@ -130,6 +131,24 @@ def test_over_mcp_the_trace_comes_in_meta_or_in_the_header(host, http, receiver)
         assert {"broker.tool": "tasks.discover", "broker.decision": "allow"}.items() <= attributes(
             span
         ).items()
+
+
+def test_the_stdio_proxy_carries_on_each_calls_trace_and_drops_what_is_none(host, receiver):
+    agent, trace = host.agent(), Trace()
+    untraced = [{}, {"traceparent": 7}, {"traceparent": f"{trace.header}\r\nx: y"}, {"traceparent": "é" * 55}]
+
+    def span_of_call(meta):
+        identity = str(uuid4())
+        params = {"name": "tasks_discover", "arguments": {"broker_request_id": identity}, "_meta": meta}
+        assert not proxy.ask(request("tools/call", params))["result"]["isError"]
+        [span] = eventually(lambda: [s for s in receiver.spans if identity in attributes(s).values()])
+        return span
+
+    with Proxy(host, agent.credential) as proxy:
+        proxy.greet()
+        span = span_of_call({"traceparent": trace.header})
+        assert (span.trace_id, span.parent_span_id) == (trace.id, trace.parent)
+        assert [span_of_call(meta).parent_span_id for meta in untraced] == [b""] * len(untraced)
 
 
 def test_a_malformed_traceparent_starts_a_trace_and_an_unsampled_one_leaves_none(host, http, receiver):
