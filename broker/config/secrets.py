@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -18,6 +18,13 @@ class Secret(Written):
     """An environment variable of the host."""
     file: Path | None = None
     """A file, absolute or from the workspace."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_inline(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            raise ValueError('say where it is kept, as { env = "VARIABLE" } or { file = "PATH" }')
+        return given
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -65,6 +65,14 @@ class Upstream(_Treatment):
     """Time to start, connect and list the tools."""
     tools: dict[str, UpstreamTool] = {}
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_list(cls, table: Any) -> Any:
+        """Whoever copies an `mcpServers` entry by hand brings its `command` and `args` along."""
+        if isinstance(table, dict) and ("args" in table or isinstance(table.get("command"), str)):
+            raise ValueError('write `command = ["PROGRAM", "ARGUMENT", …]`, as one list with no `args`')
+        return table
+
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
         if (self.command is None) == (self.url is None):

@@ -91,6 +91,20 @@ def test_a_folder_with_no_state_is_named_for_what_it_is(tmp_path, files, said):
     assert (status, said in text) == ("failed", True)
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('[upstreams.a]\ncommand = "server --flag"', "as one list"),
+        ('[upstreams.a]\ncommand = ["server"]\nargs = ["--flag"]', "as one list"),
+        ('[front_ends.portal]\nkey = "hunter2"', '{ env = "VARIABLE" }'),
+    ],
+)
+def test_a_setting_in_another_programs_form_is_shown_the_right_one(workspace, text, said):
+    write(workspace.config, text)
+    [(check, _, told)] = faults(workspace)
+    assert (check, said in told, "hunter2" in told) == ("configuration", True, False)
+
+
 def test_the_fixes_for_permissions_can_be_pasted_into_a_shell(workspace):
     write(workspace.policies / "it's $(mine).cedar", RULE)
     for path in (workspace.root, workspace.signing_key, workspace.policies / "it's $(mine).cedar"):
