@@ -155,7 +155,9 @@ class Admission:
         core.record(
             row, "call", call.now, charges=dict.fromkeys(submission.reserved_from, facts.cost), **receipt
         )
-        core.store.seen.add(call.chain, tool.spec.labels)
+        if labels := tool.spec.labels:
+            row.labels = labels
+            core.store.seen.add(call.chain, labels)
 
         # 5 and 6, at once for a tool that touches only the state.
         call.facts = facts

@@ -67,6 +67,8 @@ def settle(call: Call, outcome: object, *, cancelled: bool = False) -> bytes | N
         if verdict.decision == "allow":
             for grant in call.chain:
                 charges[grant.grant_id] = charges.get(grant.grant_id, NOTHING) + facts.cost
+            if row.labels:
+                core.store.seen.add(call.chain, row.labels)
         else:
             result, row.error = None, forbidden("withheld", verdict)
     if result is not None:
@@ -154,6 +156,8 @@ def deliver(core: Core, row: OperationRow) -> Operation:
     facts = release_facts(call, NOTHING)
     verdict = core.policy.decide(facts)
     if verdict.decision == "allow":
+        if row.discloses:
+            core.store.seen.add(call.chain, row.labels)
         return with_result(core, row)
     withheld = forbidden("withheld", verdict)
     # Reading is free, so only the first refusal is recorded: polling must not fill the disk.

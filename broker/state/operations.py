@@ -48,6 +48,8 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
     """The error quotes a person, so each delivery of it is decided."""
     resources: tuple[Resource, ...] = ()
     """What the call and its result name, for deciding each release."""
+    labels: tuple[str, ...] = ()
+    """An admitted call's labels. Each disclosure adds them to `seen` again, in case it was cleared."""
     withholding_recorded: bool = False
     submission: Submission | None = None
 
