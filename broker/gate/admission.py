@@ -48,6 +48,16 @@ def conflict(request_id: str) -> Refusal:
     )
 
 
+def _under_another_grant(request_id: str, row: OperationRow) -> Refusal:
+    """Most likely a retry after a renewal, which must not be told to take a new UUID."""
+    return Refusal(
+        "request_conflict",
+        f"the request UUID {quoted(request_id)} was used for this call"
+        f" under another grant, {quoted(row.grant_id)}",
+        f"inspect the operation {quoted(row.operation_id)}; a new UUID would make the call again",
+    )
+
+
 class Admission:
     def __init__(self, core: Core, running: Running, throttle: Throttle, front_ends: FrontEnds) -> None:
         self._core = core
@@ -63,12 +73,14 @@ class Admission:
         identity, size = fingerprint(request.tool, request.arguments, request.expected_revision)
         if known := store.operations.find((client_id, request_id)):
             row, first_identity = known
-            if first_identity != identity or grant_id not in (row.grant_id, *row.earlier_grants):
+            if first_identity != identity:
                 raise conflict(request_id)
             if request.user_context:
                 user = self._front_ends.user(request.user_context, client_id, may_have_expired=True)
                 if row.user is None or (user.tenant, user.id) != (row.user.tenant, row.user.id):
                     raise conflict(request_id)
+            if grant_id not in (row.grant_id, *row.earlier_grants):
+                raise _under_another_grant(request_id, row)
             return deliver(core, row)
 
         # 2. Validate.

@@ -65,11 +65,14 @@ async def test_a_uuid_belongs_to_one_request_of_one_client(local):
     agent, other = await local.agent(), await local.agent()
     second = await local.agent(client_id=agent.client_id)
     used = await agent.call("experiments.save", GOAL)
-    for request in (
-        agent.call("experiments.save", GOAL | {"name": "b"}, request_id=used.operation_id),
-        second.call("experiments.save", GOAL, request_id=used.operation_id),
-    ):
-        assert (await refusal(request)).code == "request_conflict"
+    changed = await refusal(
+        agent.call("experiments.save", GOAL | {"name": "b"}, request_id=used.operation_id)
+    )
+    moved = await refusal(second.call("experiments.save", GOAL, request_id=used.operation_id))
+    assert changed.code == moved.code == "request_conflict"
+    assert "a different request" in changed.message
+    assert agent.grant_id in moved.message
+    assert moved.hint.startswith(f"inspect the operation `{used.operation_id}`")
     assert (await refusal(other.inspect(used))).code == "unknown_operation"
     assert (await refusal(other.under(agent.grant_id).call("tasks.discover"))).code == "unknown_grant"
     assert (await other.call("tasks.discover", request_id=used.operation_id)).status == "succeeded"
