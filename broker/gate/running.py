@@ -46,6 +46,15 @@ def _mishap(tool: Tool) -> Failure | OutcomeUnknown:
     return outcome_unknown("the tool failed unexpectedly") if tool.effect == "outside" else _unexpected()
 
 
+def _withdraw(call: Call, by: str) -> bool:
+    """Takes an operation out of the inbox. Says whether it was there."""
+    row = call.row
+    # Once a call is approved, a hold on the same call is another operation's.
+    if row.status == "pending_approval" and row.submission:
+        call.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
+    return call.core.inbox.close(row.key, "cancelled", by) is not None
+
+
 def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None = None) -> object:
     """Runs a tool's handler under a savepoint, so that one that fails leaves nothing behind."""
     try:
@@ -91,9 +100,7 @@ class Running:
         if row.finished or row.status == "cancelling":
             return
         call = Call(core, row, core.clock.now())
-        if core.inbox.close(row.key, "cancelled", by):
-            if row.submission:
-                core.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
+        if _withdraw(call, by):
             call.detail = Detail(by=by, reason=reason)
             settle(call, _cancelled(), cancelled=True)
             return
@@ -147,8 +154,7 @@ class Running:
         core = self._core
         for row in core.store.operations.unfinished():
             call = Call(core, row, core.clock.now())
-            if core.inbox.close(row.key, "cancelled", "host") and row.submission:
-                core.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
+            _withdraw(call, "host")
             settle(
                 call, outcome_unknown("it was unfinished in the backup that this workspace was restored from")
             )

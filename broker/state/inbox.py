@@ -82,6 +82,11 @@ class Holds:
         ).fetchone()
         return row[0] if row else None
 
+    def denials(self, grant_id: str) -> list[str]:
+        """The operations that a person denied, and that still answer the same call."""
+        query = "SELECT operation_id FROM holds WHERE grant_id = ? AND ends_at IS NOT NULL"
+        return [operation_id for (operation_id,) in self._execute(query, (grant_id,))]
+
     def move(self, old_grant_id: str, new_grant_id: str) -> None:
         self._execute("UPDATE holds SET grant_id = ? WHERE grant_id = ?", (new_grant_id, old_grant_id))
         self._ever_held.pop(new_grant_id, None)

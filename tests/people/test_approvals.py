@@ -245,6 +245,18 @@ async def test_a_waiting_call_follows_its_grant_when_that_is_renewed(host):
     assert (await renewed.inspect(waiting, 10)).status == "succeeded"
 
 
+async def test_a_denial_follows_its_grant_when_that_is_renewed(host):
+    agent, request_id = await host.agent(TOOLS), uuid4()
+    denied = await agent.call("shop.close")
+    await host.resolve(agent, denied, "deny", reason="not today")
+    renewed = agent.under((await host.act("renew", grant_id=agent.grant_id))["grant_id"])
+    again = await renewed.call("shop.close", request_id=request_id)
+    assert again.operation_id == denied.operation_id
+    assert again.error.message == "the owner denied this call: not today"
+    assert await renewed.call("shop.close", request_id=request_id) == again
+    assert await agent.call("shop.close", request_id=denied.operation_id) == again
+
+
 async def test_a_client_has_no_actions_and_a_person_only_their_own(host):
     agent = await host.agent(TOOLS)
     waiting = await agent.call("shop.close")
@@ -275,6 +287,17 @@ async def test_what_waits_survives_a_restart_unless_its_tool_has_changed(tmp_pat
         await host.resolve(agent, voided)
         assert (await agent.inspect(voided)).error.code == "tool_changed"
     assert stage.ran == [kept.operation_id]
+
+
+async def test_cancelling_an_approved_question_does_not_undo_the_denial_of_its_twin(tmp_path):
+    async with Stage(tmp_path).open('[tools."people.ask_question"]\nband = "critical"') as host:
+        agent = await host.agent(TOOLS)
+        approved = await agent.call("people.ask_question", QUESTION)
+        await host.resolve(agent, approved)
+        denied = await agent.call("people.ask_question", QUESTION)
+        await host.resolve(agent, denied, "deny")
+        await agent.cancel(approved)
+        assert (await agent.call("people.ask_question", QUESTION)).operation_id == denied.operation_id
 
 
 async def test_the_owner_raises_a_band_and_caps_what_one_client_has_waiting(tmp_path):

@@ -161,8 +161,10 @@ def renew(act: Act, arguments: Renew) -> object:
         expires_at=to_text(from_text(act.now) + duration_ms),
     )
     result = _give(act, new)
+    # A person's denial goes on answering the same call, so it belongs to the new grant too.
+    denied = [store.operations[old.client_id, denial] for denial in store.holds.denials(old.grant_id)]
     store.holds.move(old.grant_id, new.grant_id)
-    for row in store.operations.unfinished(old.grant_id):
+    for row in [*store.operations.unfinished(old.grant_id), *denied]:
         row.earlier_grants += (old.grant_id,)
         row.grant_id = new.grant_id
         act.core.save(row)
