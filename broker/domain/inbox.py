@@ -39,9 +39,10 @@ class Item(Struct, frozen=True, kw_only=True):
         """The waiting rules that `person` may decide. None is the owner, who may decide all."""
         if person is None:
             return self.rules
-        if person.name == self.person:
+        named, acted_for = person.name == self.person, self._acts_for(person)
+        if named and acted_for:
             return tuple(rule for rule in self.rules if rule.approver == "user")
-        if self.user is not None and is_user(person, self.user):
+        if named or acted_for:
             return ()
         groups = set(person.groups) - {"owner", "user"}
         return tuple(rule for rule in self.rules if rule.approver in groups)
@@ -55,7 +56,13 @@ class Item(Struct, frozen=True, kw_only=True):
     def is_assigned(self, person: Person | None) -> bool:
         if person is None:
             return OWNER_NAME in self.assigned_people
+        if self.kind == "question" and not self._acts_for(person):
+            return False
         return person.name in self.assigned_people or not set(person.groups).isdisjoint(self.assigned_groups)
+
+    def _acts_for(self, person: Person) -> bool:
+        """The name is not enough: it can be given to someone in another tenant while the item waits."""
+        return self.user is not None and is_user(person, self.user)
 
 
 def is_user(person: Person, user: User) -> bool:

@@ -13,7 +13,7 @@ from broker.domain.requests import WatchRequest
 from broker.gate.users import FrontEnds
 from broker.state.parties import Principal
 from broker.web.sessions import Pass, Sessions
-from tests.people.support import TOOLS, in_the_record, inbox, receipts_of, refused, signed
+from tests.people.support import QUESTION, TOOLS, in_the_record, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
 
@@ -183,3 +183,19 @@ async def test_a_front_end_signs_with_a_private_key_and_the_token_picks_no_algor
 def test_an_unfit_key_stops_the_host(key):
     with pytest.raises(SetupError, match="front end `portal`"):
         FrontEnds({"portal": key}, 900)
+
+
+async def test_what_waits_for_a_user_does_not_pass_to_a_namesake_in_another_tenant(host):
+    agent = await host.agent(TOOLS)
+    await host.add_person("sam")
+    user = signed(agent, "sam", tenant="globex")
+    waiting = await agent.call("shop.close", user_context=user)
+    await agent.call("people.ask_question", QUESTION, user_context=user)
+    await host.act("remove_person", name="sam")
+    await host.add_person("sam", tenant="acme")
+    assert await inbox(host, "sam") == []
+    assert (await host.resolve(agent, waiting, person="sam")).error.code == "not_yours"
+    await host.act("remove_person", name="sam")
+    await host.add_person("sam", tenant="globex")
+    assert [item.kind for item in await inbox(host, "sam")] == ["approval", "question"]
+    await host.act("remove_person", name="sam")
