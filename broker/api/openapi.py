@@ -1,7 +1,6 @@
 """The OpenAPI document, made from the same table and types that serve the requests."""
 
 from collections.abc import Collection
-from http import HTTPStatus
 from importlib.metadata import version
 from typing import Any
 
@@ -13,7 +12,15 @@ from broker.domain.operations import ErrorReply, Operation
 from broker.domain.requests import Info, OwnerRequest
 from broker.gate.actions import Action
 
-_ERRORS = (400, 401, 404, 409, 413, 429, 503)
+_ERRORS = {
+    400: "The request is malformed",
+    401: "The credential is missing, ended or of another role",
+    404: "Something that it names does not exist",
+    409: "Its UUID was used for another request",
+    413: "It is too large",
+    429: "The client has reached one of its bounds",
+    503: "The host cannot write its record; send it again with the same UUID",
+}
 _OPERATION_STATUSES = {200: "The operation has ended", 202: "It runs or waits", 403: "It was denied"}
 
 
@@ -54,9 +61,7 @@ def document(actions: Collection[Action] = ()) -> dict[str, Any]:
     def responses(kind: type, statuses: dict[int, str]) -> dict[str, Any]:
         return {str(code): {"description": text, "content": content[kind]} for code, text in statuses.items()}
 
-    errors = responses(
-        ErrorReply, {code: HTTPStatus(code).name.lower().replace("_", " ") for code in _ERRORS}
-    )
+    errors = responses(ErrorReply, _ERRORS)
     paths: dict[str, Any] = {
         route.path: {
             "post": {
