@@ -1,5 +1,6 @@
 """`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -38,6 +39,13 @@ from broker.shipped import POLICIES
 
 _STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
 _NAME_TESTS = ("==", "!=", "in", "contains", "containsAny", "containsAll")
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_ID_HINTS = {
+    "Client": "`broker clients` lists the ids; to go by name, test `principal.name`",
+    "Grant": "`broker grants --json` lists the ids",
+    "Record": "a handle is no id; the owner's `list` shows the ids",
+}
+_ID_FACTS = {("context", "grant", "id"): "Grant", ("context", "grant", "delegates"): "Client"}
 
 
 class Review(Struct, frozen=True):
@@ -202,19 +210,30 @@ class _Linter:
         for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
             path = path_of(subject)
             if path in self._names:
-                (noun, known), names = self._names[path], strings_of(other) or []
-            elif path == ("resource",):
-                entities = filter(None, map(entity_of, other.get("Set", [other])))
-                noun, known = "task", set(self._catalog.tasks)
-                names = [name for kind, name in entities if kind == "Task"]
-            else:
-                continue
-            return [
-                (f"there is no {noun} {quoted(name)}", nearest(name, known), name)
-                for name in names
-                if name not in known
-            ]
+                return _not_among(strings_of(other) or [], *self._names[path])
+            if path in _ID_FACTS:
+                return _no_ids([(_ID_FACTS[path], name) for name in strings_of(other) or []])
+            if path in (("principal",), ("resource",)):
+                entities = list(filter(None, map(entity_of, other.get("Set", [other]))))
+                tasks = [name for kind, name in entities if kind == "Task"]
+                return _not_among(tasks, "task", set(self._catalog.tasks)) + _no_ids(entities)
         return []
+
+
+def _not_among(names: list[str], noun: str, known: set[str]) -> list[tuple[str, str, str]]:
+    return [
+        (f"there is no {noun} {quoted(name)}", nearest(name, known), name)
+        for name in names
+        if name not in known
+    ]
+
+
+def _no_ids(entities: list[tuple[str, str]]) -> list[tuple[str, str, str]]:
+    return [
+        (f"a {kind.lower()}'s id is a whole UUID in lower case, not {quoted(name)}", _ID_HINTS[kind], name)
+        for kind, name in entities
+        if kind in _ID_HINTS and not _UUID.fullmatch(name)
+    ]
 
 
 def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:

@@ -166,7 +166,9 @@ def _names(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
         if kind is not None and kind not in types:
             yield rule.finding("error", f"there is no entity type {quoted(kind)}", nearest(kind, types), kind)
         elif kind == "Action" and name is not None and name not in vocabulary.members:
-            hint = nearest(name, vocabulary.members.keys() - {PLACEHOLDER})
+            domain = f"domain:{name.removesuffix('.*')}"  # A grant writes this group as `NAME.*`.
+            known = vocabulary.members.keys() - {PLACEHOLDER}
+            hint = nearest(domain if domain in known else name, known)
             yield rule.finding("error", f"there is no tool or group {quoted(name)}", hint, name)
         elif "has" in node and not path_of(node["has"]["left"]):
             hint = "put `has` straight after a name such as `context.input`"

@@ -9,6 +9,7 @@ CALL = 'in Action::"call"'
 START = '== Action::"simulation.start"'
 RELEASE = '== Action::"release"'
 APPROVAL = '@approval("owner")'
+ID = "400c2eb5-cbef-5e2c-9d70-2a423d890391"
 
 
 def findings(folder, files):
@@ -34,6 +35,7 @@ def findings(folder, files):
         (forbid("true", notes='@aproval("owner")'), 1, "unknown annotation", "`@approval`"),
         (forbid("true", notes='@shadow("false")'), 1, "takes no value", "remove it"),
         (forbid("true", '== Action::"shop.refnud"'), 2, "no tool or group", "`shop.refund`"),
+        (forbid("true", 'in Action::"files.*"'), 2, "no tool or group", "`domain:files`"),
         (forbid("true", 'in Action::"label:privat"'), 2, "no tool or group", "`label:private`"),
         (forbid("resource is Recrod"), 3, "no entity type", "`Record`"),
         (forbid("context.input.rnus > 5", START), 3, "has no argument `rnus`", "`runs`"),
@@ -119,6 +121,13 @@ def test_check_lists_every_error(tmp_path):
         (forbid('context.tool == "shop.refnud"', CALL), "fault", "there is no tool `shop.refnud`"),
         (forbid('context.seen.contains("privat")', CALL), "fault", "there is no label `privat`"),
         (forbid('resource in Task::"raech"', CALL), "fault", "there is no task `raech`"),
+        (forbid('principal == Client::"coder"', CALL), "fault", "test `principal.name`"),
+        (forbid(f'principal in [Client::"{ID.upper()}"]', CALL), "fault", "in lower case"),
+        (f'@id("a") forbid (principal == Client::"coder", action {CALL}, resource);', "fault", "not `coder`"),
+        (forbid('principal != Client::"coder"', CALL), "warning", "not `coder`"),
+        (forbid(f'context.grant.id == "{ID[:8]}"', CALL), "fault", "a grant's id is a whole UUID"),
+        (forbid('context.grant.delegates.contains("coder")', CALL), "fault", "a client's id"),
+        (forbid('resource == Record::"exp_0123"', CALL), "fault", "a handle is no id"),
         (forbid("true", '== Action::"writes"'), "error", "`action in`"),
         (forbid('context has path && context.path like "srv/*"', CALL), "fault", "is absolute"),
         (forbid("context has path"), "fault", "declares `paths`"),
@@ -146,6 +155,7 @@ def test_sound_rules_have_no_findings(tmp_path):
         forbid('context.tool == "files.read" && context.cost.transmission_bytes > 9', RELEASE, "c"),
         forbid('context.seen.contains("private")', 'in Action::"label:outbound"', "d"),
         forbid('action in Action::"band:critical"', CALL, "e"),
+        forbid(f'principal in [Client::"{ID}"] && context.grant.id == "{ID}"', CALL, "f"),
     ]
     files = {
         "mine.cedar": "".join(rules),

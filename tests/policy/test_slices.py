@@ -18,13 +18,15 @@ from broker.policy.schema import schema_text
 from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, policy_with, write
 
 SCHEMA = cedarpy.Schema.from_str(schema_text(ACTIONS))
+ID = "00000000-0000-4000-8000-00000000000"
+"""With one more digit."""
 TESTS = """
 true
 context.present
 principal.read_only
 principal.name like "a*"
-principal == Client::"c0"
-Client::"c0".read_only
+principal == Client::"<id>0"
+Client::"<id>0".read_only
 context.tool == "files.read"
 "shop.refund" != context.tool
 context.tool like "*s.r*"
@@ -56,8 +58,8 @@ context.grant.expires_at <= context.now
 context.now == context.grant.expires_at
 context.now.toTime() >= duration("12h")
 context has grant.limits.tool_calls && context.grant.limits.tool_calls > 1
-context.grant.id == "g1"
-context.grant.delegates.contains("c1")
+context.grant.id == "<id>1"
+context.grant.delegates.contains("<id>1")
 context.grant.resources.contains("r1")
 context.grant.limits == {tool_calls: 2, transmission_bytes: 100, simulation_runs: 0}
 {a: context.grant}.a.transmission
@@ -70,7 +72,7 @@ context.used.tool_calls > 0
 context.used.tool_calls < 1
 context.used.tool_calls * 9223372036854775807 > 0
 -context.cost.simulation_runs < -1
-"""
+""".replace("<id>", ID)
 ON_REFUNDS = """
 context.input.amount.greaterThan(decimal("100.0"))
 context.input.amount.lessThanOrEqual(decimal("0.5"))
@@ -102,7 +104,7 @@ def random_rules(random, count, *, may_fail):
     for number in range(count):
         scope = random.choice(SCOPES)
         tests = (TESTS + (ON_REFUNDS * 3 if "refund" in scope else "")).split("\n")
-        tests = [test for test in tests if test and (may_fail or not ("* 9" in test or '"c0".' in test))]
+        tests = [test for test in tests if test and (may_fail or not ("* 9" in test or '0".read' in test))]
         notes = "@shadow" if random.random() < 0.2 else ""
         rule = forbid(random_condition(random, tests), scope, f"r{number}", notes)
         rules.append(
@@ -123,8 +125,8 @@ def random_facts(random):
 
     def link(number):
         grant = GrantFacts(
-            grant_id=f"g{number}",
-            client_id=f"c{random.randrange(2)}",
+            grant_id=f"{ID}{number}",
+            client_id=f"{ID}{random.randrange(2)}",
             client_name=random.choice(["ann", 'b"\n']),
             read_only=rarely(),
             capabilities=() if rarely() else tuple(ACTIONS),
@@ -134,7 +136,7 @@ def random_facts(random):
             revoked=rarely(),
             transmission=not rarely(),
             require_user=rarely(),
-            delegates=some("c1"),
+            delegates=some(f"{ID}1"),
             limits=random.choice([Limits(2, 100, 0), Limits(9, 999, 9), Limits(9, 999, 9)]),
         )
         return Link(grant, usage())
