@@ -1,5 +1,6 @@
 """Policy tests: TOML tables of an imagined call and the decision that it should get."""
 
+import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ from broker.policy.schema import actions_of
 from broker.shipped import POLICIES
 
 TESTS = "tests/"
+_EXPECTATION = re.compile(rb"^\s*expect\s*=", re.MULTILINE)
 ArgumentType = Literal["string", "integer", "number", "boolean", "strings"]
 
 
@@ -104,10 +106,22 @@ def run_tests(policy: Policy, catalog: Catalog, folder: Path | None) -> Report:
         outcomes += run_file(guards, catalog, path, name)
     for path in files_in(own / TESTS, ".toml") if own else []:
         outcomes += run_file(policy, catalog, path, TESTS + path.name)
+    outcomes += _misplaced(own) if own else []
     verdicts = [outcome.verdict for outcome in outcomes if outcome.verdict]
     triggered = {name for verdict in verdicts for name in (*verdict.rule_ids, *verdict.shadow)}
     forbids = [rule.id for rule in policy.rules if rule.effect == "forbid"]
     return Report(outcomes, [name for name in forbids if name not in triggered])
+
+
+def _misplaced(folder: Path) -> Iterator[Outcome]:
+    """Tests that are not run would leave a CI job green."""
+    run = {*files_in(folder / TESTS, ".toml"), *files_in(folder / OVERRIDES, ".toml")}
+    for path in sorted({*folder.glob("*"), *folder.glob("*/*"), *folder.glob(TESTS + "*/*")} - run):
+        name = path.relative_to(folder).as_posix()
+        is_toml = name.lower().endswith((".toml", ".toml.txt")) and "/." not in f"/{name}" and path.is_file()
+        if is_toml and _EXPECTATION.search(path.read_bytes()):
+            problem = "these tests are not run: tests are read from `tests/*.toml` alone"
+            yield Outcome(file=name, name="the file", status="invalid", problem=problem)
 
 
 def guards_of(policy: Policy) -> Policy:

@@ -72,6 +72,15 @@ def test_a_test_that_is_wrong_says_why(tmp_path, lines, status, problem):
     assert problem in outcome.problem
 
 
+def test_tests_in_the_wrong_place_fail_and_other_toml_files_are_left_alone(tmp_path):
+    passing = '[[test]]\ntool = "tasks.discover"\nexpect = "allow"\n'
+    misplaced = ["a.toml", "test/b.toml", "tests/c.toml.txt", "tests/team/d.toml"]
+    files = dict.fromkeys([*misplaced, "tests/e.toml", "tests/.#e.toml", "tests/f.toml.off"], passing)
+    folder = write(tmp_path, files | {"pyproject.toml": '[project]\nname = "rules"'})
+    report = run_tests(load_policy(folder, CATALOG), CATALOG, folder)
+    assert [outcome.file for outcome in report.failures] == misplaced
+
+
 def test_a_report_has_untriggered_rules_replaced_tests_and_junit(tmp_path):
     passing = '[[test]]\nname = "<a>\\u0007"\ntool = "tasks.discover"\nexpect = "allow"\n'
     files = {
