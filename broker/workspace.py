@@ -26,13 +26,20 @@ class Workspace:
         return cls(expand_home(chosen).resolve())
 
     def require(self) -> "Workspace":
-        if not self.state.exists():
-            raise SetupError(
-                "no_workspace",
-                f"there is no workspace at {quoted(self.root, 400)}",
-                "`broker serve` makes one; name another with --root or BROKER_ROOT",
-            )
-        return self
+        if self.state.exists():
+            return self
+        root, to_read = quoted(self.root, 400), "`broker audit` reads its audit.duckdb with --file"
+        if self.state_backup.exists():
+            message, hint = f"{root} is a backup", f"`broker restore` makes a workspace from it; {to_read}"
+        elif self.archive.exists():
+            message = f"state.sqlite is missing from {root}"
+            hint = f"put it back, or go on from a backup with `broker restore`; {to_read}"
+        elif self.config.exists():
+            message, hint = f"no host has run on {root} yet", "run `broker serve` once"
+        else:
+            message = f"there is no workspace at {root}"
+            hint = "`broker serve` makes one; name another with --root or BROKER_ROOT"
+        raise SetupError("no_workspace", message, hint)
 
     @property
     def config(self) -> Path:
@@ -69,6 +76,11 @@ class Workspace:
     @property
     def state(self) -> Path:
         return self.root / "state.sqlite"
+
+    @property
+    def state_backup(self) -> Path:
+        """A backup's state has another name, so that no host starts on its old budgets."""
+        return self.root / "state.backup"
 
     @property
     def archive(self) -> Path:

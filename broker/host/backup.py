@@ -19,8 +19,6 @@ from broker.state.offline import copy_state
 from broker.state.parties import Principal
 from broker.workspace import Workspace, sync_folder
 
-STATE_COPY = "state.backup"
-"""Not state.sqlite, so that a host cannot be started on a backup with its old budgets."""
 _NOT_COPIED = ("state.*", "audit.duckdb*", SIZE_FILE, "host.json", "host.lock", "owner.json")
 """Without owner.json the host issues a new token, so one that was replaced since does not come back."""
 _DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive")
@@ -67,28 +65,30 @@ def back_up(workspace: Workspace, target: Path) -> None:
     if target.is_relative_to(workspace.require().root):
         raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
     with _new_folder(target) as draft:
+        backup = Workspace(draft)
         # The state comes first. Files that it names never change, so later copies of them agree with it.
         try:
-            copy_state(workspace, draft / STATE_COPY)
+            copy_state(workspace, backup.state_backup)
         except sqlite3.Error as error:
             raise SetupError("cannot_copy", f"cannot copy {workspace.state} to {target}: {error}") from None
-        check_integrity(draft / STATE_COPY, "keep your earlier backups")
-        export_for_backup(workspace, draft / STATE_COPY, draft / workspace.archive.name)
+        check_integrity(backup.state_backup, "keep your earlier backups")
+        export_for_backup(workspace, backup.state_backup, backup.archive)
         _copy_files(workspace.root, draft)
 
 
 async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
     """Budgets and used UUIDs go back to the backup's time, so no grant of that time may live on."""
-    if not (source / STATE_COPY).is_file():
+    backup = Workspace(source)
+    if not backup.state_backup.is_file():
         raise SetupError("not_a_backup", f"{source} is not a backup", "name a folder made by `broker backup`")
     if workspace.root.is_relative_to(source.resolve()):
         raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
-    check_integrity(source / STATE_COPY, "use another backup")
+    check_integrity(backup.state_backup, "use another backup")
     with _new_folder(workspace.root) as draft:
         restored = Workspace(draft)
         _copy_files(source, draft)
-        shutil.copy(source / STATE_COPY, restored.state)
-        shutil.copy(source / restored.archive.name, restored.archive)
+        shutil.copy(backup.state_backup, restored.state)
+        shutil.copy(backup.archive, restored.archive)
         async with maintenance(restored, "restored") as (store, detail):
             grants = store.grants.unrevoked()
             detail.revoked_grants = tuple(

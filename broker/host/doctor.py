@@ -24,7 +24,6 @@ from broker.domain.times import to_text
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.host import identity
-from broker.host.backup import STATE_COPY
 from broker.host.catalog import load_catalog
 from broker.host.diagnosis import Diagnosis, failed, ok, warning
 from broker.host.exposure import addresses, own_certificate
@@ -66,22 +65,11 @@ def examine(workspace: Workspace) -> Iterator[tuple[str, Diagnosis]]:
     try:
         workspace.require()
     except SetupError as error:
-        yield "workspace", _without_state(workspace) or failed(error.message, str(error.hint))
+        yield "workspace", failed(error.message, str(error.hint))
     except OSError as error:
         yield "workspace", failed(str(error), "run broker as the user who owns the workspace")
     else:
         yield from _Doctor(workspace).examine()
-
-
-def _without_state(workspace: Workspace) -> Diagnosis | None:
-    """A folder with no state.sqlite may still be more than a wrong --root."""
-    if (workspace.root / STATE_COPY).exists():
-        return failed("this is a backup", "`broker restore` makes a workspace from it")
-    if workspace.archive.exists():
-        return failed("audit.duckdb is here, but state.sqlite is missing", f"put it back; else {_RESTORE}")
-    if workspace.config.exists():
-        return failed("no host has run on this workspace yet", "run `broker serve` once")
-    return None
 
 
 class _Doctor:
@@ -209,6 +197,10 @@ class _Doctor:
         api, workbench = self._config.host, self._config.workbench
         places = " and ".join(addresses(self._workspace, api))
         yield ok(f"the API listens on {places}" + (f", as {api.url}" if api.url else ""))
+        ports = [api.port or (api.url and api.url.port), workbench.port]
+        ports.append(workbench.public_url and (workbench.public_port or workbench.public_url.port))
+        for port in {port for port in ports if port and ports.count(port) > 1}:
+            yield warning(f"the port {port} is given twice", "give the API and the Workbench a port each")
         for table, own, url in (("host", api, api.url), ("workbench", workbench, workbench.public_url)):
             if own.certificate and own.key and url:
                 certificate, _ = own_certificate(self._workspace, own.certificate, own.key, url)

@@ -81,7 +81,7 @@ def test_no_workspace_is_a_failure_and_makes_none(tmp_path):
     [
         (["broker.toml"], "no host has run"),
         (["broker.toml", "audit.duckdb"], "state.sqlite is missing"),
-        (["audit.duckdb", "state.backup"], "this is a backup"),
+        (["audit.duckdb", "state.backup"], "is a backup"),
     ],
 )
 def test_a_folder_with_no_state_is_named_for_what_it_is(tmp_path, files, said):
@@ -103,6 +103,12 @@ def test_a_setting_in_another_programs_form_is_shown_the_right_one(workspace, te
     write(workspace.config, text)
     [(check, _, told)] = faults(workspace)
     assert (check, said in told, "hunter2" in told) == ("configuration", True, False)
+
+
+def test_a_port_that_is_given_twice_is_pointed_out(workspace):
+    write(workspace.config, "[host]\nport = 8443\n[workbench]\nport = 8443\n")
+    [(check, status, text)] = faults(workspace)
+    assert (check, status, "8443 is given twice" in text) == ("listening", "warning", True)
 
 
 def test_the_fixes_for_permissions_can_be_pasted_into_a_shell(workspace):
