@@ -12,7 +12,7 @@ unless { context.grant.capabilities.contains(context.tool) };
 // A task has a `task`, and so has each record in it.
 @id("task-scope")
 @message("the grant does not include the task `{task}`")
-@hint("ask the owner for a grant with this task in `tasks`")
+@hint("check its spelling with `tasks.discover`, or ask the owner for a grant with this task in `tasks`")
 forbid (
   principal,
   action in [Action::"call", Action::"release"],

@@ -29,19 +29,28 @@ def validate(model: type[Model], value: Any) -> Model:
         place = quoted(".".join(map(str, fault["loc"])))
         if fault["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
             messages.append(f"unknown field {place}")
-            schema = model.model_json_schema()
-            known = _fields_at(schema, schema.get("$defs", {}), fault["loc"][:-1])
-            hint = hint or nearest(str(fault["loc"][-1]), known)
+            hint = hint or _where_it_belongs(model.model_json_schema(), fault["loc"])
         elif fault["type"] == "missing":
             messages.append(f"{place} is required")
         elif fault["type"] in ("model_type", "dataclass_type", "dict_type"):  # These name our classes.
             messages.append(f"{place if fault['loc'] else 'it'} should have named fields")
+        elif fault["type"] in ("tuple_type", "list_type") and fault["loc"]:
+            messages.append(f"{place} should be a list, in square brackets")
         else:
             reason = fault["msg"].removeprefix("Value error, ")
             if fault["type"] in ("int_type", "bool_type") and isinstance(fault["input"], str):
                 reason += ", without quotes"
             messages.append(f"{place}: {reason}" if fault["loc"] else reason)
     raise invalid("; ".join(messages), hint)
+
+
+def _where_it_belongs(schema: dict[str, Any], place: tuple[int | str, ...]) -> str:
+    """An unknown field may be spelt right, and stand one level too high."""
+    definitions, path, name = schema.get("$defs", {}), place[:-1], str(place[-1])
+    known = _fields_at(schema, definitions, path)
+    if holders := [field for field in known if name in _fields_at(schema, definitions, (*path, field))]:
+        return f"it belongs inside {' or '.join(map(quoted, holders))}"
+    return nearest(name, known)
 
 
 def _fields_at(schema: Any, definitions: dict[str, Any], path: tuple[int | str, ...]) -> list[str]:

@@ -49,6 +49,8 @@ def test_a_file_as_people_save_or_type_it_means_the_same(workspace, text):
     ("content", "said"),
     [
         (b"[host]\nprot = 1", "did you mean `port`"),
+        (b"port = 8443", "it belongs inside `host` or `workbench`"),
+        (b'[tools."simulation.start"]\nlabels = "private"', "should be a list"),
         (b"[bounds]\npage_item = 1", "did you mean `page_items`"),
         (b"[bounds]\npage_items = 0", "`bounds.page_items`"),
         (b'[host]\nport = "1"', "without quotes"),
