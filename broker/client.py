@@ -48,7 +48,6 @@ __all__ = [
 
 _POLL_S = 30
 _RESTART_PATIENCE_S = 15
-_LONGEST_LEDGER = 1000
 
 
 class OperationError(BrokerError):
@@ -163,8 +162,17 @@ class Client(_Party):
     def readiness(self) -> Readiness:
         return self.connection.post("/v1/readiness", {"grant_id": self._grant_id}, Readiness)
 
-    def ledger(self, limit: int = 50, *, waiting: bool = False) -> Ledger:
-        return self.connection.post("/v1/ledger", {"limit": limit, "waiting": waiting}, Ledger)
+    def ledger(
+        self,
+        limit: int = 50,
+        *,
+        waiting: bool = False,
+        operation_id: str | UUID | None = None,
+        user_context: str | None = None,
+    ) -> Ledger:
+        """With `user_context`, this finds only that user's operations, as do `inspect` and `cancel`."""
+        filters = {"waiting": waiting, "operation_id": operation_id, "user_context": user_context}
+        return self.connection.post("/v1/ledger", {"limit": limit, **filters}, Ledger)
 
     def presence(self, active: bool = True) -> Presence:
         reply = self.connection.post("/v1/presence", {"active": active, "connection": self._name}, Presence)
@@ -192,18 +200,20 @@ class Client(_Party):
         try:
             operation = self._execute(self.grant_id, body)
         except Refusal as refusal:
-            maybe_repeated = request_id and refusal.code in ("unknown_grant", "request_conflict")
-            if not (maybe_repeated and (first := self._first_grant(str(request_id)))):
+            maybe_repeated = refusal.code in ("unknown_grant", "request_conflict")
+            if not (request_id and maybe_repeated and (first := self._first_grant(request_id))):
                 raise
             operation = self._execute(first, body)
         return self.wait(operation) if wait else operation
 
-    def inspect(self, operation_id: str | UUID, wait_seconds: float = 0) -> Operation:
-        body = {"grant_id": self._any_grant(), "operation_id": operation_id, "wait_seconds": wait_seconds}
-        return self.connection.post("/v1/inspect", body, Operation)
+    def inspect(
+        self, operation_id: str | UUID, wait_seconds: float = 0, *, user_context: str | None = None
+    ) -> Operation:
+        body = {"grant_id": self._any_grant(), "operation_id": operation_id, "user_context": user_context}
+        return self.connection.post("/v1/inspect", {**body, "wait_seconds": wait_seconds}, Operation)
 
-    def cancel(self, operation_id: str | UUID) -> Operation:
-        body = {"grant_id": self._any_grant(), "operation_id": operation_id}
+    def cancel(self, operation_id: str | UUID, *, user_context: str | None = None) -> Operation:
+        body = {"grant_id": self._any_grant(), "operation_id": operation_id, "user_context": user_context}
         return self.connection.post("/v1/cancel", body, Operation)
 
     def wait(self, operation: Operation, on_change: Callable[[Operation], None] | None = None) -> Operation:
@@ -264,14 +274,10 @@ class Client(_Party):
         self._keep_presence()
         return self.connection.post("/v1/execute", {**body, "grant_id": grant_id}, Operation)
 
-    def _first_grant(self, request_id: str) -> str | None:
+    def _first_grant(self, request_id: str | UUID) -> str | None:
         """The grant is part of a request's identity, and may have ended since the request was first sent."""
-        with suppress(ValueError):
-            wanted = str(UUID(request_id))
-            for entry in () if self._named_grant else self.ledger(_LONGEST_LEDGER).operations:
-                if entry.operation_id == wanted and entry.grant_id != self._grant_id:
-                    return entry.grant_id
-        return None
+        found = [] if self._named_grant else self.ledger(operation_id=request_id).operations
+        return found[0].grant_id if found and found[0].grant_id != self._grant_id else None
 
     def _any_grant(self) -> str:
         """Any grant of the client, live or not, serves to name its operations."""

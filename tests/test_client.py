@@ -78,9 +78,10 @@ def test_an_operation_is_found_again_after_its_grant_is_renewed_or_has_ended(hos
         return again.status, again.error.code
 
     assert repeat(GOAL) == ("succeeded", "withheld")
-    for changed in ((GOAL | {"name": "other"},), (GOAL, renewed)):
-        with pytest.raises(Refusal, match="a different request"):
-            repeat(*changed)
+    with pytest.raises(Refusal, match="a different request"):
+        repeat(GOAL | {"name": "other"})
+    with pytest.raises(Refusal, match="under another grant"):
+        repeat(GOAL, renewed)
     host.act("revoke", grant_id=renewed)
     assert repeat(GOAL) == ("succeeded", "withheld")
     with Client(agent.credential, root=host.root) as client:

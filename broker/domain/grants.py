@@ -65,6 +65,10 @@ class User(Struct, frozen=True, kw_only=True):
     tenant: str = ""
     groups: tuple[str, ...] = ()
 
+    def same_as(self, other: "User | None") -> bool:
+        """A user's groups may change from call to call."""
+        return other is not None and (self.tenant, self.id) == (other.tenant, other.id)
+
 
 class Grant(Struct, frozen=True, kw_only=True):
     """A grant's terms. Only `revoked` ever changes."""

@@ -13,6 +13,9 @@ from broker.domain.tools import Band
 
 Short = Annotated[str, Meta(min_length=1, max_length=256)]
 WaitSeconds = Annotated[float, Meta(ge=0, le=86400, description="Cut to the host's bound, 60 by default")]
+OneUsers = Annotated[
+    str, Meta(max_length=16384, description="A front end's signed JWT: find only that user's operations")
+]
 
 
 class Request(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -52,6 +55,7 @@ class ExecuteRequest(Request, kw_only=True):
 class CancelRequest(Request, kw_only=True):
     grant_id: UUID
     operation_id: UUID
+    user_context: OneUsers | None = None
 
 
 class InspectRequest(CancelRequest, kw_only=True):
@@ -65,6 +69,8 @@ class ReadinessRequest(Request, kw_only=True):
 class LedgerRequest(Request, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
     waiting: Annotated[bool, Meta(description="Only the operations that wait for a person")] = False
+    operation_id: Annotated[UUID, Meta(description="Only the one that answers this UUID")] | None = None
+    user_context: OneUsers | None = None
 
 
 class WatchRequest(Request, kw_only=True):

@@ -77,7 +77,7 @@ class Admission:
                 raise conflict(request_id)
             if request.user_context:
                 user = self._front_ends.user(request.user_context, client_id, may_have_expired=True)
-                if row.user is None or (user.tenant, user.id) != (row.user.tenant, row.user.id):
+                if not user.same_as(row.user):
                     raise conflict(request_id)
             if grant_id not in (row.grant_id, *row.earlier_grants):
                 raise _under_another_grant(request_id, row)

@@ -108,12 +108,14 @@ class Core:
         self.store.grants.add(grant)
         self.database.after_commit(partial(self.signals.send, DEADLINES))
 
-    def operation(self, client_id: str, operation_id: str) -> OperationRow:
-        if found := self.store.operations.find((client_id, operation_id)):
+    def operation(self, client_id: str, operation_id: str, user: User | None = None) -> OperationRow:
+        """Given a `user`, anyone else's operation looks the same as one that does not exist."""
+        found = self.store.operations.find((client_id, operation_id))
+        if found and (user is None or user.same_as(found[0].user)):
             return found[0]
         raise Refusal(
             "unknown_operation",
-            f"there is no operation {quoted(operation_id)} of this client",
+            f"there is no operation {quoted(operation_id)} of this client{' for this user' if user else ''}",
             "an operation's id is its request's UUID; a request that left none can be sent again",
         )
 

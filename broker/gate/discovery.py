@@ -1,10 +1,12 @@
 """What a client may learn free of charge: its tools, its grants and its own operations."""
 
 import asyncio
+from collections.abc import Iterable
+from itertools import islice
 
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.facts import Facts
-from broker.domain.grants import Grant
+from broker.domain.grants import Grant, User
 from broker.domain.requests import (
     DiscoverRequest,
     GrantStatus,
@@ -19,8 +21,11 @@ from broker.domain.requests import (
 from broker.domain.tools import ToolSpec
 from broker.gate.core import Core, digest
 from broker.gate.tool import Tool
+from broker.state.operations import OperationRow
 
 _DECISIONS_PER_TURN = 16
+_LEDGER_REACH = 5000
+"""How far back one user's operations are looked for, since every other call waits meanwhile."""
 
 
 def describe_tool(spec: ToolSpec) -> ToolDescription:
@@ -92,18 +97,13 @@ def readiness(core: Core, client_id: str, request: ReadinessRequest) -> Readines
     )
 
 
-def ledger(core: Core, client_id: str, request: LedgerRequest) -> Ledger:
+def ledger(core: Core, client_id: str, request: LedgerRequest, user: User | None) -> Ledger:
     """Statuses only: results and error texts are disclosure, and come through `inspect`."""
-    store = core.store
-    items = {item.operation_id: item for item in store.items.of(client_id, request.limit)}
-    if request.waiting:
-        rows = [store.operations[client_id, operation_id] for operation_id in items]
-    else:
-        rows = store.operations.latest(client_id, request.limit)
+    rows = (row for row in _listed(core, client_id, request) if user is None or user.same_as(row.user))
     entries = []
-    for row in rows:
+    for row in islice(rows, request.limit):
         assert row.status is not None
-        item = items.get(row.operation_id)
+        item = None if row.finished else core.store.items.get(row.key)
         entries.append(
             LedgerEntry(
                 operation_id=row.operation_id,
@@ -116,3 +116,13 @@ def ledger(core: Core, client_id: str, request: LedgerRequest) -> Ledger:
             )
         )
     return Ledger(entries)
+
+
+def _listed(core: Core, client_id: str, request: LedgerRequest) -> Iterable[OperationRow]:
+    operations, items = core.store.operations, core.store.items
+    if request.operation_id:
+        found = operations.find((client_id, str(request.operation_id)))
+        return [found[0]] if found and (not request.waiting or items.get(found[0].key)) else []
+    if request.waiting:
+        return (operations[key] for key in items.keys_of(client_id))
+    return operations.latest(client_id, _LEDGER_REACH)

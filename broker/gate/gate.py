@@ -10,6 +10,7 @@ from time import monotonic
 
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S
 from broker.domain.errors import Refusal
+from broker.domain.grants import User
 from broker.domain.operations import Operation
 from broker.domain.requests import (
     CancelRequest,
@@ -44,6 +45,7 @@ _AFTER_APPROVAL_S = 0.05
 class Gate:
     def __init__(self, core: Core, front_ends: FrontEnds) -> None:
         self.core = core
+        self._front_ends = front_ends
         self.throttle = Throttle(core.bounds, core.clock)
         self.running = Running(core)
         self._admission = Admission(core, self.running, self.throttle, front_ends)
@@ -120,13 +122,19 @@ class Gate:
         return reply
 
     async def ledger(self, client_id: str, request: LedgerRequest) -> Ledger:
-        reply = discovery.ledger(self.core, client_id, request)
+        reply = discovery.ledger(self.core, client_id, request, self._asking_for(client_id, request))
         await self.core.database.durable()
         return reply
 
     def _own_operation(self, client_id: str, request: CancelRequest) -> OperationRow:
         self.core.grant_of(client_id, str(request.grant_id))
-        return self.core.operation(client_id, str(request.operation_id))
+        return self.core.operation(client_id, str(request.operation_id), self._asking_for(client_id, request))
+
+    def _asking_for(self, client_id: str, request: CancelRequest | LedgerRequest) -> User | None:
+        """Here a context only narrows what the client reaches, so one that has expired will do."""
+        if not request.user_context:
+            return None
+        return self._front_ends.user(request.user_context, client_id, may_have_expired=True)
 
     async def _follow(self, key: Key, operation: Operation, wait_s: float) -> Operation:
         """Waits until the operation ends or is approved, for `wait_s` at most."""

@@ -25,7 +25,6 @@ ANSWER_WITHIN_S = 40.0
 _RESTART_PATIENCE_S = 20.0
 _RETRY_S = 0.25
 _LISTING_ATTEMPTS = 3
-_LEDGER_LIMIT = 1000
 _NO_ANSWER = ("unavailable", "lost_reply")
 
 
@@ -103,7 +102,7 @@ class Agent:
                 await tell()
 
     async def call(
-        self, name: str, arguments: dict[str, Any], request_id: UUID | None, user_context: object
+        self, name: str, arguments: dict[str, Any], request_id: UUID | None, user_context: str | None
     ) -> Operation:
         body = {
             "tool": await self._tool_id(name),
@@ -126,16 +125,19 @@ class Agent:
             return await self._send(replace(request, request_id=uuid4(), grant_id=renewed))
         return operation
 
-    async def inspect(self, operation_id: UUID, wait_s: float) -> Operation:
+    async def inspect(self, operation_id: UUID, wait_s: float, user_context: str | None) -> Operation:
         request = bodies.InspectRequest(
             grant_id=await self._any_grant(),
             operation_id=operation_id,
             wait_seconds=min(wait_s, ANSWER_WITHIN_S),
+            user_context=user_context,
         )
         return await self.backend.inspect(request)
 
-    async def cancel(self, operation_id: UUID) -> Operation:
-        request = bodies.CancelRequest(grant_id=await self._any_grant(), operation_id=operation_id)
+    async def cancel(self, operation_id: UUID, user_context: str | None) -> Operation:
+        request = bodies.CancelRequest(
+            grant_id=await self._any_grant(), operation_id=operation_id, user_context=user_context
+        )
         return await self.backend.cancel(request)
 
     async def _send(self, request: bodies.ExecuteRequest) -> Operation:
@@ -150,7 +152,7 @@ class Agent:
             raise Refusal(refusal.code, refusal.message, f"{refusal.hint}; {retry}") from None
         except TimeoutError:
             with suppress(BrokerError):
-                return await self.inspect(request.request_id, 0)
+                return await self.inspect(request.request_id, 0, request.user_context)
             cause = "the host did not answer in time"
         except OutcomeUnknown as lost:
             cause = lost.message
@@ -206,8 +208,9 @@ class Agent:
     async def _first_grant(self, request: bodies.ExecuteRequest) -> UUID | None:
         """The grant is part of a request's identity, and one that is followed may since have been renewed."""
         if self._pinned is None:
-            for entry in (await self.backend.ledger(bodies.LedgerRequest(limit=_LEDGER_LIMIT))).operations:
-                if entry.operation_id == str(request.request_id) and entry.grant_id != str(request.grant_id):
+            found = await self.backend.ledger(bodies.LedgerRequest(operation_id=request.request_id))
+            for entry in found.operations:
+                if entry.grant_id != str(request.grant_id):
                     return UUID(entry.grant_id)
         return None
 

@@ -24,7 +24,7 @@ Limit = Annotated[int, Meta(ge=1, le=1000)]
 class FreeTool(Struct, forbid_unknown_fields=True):
     """A subclass's fields are the tool's arguments, and its docstring is the description."""
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
         raise NotImplementedError
 
 
@@ -32,7 +32,7 @@ class Readiness(FreeTool):
     """Show whether the broker's host answers, which grant you hold, when it expires and what is left of its
     budget. Call it when tools are missing. Free of charge."""
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
         standing = await agent.standing()
         readiness = standing.readiness
         problem = standing.problem or ((await agent.tools())[1] if agent.domain else None)
@@ -58,8 +58,8 @@ class Inspect(FreeTool):
         float, Meta(ge=0, description=f"Wait for it to end or be approved; cut to {ANSWER_WITHIN_S:g}")
     ] = 0
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
-        operation = await agent.inspect(request_uuid(self.operation_id), self.wait_seconds)
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+        operation = await agent.inspect(request_uuid(self.operation_id), self.wait_seconds, user_context)
         return results.report(operation, protocol_version)
 
 
@@ -68,8 +68,8 @@ class Cancel(FreeTool):
 
     operation_id: OperationId
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
-        operation = await agent.cancel(request_uuid(self.operation_id))
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+        operation = await agent.cancel(request_uuid(self.operation_id), user_context)
         return results.report(operation, protocol_version, to_cancel=True)
 
 
@@ -79,8 +79,9 @@ class Ledger(FreeTool):
 
     limit: Limit = 20
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
-        return results.answer(await agent.backend.ledger(LedgerRequest(limit=self.limit)))
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+        request = LedgerRequest(limit=self.limit, user_context=user_context)
+        return results.answer(await agent.backend.ledger(request))
 
 
 class Approvals(FreeTool):
@@ -88,8 +89,9 @@ class Approvals(FreeTool):
 
     limit: Limit = 50
 
-    async def run(self, agent: Agent, protocol_version: str) -> Json:
-        return results.answer(await agent.backend.ledger(LedgerRequest(limit=self.limit, waiting=True)))
+    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+        request = LedgerRequest(limit=self.limit, waiting=True, user_context=user_context)
+        return results.answer(await agent.backend.ledger(request))
 
 
 FREE_TOOLS: dict[str, type[FreeTool]] = {

@@ -83,9 +83,11 @@ async def answer_call(
     try:
         if not isinstance(identity, str | None):
             raise invalid(f"`{REQUEST_ID}` must be a string", "give a new UUID, or leave it out")
+        if not isinstance(user_context, str | None):
+            raise invalid(f"`{USER_CONTEXT_KEY}` must be a string", "give the front end's signed JWT")
         if free := FREE_TOOLS.get(name):
             given = {key: value for key, value in arguments.items() if value is not None}
-            return await convert(given, free, "arguments").run(agent, protocol_version)
+            return await convert(given, free, "arguments").run(agent, user_context, protocol_version)
         # Models fill optional strings with blanks, which must not make all their calls one request.
         request_id = request_uuid(identity) if identity and identity.strip() else None
         return results.outcome(await agent.call(name, arguments, request_id, user_context), protocol_version)

@@ -29,8 +29,10 @@ class Items:
     def all(self) -> list[Item]:
         return self._select("1 ORDER BY rowid")
 
-    def of(self, client_id: str, limit: int) -> list[Item]:
-        return self._select("client_id = ? ORDER BY rowid DESC LIMIT ?", client_id, limit)
+    def keys_of(self, client_id: str) -> list[Key]:
+        """The newest first."""
+        query = "SELECT client_id, operation_id FROM inbox WHERE client_id = ? ORDER BY rowid DESC"
+        return self._execute(query, (client_id,)).fetchall()
 
     def due(self, now: str, limit: int) -> list[Item]:
         return self._select("expires_at <= ? LIMIT ?", now, limit)

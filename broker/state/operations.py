@@ -1,5 +1,6 @@
 """Operations, by client and request UUID."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct, json
@@ -121,9 +122,9 @@ class Operations:
         rows = self._execute(query + " AND grant_id = ?", (grant_id,)) if grant_id else self._execute(query)
         return [_decode(data) for (data,) in rows.fetchall()]
 
-    def latest(self, client_id: str, limit: int) -> list[OperationRow]:
+    def latest(self, client_id: str, limit: int) -> Iterator[OperationRow]:
         query = "SELECT data FROM operations WHERE client_id = ? ORDER BY rowid DESC LIMIT ?"
-        return [_decode(data) for (data,) in self._execute(query, (client_id, limit))]
+        return (_decode(data) for (data,) in self._execute(query, (client_id, limit)))
 
     def drop_results(self, finished_before: str, limit: int) -> int:
         return self._execute(

@@ -58,8 +58,8 @@ def operation(result):
     return result.meta[OPERATION_KEY]
 
 
-def user_context(client_id):
-    claims = {"iss": "portal", "aud": client_id, "sub": "ada", "iat": time.time(), "exp": time.time() + 60}
+def user_context(client_id, user="ada"):
+    claims = {"iss": "portal", "aud": client_id, "sub": user, "iat": time.time(), "exp": time.time() + 60}
     return jwt.encode(claims, FRONT_END_SECRET, "HS256")
 
 

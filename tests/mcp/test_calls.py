@@ -240,3 +240,27 @@ async def test_a_user_context_comes_from_meta_and_never_from_the_arguments(clien
     smuggled = await client.call_tool("tasks_discover", {"user_context": signed})
     assert said(smuggled)["error"]["code"] == "invalid_request"
     assert not (await client.call_tool("tasks_discover", meta={USER_CONTEXT_KEY: signed})).is_error
+
+
+async def test_the_free_tools_reach_only_the_operations_of_the_user_acted_for(client, owner):
+    owner.grant()
+    ada, bo = ({USER_CONTEXT_KEY: user_context(owner.client_id, user)} for user in (uuid4().hex, "bo"))
+    asked = await client.call_tool("test_count", {"key": f"ask{uuid4()}"}, meta=ada)
+    waiting = {"operation_id": operation(asked)["operation_id"]}
+    for name in ("broker_ledger", "broker_approvals"):
+        assert said(await client.call_tool(name, meta=bo))["operations"] == []
+        (entry,) = said(await client.call_tool(name, meta=ada))["operations"]
+        assert (entry["operation_id"], entry["rules"]) == (waiting["operation_id"], ["ask-first"])
+    for name, status in (("broker_inspect", "pending_approval"), ("broker_cancel", "cancelled")):
+        for meta, code in ((bo, "unknown_operation"), ({USER_CONTEXT_KEY: 7}, "invalid_request")):
+            assert said(await client.call_tool(name, waiting, meta=meta))["error"]["code"] == code
+        assert said(await client.call_tool(name, waiting, meta=ada))["status"] == status
+
+
+async def test_an_id_that_was_answered_with_a_waiting_call_outlives_a_renewal(host, client, owner):
+    grant_id, key, identity = owner.grant(), f"ask{uuid4()}", str(uuid4())
+    first = operation(await count(client, key))["operation_id"]
+    await count(client, key, broker_request_id=identity)
+    await client.call_tool("broker_cancel", {"operation_id": first})
+    host.act("renew", grant_id=grant_id)
+    assert operation(await count(client, key, broker_request_id=identity))["operation_id"] == first

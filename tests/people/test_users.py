@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from broker.connection import read_token
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
-from broker.domain.requests import WatchRequest
+from broker.domain.requests import LedgerRequest, WatchRequest
 from broker.gate.users import FrontEnds
 from broker.state.parties import Principal
 from broker.web.sessions import Pass, Sessions
@@ -77,6 +77,25 @@ async def test_one_users_request_is_never_answered_with_anothers_operation(host)
     ).operation_id != for_ada.operation_id
     with refused("request_conflict"):
         await agent.call("shop.close", request_id=request_id, user_context=signed(agent, "bo"))
+
+
+async def test_a_context_narrows_the_ledger_to_its_user_and_must_be_genuine(host):
+    agent, now = await host.agent(TOOLS), int(time.time())
+    mine = await agent.call("tasks.discover", user_context=signed(agent, tenant="acme", groups=["x"]))
+    others = [await agent.call("tasks.discover", user_context=token) for token in (signed(agent), None)]
+
+    async def listed(**fields):
+        ledger = await host.gate.ledger(agent.client_id, LedgerRequest(**fields))
+        return [entry.operation_id for entry in ledger.operations]
+
+    expired = signed(agent, tenant="acme", iat=now - 600, exp=now - 60)
+    assert await listed(limit=1, user_context=expired) == [mine.operation_id]
+    assert await listed(operation_id=others[0].operation_id, user_context=expired) == []
+    assert await listed(operation_id=mine.operation_id) == [mine.operation_id]
+    assert await listed(operation_id=mine.operation_id, waiting=True) == []
+    assert len(await listed()) == 3
+    with refused("unauthenticated", "user context"):
+        await listed(user_context="not a token")
 
 
 async def test_a_namesake_in_another_tenant_is_someone_else(host):
