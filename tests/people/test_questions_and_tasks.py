@@ -184,6 +184,21 @@ async def test_malformed_arguments_are_refused_with_the_cause(host, tool, argume
         await (await host.agent(TOOLS)).call(tool, arguments)
 
 
+async def test_a_removed_persons_tasks_do_not_pass_to_a_namesake(host):
+    await host.add_person("kim")
+    agent, task = await host.agent(TOOLS), TASK | {"delegation_reason": "They know"}
+    alone, *shared = [
+        await agent.call(CREATE, task | {"assign_to": to})
+        for to in ({"users": ["kim"]}, {"users": ["kim", "bo"]}, {"users": ["kim"], "groups": ["finance"]})
+    ]
+    await host.act("remove_person", name="kim")
+    await host.add_person("kim")
+    assert await inbox(host, "kim") == []
+    assert (await agent.inspect(alone)).status == "cancelled"
+    for each in shared:
+        assert (await answer(host, agent, each, "bo", action="accept")).result["status"] == "succeeded"
+
+
 async def test_a_form_is_checked_unless_the_action_skips_it(host):
     agent = await host.agent(TOOLS, on_behalf_of="ada")
     actions = ["accept", {"id": "reject", "label": "Reject", "skips_form": True}]

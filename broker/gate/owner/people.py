@@ -100,11 +100,27 @@ def set_groups(act: Act, arguments: SetGroups) -> object:
 
 
 def remove_person(act: Act, arguments: OnePerson) -> object:
-    """Remove a person. Their credential stops working, and the grants that act for them are revoked."""
+    """Remove a person. Their credential stops working, the grants that act for them are revoked, and tasks
+    that were for them alone are cancelled."""
     person = known_person(act, arguments.name)
     act.store.people.remove(person.name)
     act.store.credentials.withdraw(Principal("person", person.name))
-    return {"revoked_grants": end_grants(act, act.store.grants.unrevoked(person=person.name))}
+    revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
+    _unassign(act, person.name)
+    return {"revoked_grants": revoked}
+
+
+def _unassign(act: Act, name: str) -> None:
+    """Else the tasks would pass to whoever is given the name next."""
+    for task in act.store.items.all():
+        if task.kind != "task" or name not in task.assigned_people:
+            continue
+        others = tuple(other for other in task.assigned_people if other != name)
+        if others or task.assigned_groups:
+            act.core.inbox.update(replace(task, assigned_people=others))
+        else:
+            row = act.store.operations[task.client_id, task.operation_id]
+            act.gate.running.stop(row, act.by, "its only assignee was removed")
 
 
 def resolve(act: Act, arguments: Resolve) -> object:
