@@ -127,8 +127,10 @@ class Operations:
         return (_decode(data) for (data,) in self._execute(query, (client_id, limit)))
 
     def drop_results(self, finished_before: str, limit: int) -> int:
+        """An error beside a result is the tool's own, and quotes that result, so it goes too."""
         return self._execute(
-            "UPDATE operations SET result = NULL WHERE rowid IN"
+            "UPDATE operations SET result = NULL,"
+            " data = CAST(json_remove(CAST(data AS TEXT), '$.error') AS BLOB) WHERE rowid IN"
             " (SELECT rowid FROM operations WHERE result IS NOT NULL AND finished_at < ? LIMIT ?)",
             (finished_before, limit),
         ).rowcount

@@ -226,3 +226,14 @@ async def test_tools_of_like_names_stay_apart(tmp_path):
     assert len(set(map(mcp_name, ids))) == 4
     called = [json.loads(line)["name"] for line in (one.folder / "calls.jsonl").read_text().splitlines()]
     assert (sorted(called), len(two.calls)) == (["a.b", "a_b", "search"], 1)
+
+
+async def test_a_tools_error_text_is_kept_no_longer_than_its_result(tmp_path):
+    config = "[bounds]\nresult_retention_s = 60\n" + Scripted(tmp_path / "s").table()
+    async with governed(tmp_path, config) as (host, agent):
+        failed = await agent.call("s.act", {"do": "refuse"})
+        assert failed.error.message == "no such order"
+        await host.pass_time(61)
+        later = await agent.inspect(failed)
+        assert (later.status, later.result, later.error.code) == ("failed", None, "result_expired")
+        assert "no such order" not in repr(host.core.database.execute("SELECT * FROM operations").fetchall())
