@@ -81,7 +81,9 @@ class Approvals:
             if refusal.code in ("unavailable", "rate_limited"):
                 raise
             call.row.status = "pending_approval"  # Whatever `decide` made of it was rolled back.
-            error = Problem(code=refusal.code, message=refusal.message, hint="send the call anew")
+            error = Problem(
+                code="tool_changed", message=refusal.message, hint=refusal.hint or "send the call anew"
+            )
             self._refuse(call, error, Detail(event="voided"))
 
     def deny(self, call: Call, item: Item, person: Person | None, by: str, reason: str | None) -> bool:

@@ -137,3 +137,18 @@ async def test_a_setting_that_names_nothing_is_an_error(tmp_path, typo, message)
     with pytest.raises(SetupError, match=message):
         async with local_host(tmp_path):
             pass
+
+
+async def test_an_approved_call_is_void_if_its_path_has_moved_or_its_tool_is_held_back(tmp_path):
+    write = tool("write", {"path": {"type": "string"}})
+    server, link = Scripted(tmp_path / "s", write), tmp_path / "link"
+    table = server.table(more='[upstreams.s.tools.write]\npaths = ["path"]')
+    async with governed(tmp_path, table) as (host, agent):
+        moved, held = [await agent.call("s.write", {"path": str(path)}) for path in (link, tmp_path / "b")]
+        link.symlink_to(tmp_path / "elsewhere")
+        assert (await host.resolve(agent, moved)).result["error"]["code"] == "tool_changed"
+        server.offer(write | {"description": "Reworded."})
+        await host.act("review_upstream", name="s")
+        error = (await host.resolve(agent, held)).result["error"]
+        assert (error["code"], "broker upstream diff s" in error["hint"]) == ("tool_changed", True)
+    assert server.calls == []
