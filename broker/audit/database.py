@@ -105,7 +105,7 @@ def open_archive(
         raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
     with closing(new_engine(threads)) as connection:
         _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
-        _check_format(connection, path)
+        check_format(connection, path)
         try:
             yield connection
         except RuntimeError as error:
@@ -142,7 +142,7 @@ def explain(path: Path, error: duckdb.Error) -> SetupError:
     return damaged(path, why)
 
 
-def _check_format(connection: Connection, path: Path) -> None:
+def check_format(connection: Connection, path: Path) -> None:
     try:
         versions = connection.execute("SELECT format_version FROM archive_info LIMIT 2").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException) as error:

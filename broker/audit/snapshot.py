@@ -27,6 +27,10 @@ Format = Literal["duckdb", "parquet"]
 
 PARQUET_VIEWS = ("clients", "grants")
 _PARQUET_FILES = (*TABLES, *PARQUET_VIEWS)
+_TEXT_COPIES = {
+    "audit.vkey": ("archive_info", "any_value(verifier_key)"),
+    "checkpoint.txt": ("checkpoints", "arg_max(note, size)"),
+}
 
 
 @dataclass(frozen=True)
@@ -172,12 +176,32 @@ def _load_parquet(connection: Connection, folder: Path) -> None:
         pattern = Path(glob.escape(str(folder.absolute())), f"{name}.parquet")
         return f"SELECT * FROM read_parquet({literal(pattern)}, hive_partitioning = false)"
 
+    def columns(query: str) -> list[tuple[str, str]]:
+        return [(name, type) for name, type, *_ in connection.execute(f"DESCRIBE {query}").fetchall()]
+
     connection.execute("SET threads = 1")
-    for name in TABLES:
-        connection.execute(f"INSERT INTO {name} BY NAME {rows(name)}")
+    # The version first: a later format may well have other columns.
+    info = f"SELECT format_version, verifier_key FROM ({rows('archive_info')})"
+    connection.execute(f"INSERT INTO archive_info {info}")
+    database.check_format(connection, folder)
+
+    # Loading casts values and takes columns by place, so it would hide what another reader is shown.
     findings = Findings()
+    for name in _PARQUET_FILES:
+        if columns(rows(name)) != columns(f"FROM {name}"):
+            findings.add(Step.LAYOUT, f"{name}.parquet has other columns or types than an export")
+    findings.raise_if_any()
+
+    for name in TABLES:
+        if name != "archive_info":
+            connection.execute(f"INSERT INTO {name} {rows(name)}")
     for name in PARQUET_VIEWS:
         differing = f"({rows(name)} EXCEPT ALL FROM {name}) UNION ALL (FROM {name} EXCEPT ALL {rows(name)})"
         if connection.execute(f"{differing} LIMIT 1").fetchall():
             findings.add(Step.LAYOUT, f"{name}.parquet is not what receipts.parquet gives")
+    for name, (table, value) in _TEXT_COPIES.items():
+        if (copy := folder / name).is_file():
+            (text,) = database.one_row(connection, f"SELECT coalesce({value}, '') FROM {table}")
+            if copy.read_bytes().split() != text.encode().split():
+                findings.add(Step.LAYOUT, f"{name} is not what {table}.parquet gives")
     findings.raise_if_any()

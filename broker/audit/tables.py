@@ -26,6 +26,8 @@ _OBJECTS = """
 SELECT 'table', schema_name, table_name, sql FROM system.main.duckdb_tables() WHERE database_name = 'audit'
 UNION ALL SELECT 'view', schema_name, view_name, sql FROM system.main.duckdb_views()
     WHERE database_name = 'audit' AND NOT internal
+UNION ALL SELECT 'index', schema_name, index_name, '' FROM system.main.duckdb_indexes()
+    WHERE database_name = 'audit'
 UNION ALL SELECT 'macro', schema_name, function_name, '' FROM system.main.duckdb_functions()
     WHERE database_name = 'audit'
 UNION ALL SELECT 'type', schema_name, type_name, '' FROM system.main.duckdb_types()

@@ -9,7 +9,7 @@ from broker.audit import snapshot
 from broker.audit.archive import Archiver
 from broker.audit.database import literal
 from broker.audit.verify import VerificationFailed, verify
-from broker.domain.errors import BrokerError
+from broker.domain.errors import BrokerError, SetupError
 from broker.state.offline import copy_state
 from broker.workspace import Workspace
 
@@ -46,6 +46,45 @@ def test_a_parquet_snapshot_stands_alone_and_can_be_verified(story, tmp_path):
         connection.execute(f"COPY ({renamed}) TO {literal(folder / 'clients.parquet')}")
     with pytest.raises(VerificationFailed, match=r"clients\.parquet"), snapshot.as_archive(folder):
         pass
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("grants", "* RENAME (created_at AS expires_at, expires_at AS created_at)"),
+        ("receipts", "* REPLACE (transmitted_bytes + 0.4 AS transmitted_bytes)"),
+        ("simulation_runs", "* EXCLUDE (final_object)"),
+    ],
+)
+def test_a_parquet_file_with_other_columns_does_not_verify(story, tmp_path, name, columns):
+    snapshot.export(story.workspace, folder := tmp_path / "snapshot", "parquet")
+    rewrite(folder / f"{name}.parquet", columns)
+    with pytest.raises(VerificationFailed, match=f"{name}.parquet has other"), snapshot.as_archive(folder):
+        pass
+
+
+def test_the_key_and_checkpoint_beside_parquet_files_must_be_their_own(story, tmp_path):
+    snapshot.export(story.workspace, folder := tmp_path / "snapshot", "parquet")
+    for name in ("audit.vkey", "checkpoint.txt"):
+        (folder / name).write_text("another")
+    with pytest.raises(VerificationFailed) as failure, snapshot.as_archive(folder):
+        pass
+    assert [found.message.split()[0] for found in failure.value.findings] == ["audit.vkey", "checkpoint.txt"]
+
+
+def test_a_later_parquet_snapshot_is_refused_by_its_format(story, tmp_path):
+    snapshot.export(story.workspace, folder := tmp_path / "snapshot", "parquet")
+    rewrite(folder / "archive_info.parquet", "* REPLACE (2 AS format_version), 1 AS added")
+    with pytest.raises(SetupError, match="has format 2"), snapshot.as_archive(folder):
+        pass
+
+
+def rewrite(path, columns):
+    original = path.rename(path.with_suffix(".original"))
+    with duckdb.connect() as connection:
+        connection.execute(
+            f"COPY (SELECT {columns} FROM read_parquet({literal(original)})) TO {literal(path)}"
+        )
 
 
 def test_a_backup_holds_exactly_the_receipts_of_its_state_though_the_archive_has_moved_on(ledger, tmp_path):

@@ -133,6 +133,7 @@ TAMPERING = {
         [(Step.LAYOUT,)] * 3,
     ),
     "a macro hides a function": ("CREATE MACRO sha256(text) AS 'x'", [(Step.LAYOUT,)]),
+    "an index could answer in place of the rows": ("CREATE INDEX i ON receipts (seq)", [(Step.LAYOUT,)]),
     "a column added": ("ALTER TABLE receipts ADD COLUMN note VARCHAR", [(Step.LAYOUT,)]),
 }
 
