@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from broker.cli.bodies import parse_arguments
-from broker.cli.common import json_option, print_json, print_table
+from broker.cli.common import json_option, print_json, print_table, printable
 from broker.cli.naming import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
 from broker.cli.record import client_option, file_option, opened_record
@@ -18,6 +18,7 @@ from broker.domain import times
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.facts import Link
 from broker.domain.grants import User
+from broker.domain.receipts import Receipt
 from broker.policy import explain as explaining
 from broker.policy.engine import Policy
 from broker.policy.explain import Explanation
@@ -102,9 +103,10 @@ def _past(candidate: Candidate, operation: str, client: str | None, file: Path |
 
     with opened_record(candidate.workspace, file) as opened:
         record = opened.connection
+        history = reading.operation_receipts(record, operation, client)
         receipts = [
             (receipt, receipt.facts, receipt.policy_digest)
-            for receipt in reading.operation_receipts(record, operation, client)
+            for receipt in history
             if receipt.facts and receipt.policy_digest
         ]
         documents = {digest: reading.policy_document(record, digest) for _, _, digest in receipts}
@@ -127,6 +129,16 @@ def _past(candidate: Candidate, operation: str, client: str | None, file: Path |
             say()
     if as_json:
         print_json(decisions)
+    else:
+        _print_status(history[-1])
+
+
+def _print_status(latest: Receipt) -> None:
+    """A person or a lapse can end an operation, so Cedar's last answer may not be how it ended."""
+    by = f" (by {latest.detail.by})" if latest.detail and latest.detail.by else ""
+    say(f"status at receipt {latest.seq}{by}: {latest.status}", bold=True)
+    if latest.error:
+        say(printable(f"{latest.error.code}: {latest.error.message}"), indent=2)
 
 
 def _imagined(candidate: Candidate, table: dict[str, Any], grant: str | None, as_json: bool) -> None:

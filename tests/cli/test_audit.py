@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from broker.cli.main import main
-from tests.audit.ledger import Ledger, alter
+from tests.audit.ledger import Ledger, alter, query
 from tests.harness import HostProcess, prepared
 
 NAMES = ["=1+1", "+1", "-1", "@SUM(A1)", " \t=1", "\uff1d1", 'a,"b"\nc', "\x1b[2J\x9b\0\u202e", "[red]é😀[/]"]
@@ -273,3 +273,18 @@ def test_a_real_hosts_record_verifies_while_it_runs_once_killed_and_after_a_rest
     report = json.loads(audit("verify", "--deep", "--json", *options).stdout)
     assert report["signed_size"] == report["size"] > denied.receipt.seq
     assert (report["simulation_runs"], report["decisions"]) == (4, 7)
+
+
+def test_explain_says_that_a_person_denied_what_cedar_left_pending(tmp_path):
+    ledger = Ledger(tmp_path)
+    ledger.send(ledger.delegate(ledger.enroll("agent")), "denied")
+    ledger.commit()
+    ledger.close()
+    ((operation, seq, actor),) = query(ledger.workspace, "SELECT operation_id, seq, actor FROM approvals")
+    printed = (
+        CliRunner()
+        .invoke(main, ["policy", "explain", operation, "--root", str(ledger.workspace.root)])
+        .stdout
+    )
+    assert "recorded as pending" in printed
+    assert printed.endswith(f"status at receipt {seq} (by {actor}): denied\n")
