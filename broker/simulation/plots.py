@@ -87,7 +87,9 @@ def success_map(job: Job, cells: Sequence[Cell], format: Format = "svg") -> byte
         for row, column in np.argwhere(~np.isnan(rates)):
             rate = rates[row, column]
             colour = "black" if rate > 0.6 else "white"
-            axes.text(column + 0.5, row + 0.5, f"{rate:.0%}", ha="center", va="center", color=colour)
+            # Only a cell with no failure may read 100%, and only one with no success 0%.
+            label = "<1%" if 0 < rate < 0.01 else ">99%" if 0.99 < rate < 1 else f"{rate:.0%}"
+            axes.text(column + 0.5, row + 0.5, label, ha="center", va="center", color=colour)
     return _rendered(figure, format)
 
 

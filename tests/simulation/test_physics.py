@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import msgspec
 import mujoco
@@ -7,8 +8,9 @@ import numpy as np
 import pytest
 
 from broker.simulation import plots
-from broker.simulation.experiment import SimulationError
+from broker.simulation.experiment import SimulationError, Sweep
 from broker.simulation.replay import replay_runs
+from broker.simulation.results import Cell, Failures
 from tests.simulation.support import EXACT, GOAL, experiment, job, outcome, tasks
 
 BOX = {"center": {"x": 0.3, "y": 0, "z": 0.06}, "size": {"x": 0.06, "y": 0.02, "z": 0.12}}
@@ -173,3 +175,15 @@ def test_an_agents_name_stays_text_in_a_plot():
     fields = {"name": "$\\bad{$ --><script>\x00日本", "obstacles": [BOX], "duration_s": 0.2}
     image = plots.arm_path(job(1, **fields), tasks()["so101-reach"].scene, outcome(1, **fields))
     assert not [element for element in ElementTree.fromstring(image).iter() if "script" in element.tag]
+
+
+def test_a_success_map_rounds_neither_a_failure_nor_a_success_away():
+    successes = {0.1: 0, 0.2: 2, 0.3: 498, 0.4: 500}
+    unused = {"success_rate": None, "success_interval": None, "median_error_m": None, "failures": Failures()}
+    cells = [
+        Cell(cell=index, swept={"gain": gain}, runs=500, successes=count, **unused)
+        for index, (gain, count) in enumerate(successes.items())
+    ]
+    swept = msgspec.structs.replace(job(2000), sweep=Sweep(gain=list(successes)))
+    labels = re.findall(r"<!-- (\S+%) -->", plots.success_map(swept, cells).decode())
+    assert labels == ["0%", "&lt;1%", "&gt;99%", "100%"]
