@@ -93,7 +93,7 @@ def list_people(owner: Owner, as_json: bool) -> None:
 @click.argument("name", type=typed)
 @as_owner
 def remove(owner: Owner, name: str) -> None:
-    """Remove a person. Their credential stops working, and grants that act for them are revoked."""
+    """Remove a person, with their credential, the grants that act for them, and tasks for them alone."""
     revoked = result_of(owner.act("remove_person", {"name": name}))["revoked_grants"]
     click.echo(printable(f"Removed {name}. Grants revoked: {', '.join(revoked) or 'none'}"))
 
