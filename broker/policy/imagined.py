@@ -18,6 +18,7 @@ from broker.domain.facts import WORKSPACE, Facts, GrantFacts, Link, Resource
 from broker.domain.grants import MAX_COUNT, Limits, Usage, User, grant_scope
 from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
 from broker.domain.written import Written
+from broker.policy.arguments import Arguments
 from broker.policy.inputs import Misfit, Type, input_type, to_cedar
 
 DEFAULT_NOW = datetime(2030, 1, 7, 12, tzinfo=UTC)
@@ -125,12 +126,13 @@ def imagine(call: ImaginedCall, catalog: Catalog, chain: tuple[Link, ...] | None
     at_call = call.action == "call"
     if call.arguments and not at_call:
         raise invalid("a release has no `arguments`", "give the result's size as `cost.transmission_bytes`")
-    arguments = _arguments(call.arguments, tool) if at_call else None
+    given = Arguments(tool.input_schema).settle(call.arguments) if at_call else {}
+    arguments = _arguments(given, tool) if at_call else None
     task = call.task or (call.arguments.get("task") if tool.domain in BUILTIN_DOMAINS else None)
     if chain is None:
         links = enumerate((call, *call.ancestors))
         chain = tuple(_link(table, level, call, task) for level, table in links)
-    paths = tuple(dict.fromkeys(_paths(call.arguments, tool)))
+    paths = tuple(dict.fromkeys(_paths(given, tool)))
     return Facts(
         action=call.action,
         tool=tool.id,
@@ -162,7 +164,7 @@ def _arguments(given: dict[str, Any], tool: ToolSpec) -> dict[str, Any]:
         name: value for name, value in _completed(given, declared).items() if name not in tool.redact
     }
     for name in tool.paths:
-        if name in given and name in arguments:
+        if given.get(name) is not None and name in arguments:
             resolved = list(_paths({name: given[name]}, tool))
             arguments[name] = resolved if isinstance(given[name], list) else resolved[0]
     try:
@@ -192,7 +194,8 @@ def _completed(value: Any, declared: Type) -> Any:
 def _paths(arguments: dict[str, Any], tool: ToolSpec) -> Iterator[str]:
     """`..` is resolved by name alone: an imagined call follows no link."""
     for name in tool.paths:
-        value = arguments.get(name, [])
+        if (value := arguments.get(name)) is None:
+            continue
         for path in value if isinstance(value, list) else [value]:
             try:
                 yield _resolved(str(path))

@@ -2,11 +2,13 @@ from xml.etree import ElementTree
 
 import pytest
 
+from broker.domain.tools import Catalog
 from broker.policy.engine import Policy, load_policy
+from broker.policy.explain import imagined_facts
 from broker.policy.rules import formatted, parse_files
 from broker.policy.testing import junit, run_file, run_tests
 from broker.shipped import POLICIES
-from tests.policy.helpers import ACTIONS, CATALOG, SHIPPED, forbid, gate, policy_with, write
+from tests.policy.helpers import ACTIONS, CATALOG, SHIPPED, TEXT, forbid, gate, policy_with, tool, write
 
 RULE = gate('context.input.amount.greaterThan(decimal("100.0"))')
 
@@ -26,6 +28,13 @@ def test_removing_any_shipped_rule_fails_a_test(rule):
 def test_the_shipped_files_are_formatted():
     for path in POLICIES.rglob("*.cedar"):
         assert formatted(path.name, path.read_text()) == path.read_text(), path
+
+
+@pytest.mark.parametrize("arguments", [{}, {"folder": None, "log": None}])
+def test_an_imagined_call_is_decided_on_a_default_path_as_a_real_one_is(arguments):
+    properties = {"folder": TEXT | {"default": "/etc"}, "log": {"type": ["string", "null"]}}
+    catalog = Catalog(tools=(tool("files.list", properties, paths=("folder", "log")),))
+    assert imagined_facts({"tool": "files.list", "arguments": arguments}, catalog).paths == ("/etc",)
 
 
 def outcomes(folder, text):

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from broker.domain.errors import Refusal
+from broker.policy.arguments import Arguments, schema_fault
+from broker.policy.validating import one_allowance
 from broker.tools.upstream import paths
-from broker.tools.upstream.arguments import Arguments, schema_fault
 from broker.tools.upstream.stdio import Lines
-from broker.tools.upstream.validating import one_allowance
 
 SCHEMA = {
     "type": "object",
@@ -50,6 +50,47 @@ def test_arguments_settle_into_one_value(sent, settled):
     assert repr(Arguments(SCHEMA).parse({"path": "a", **sent})) == repr(
         {"path": "a", **settled} | {"count": settled.get("count", 5)}
     )
+
+
+def record(required=(), **properties):
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+FLAG = {"type": "boolean", "default": True}
+CARD = record(["type"], type={"const": "card"}, amount={"type": "number", "default": 10})
+WIRE = record(["type"], type={"const": "wire"}, amount={"type": "number", "default": 5000})
+READ = record(["key"], kind={"const": "read", "default": "read"}, key={})
+DROP = record(["key"], kind={"const": "drop", "default": "drop"}, key={}, table={})
+
+
+@pytest.mark.parametrize(
+    ("schema", "sent", "settled"),
+    [
+        ({"oneOf": [CARD, WIRE]}, {"type": "wire"}, {"type": "wire", "amount": 5000}),
+        ({"anyOf": [CARD, WIRE]}, {"type": "card", "amount": None}, {"type": "card", "amount": 10}),
+        (
+            {"anyOf": [CARD, {"items": WIRE, "type": "array"}]},
+            [{"type": "wire"}],
+            [{"type": "wire", "amount": 5000}],
+        ),
+        ({"anyOf": [READ, DROP]}, {"key": 1}, {"key": 1, "kind": "read"}),
+        ({"anyOf": [READ, DROP]}, {"key": 1, "table": 2}, {"key": 1, "table": 2, "kind": "drop"}),
+        ({"if": record(["a"]), "then": record(a={}, b=FLAG)}, {"a": 1}, {"a": 1, "b": True}),
+        ({"if": record(["a"]), "then": record(a={}, b=FLAG)}, {}, {}),
+        (record(a=FLAG, b={"$ref": "#/properties/it/properties/a"}), {}, {"a": True, "b": True}),
+        (record(a={"anyOf": [FLAG, {"type": "null"}]}), {}, {"a": True}),
+        (record(a={"anyOf": [FLAG, {"type": "null"}], "default": None}), {}, {}),
+        (record(a=record(b=FLAG) | {"default": {}}), {}, {"a": {"b": True}}),
+        ({"additionalProperties": record(b=FLAG)}, {"a": {}}, {"a": {"b": True}}),
+    ],
+)
+def test_no_default_is_left_for_the_server_to_fill_in(schema, sent, settled):
+    assert Arguments(record(it=schema)).parse({"it": sent}) == {"it": settled}
+
+
+def test_a_required_field_does_not_take_the_default_of_the_field_that_it_refers_to():
+    with pytest.raises(Refusal, match="'b' is a required property"):
+        Arguments(record(["b"], a=FLAG, b={"$ref": "#/properties/a"})).parse({})
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from broker.domain.errors import Refusal
-from broker.tools.upstream import validating
-from broker.tools.upstream.arguments import Arguments, schema_fault
-from broker.tools.upstream.patterns import MAX_TIMED_CHARACTERS
+from broker.policy import validating
+from broker.policy.arguments import Arguments, schema_fault
+from broker.policy.patterns import MAX_TIMED_CHARACTERS
 from tests.upstream.support import Scripted, governed, tool
 
 NEARLY = "a" * 80 + "!"

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.gate.core import digest
-from broker.tools.upstream.arguments import Arguments
+from broker.policy.arguments import Arguments
 from broker.tools.upstream.pins import Definitions, Pins
 from broker.tools.upstream.tools import holds_paths, unusable
 

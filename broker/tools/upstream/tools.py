@@ -10,7 +10,7 @@ from broker.domain.tools import ToolSpec
 from broker.gate.call import Work
 from broker.gate.core import digest
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
-from broker.tools.upstream.arguments import Arguments, schema_fault
+from broker.policy.arguments import Arguments, schema_fault
 from broker.tools.upstream.faults import Oversized
 from broker.tools.upstream.link import Link, held_back
 from broker.tools.upstream.paths import resolve_arguments

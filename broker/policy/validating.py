@@ -15,7 +15,7 @@ from jsonschema.validators import extend, validator_for
 from referencing import Registry
 
 from broker.domain.errors import invalid, quoted
-from broker.tools.upstream.patterns import UnusablePattern, compiled
+from broker.policy.patterns import UnusablePattern, compiled
 
 MAX_VALUES = 20_000
 CHECK_S = 1.0

@@ -4,7 +4,8 @@ Validation alone would leave room for the two sides to differ: over a default th
 or an undeclared `Path` that it reads as `path`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -17,11 +18,12 @@ from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
 from broker.domain.errors import Refusal, invalid, nearest, quoted
-from broker.tools.upstream.validating import bounded_validator, matches, one_allowance, require_few_values
+from broker.policy.validating import bounded_validator, matches, one_allowance, require_few_values
 
 Schema = dict[str, Any]
 
 _ERRORS_WEIGHED = 20
+_UNIONS = ("anyOf", "oneOf")
 
 
 class Arguments:
@@ -33,20 +35,38 @@ class Arguments:
     def target(self, reference: str) -> Any:
         return self._resolver.lookup(reference).contents
 
+    def fits(self, schema: Any, value: Any) -> bool:
+        return self.validator.evolve(schema=schema).is_valid(value)
+
+    def settle(self, sent: dict[str, Any]) -> dict[str, Any]:
+        """The value that `parse` would give, though it may not be valid."""
+        with _within_limits(sent):
+            return self._settle(sent)
+
+    def _settle(self, sent: dict[str, Any]) -> dict[str, Any]:
+        value: dict[str, Any] = self.shape.with_defaults(self.shape.tidy(sent, "$.arguments"))
+        return value
+
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
-        require_few_values(sent)
-        try:
-            with one_allowance():
-                value: dict[str, Any] = self.shape.settle(sent, "$.arguments")
-                error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
-        except (RecursionError, OverflowError, ValueError, Unresolvable):
-            raise invalid("the tool's schema cannot be applied to these arguments") from None
+        with _within_limits(sent):
+            value = self._settle(sent)
+            error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
         if error is not None:
             text = (
                 error.message if len(error.message) < 300 else f"{error.message[:100]}…{error.message[-150:]}"
             )
             raise invalid(f"{quoted(text, 300)[1:-1]} - at {quoted('$.arguments' + error.json_path[1:])}")
         return value
+
+
+@contextmanager
+def _within_limits(sent: dict[str, Any]) -> Iterator[None]:
+    require_few_values(sent)
+    try:
+        with one_allowance():
+            yield
+    except (RecursionError, OverflowError, ValueError, Unresolvable):
+        raise invalid("the tool's schema cannot be applied to these arguments") from None
 
 
 def schema_fault(schema: Schema) -> str | None:
@@ -90,27 +110,23 @@ class Shape:
 
     def __init__(self, root: Arguments, schemas: list[Any]) -> None:
         self._root, self._schemas = root, schemas
+        self._variants: dict[tuple[int, ...], Shape] = {}
 
-    def _unfold(self, *, certain: bool) -> list[Schema]:
-        """The schemas with those that they include. If `certain`, none that is only one of several."""
+    def _unfold(self, branches: Callable[[Schema], Iterable[Any]]) -> list[Schema]:
+        """The schemas in order, each followed by those that it includes and by its `branches`."""
         found: dict[int, Schema] = {}
-        queue = list(self._schemas)
-        while queue:
-            if not isinstance(schema := queue.pop(), dict) or id(schema) in found:
+        stack = self._schemas[::-1]
+        while stack:
+            if not isinstance(schema := stack.pop(), dict) or id(schema) in found:
                 continue
             found[id(schema)] = schema
-            if "$ref" in schema:
-                queue.append(self._root.target(schema["$ref"]))
-            queue += schema.get("allOf", ())
-            for keyword in ("anyOf", "oneOf"):
-                options = [option for option in schema.get(keyword, ()) if option != {"type": "null"}]
-                queue += options if len(options) == 1 or not certain else ()
-            queue += () if certain else (schema.get("then"), schema.get("else"))
+            named = [self._root.target(schema["$ref"])] if "$ref" in schema else []
+            stack += reversed([*named, *schema.get("allOf", ()), *branches(schema)])
         return list(found.values())
 
     @cached_property
     def _parts(self) -> list[Schema]:
-        return self._unfold(certain=False)
+        return self._unfold(_every_branch)
 
     def _all(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self._parts if part.get(keyword, False) is not False]
@@ -140,48 +156,100 @@ class Shape:
     def _required(self) -> list[str]:
         return [name for names in self._all("required") if isinstance(names, list) for name in names]
 
-    @cached_property
-    def _defaults(self) -> dict[str, Any]:
-        return {
-            name: schema["default"]
-            for part in self._unfold(certain=True)
-            for name, schema in part.get("properties", {}).items()
-            if isinstance(schema, dict)
-            and schema.get("default") is not None
-            and self.fields[name].allows(schema["default"])
-        }
-
     def allows(self, value: Any) -> bool:
-        return any(self._root.validator.evolve(schema=schema).is_valid(value) for schema in self._schemas)
+        return any(self._root.fits(schema, value) for schema in self._schemas)
 
-    def settle(self, value: Any, where: str) -> Any:
+    def tidy(self, value: Any, where: str) -> Any:
         if isinstance(value, dict):
-            return self._settle_object(value, where) if self._schemas else value
+            return self._tidy_object(value, where) if self._schemas else value
         if isinstance(value, list):
-            return [self.items.settle(item, f"{where}[{index}]") for index, item in enumerate(value)]
+            return [self.items.tidy(item, f"{where}[{index}]") for index, item in enumerate(value)]
         if type(value) is float and value.is_integer() and "integer" in self.types:
             return int(value)
         return value
 
-    def _settle_object(self, sent: dict[str, Any], where: str) -> dict[str, Any]:
-        settled = {}
+    def _tidy_object(self, sent: dict[str, Any], where: str) -> dict[str, Any]:
+        tidied = {}
         for name, value in sent.items():
             field = self.fields.get(name) or self._undeclared(name, where)
             if value is None and name in self.fields and not field.allows(None):
                 continue  # Models often send null for what they mean to leave out.
-            settled[name] = field.settle(value, f"{where}.{name}")
-        for name, default in self._defaults.items():
-            settled.setdefault(name, default)
-        return settled
+            tidied[name] = field.tidy(value, f"{where}.{name}")
+        return tidied
 
     def _undeclared(self, name: str, where: str) -> "Shape":
+        other = self._other(name)
+        free_form = self is not self._root.shape and not any(self._all("properties"))
+        if not (other._schemas or free_form) or _loosely(name) in map(_loosely, self.fields):
+            raise invalid(f"unknown field {quoted(name)} at {quoted(where)}", nearest(name, self.fields))
+        return other
+
+    def _other(self, name: str) -> "Shape":
+        """The shape of a field that is not declared by name."""
         schemas = [*self._all("additionalProperties"), *self._all("unevaluatedProperties")]
         for patterns in self._all("patternProperties"):
             schemas += [schema for pattern, schema in patterns.items() if matches(pattern, name)]
-        free_form = self is not self._root.shape and not any(self._all("properties"))
-        if not (schemas or free_form) or _loosely(name) in map(_loosely, self.fields):
-            raise invalid(f"unknown field {quoted(name)} at {quoted(where)}", nearest(name, self.fields))
         return Shape(self._root, schemas)
+
+    def with_defaults(self, value: Any) -> Any:
+        """A default that is left to the server is one that no rule has seen."""
+        if not (self._schemas and isinstance(value, dict | list)):
+            return value
+        shape = self._variant(value)
+        if isinstance(value, list):
+            return [shape.items.with_defaults(item) for item in value]
+        filled = value | {name: default for name, default in shape._defaults.items() if name not in value}
+        for name, member in filled.items():
+            if isinstance(member, dict | list):
+                filled[name] = (shape.fields.get(name) or shape._other(name)).with_defaults(member)
+        return filled
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        found = {}
+        for name, field in self.fields.items():
+            # zod writes a required field as a `$ref` to another of its type, whose default is not its own.
+            parts = field._schemas if name in self._required else field._parts
+            default = next((p["default"] for p in parts if isinstance(p, dict) and "default" in p), None)
+            if default is not None and field.allows(default):
+                found[name] = default
+        return found
+
+    @cached_property
+    def _has_variants(self) -> bool:
+        return any(len(_every_branch(part)) > 1 or "if" in part for part in self._parts)
+
+    def _variant(self, value: Any) -> "Shape":
+        """This shape, with only the branches that `value` takes."""
+        if not self._has_variants:
+            return self
+        parts = self._unfold(lambda schema: self._taken(schema, value))
+        if (key := tuple(map(id, parts))) not in self._variants:
+            self._variants[key] = Shape(self._root, self._schemas)
+            self._variants[key]._parts = parts
+        return self._variants[key]
+
+    def _taken(self, schema: Schema, value: Any) -> Iterator[Any]:
+        def known_fields(option: Any) -> int:
+            return len(value.keys() & Shape(self._root, [option]).fields) if isinstance(value, dict) else 0
+
+        for keyword in _UNIONS:
+            options = _options(schema, keyword)
+            if len(options) > 1:
+                options = [option for option in options if self._root.fits(option, value)]
+            # Of several that fit, pydantic takes the first that leaves fewest fields unread.
+            yield from [max(options, key=known_fields)] if len(options) > 1 else options
+        if "if" in schema:
+            yield schema.get("then" if self._root.fits(schema["if"], value) else "else")
+
+
+def _options(schema: Schema, keyword: str) -> list[Any]:
+    return [option for option in schema.get(keyword, ()) if option != {"type": "null"}]
+
+
+def _every_branch(schema: Schema) -> list[Any]:
+    options = [option for keyword in _UNIONS for option in _options(schema, keyword)]
+    return options + [schema[keyword] for keyword in ("then", "else") if keyword in schema]
 
 
 def _loosely(name: str) -> str:
