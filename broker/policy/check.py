@@ -1,8 +1,11 @@
 """`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
 
+import posixpath
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -14,7 +17,9 @@ from broker.policy.expressions import (
     Situation,
     entity_of,
     joined,
+    matches,
     path_of,
+    reads,
     simplify,
     split,
     strings_of,
@@ -46,6 +51,12 @@ _ID_HINTS = {
     "Record": "a handle is no id; the owner's `list` shows the ids",
 }
 _ID_FACTS = {("context", "grant", "id"): "Grant", ("context", "grant", "delegates"): "Client"}
+_BYTES = ("context", "cost", "transmission_bytes")
+_COST: Expr = {".": {"left": {"Var": "context"}, "attr": "cost"}}
+_NO_BYTES: Expr = {"==": {"left": {".": {"left": _COST, "attr": _BYTES[-1]}}, "right": {"Value": 0}}}
+"""True of every call: a result's size is known only at its release."""
+
+_Subjects = set[tuple[str, ...]]
 
 
 class Review(Struct, frozen=True):
@@ -120,11 +131,12 @@ class _Linter:
                 message += ", where no approval can lift it"
             hint = 'write `action in Action::"call"`, or `action in [Action::"call", Action::"release"]`'
             yield rule.finding("warning", message, hint, "action")
-        unknown = [found for node in walk(rule.condition) for found in self._unknown_names(node)]
+        paths = self._paths(rule)
+        unknown = [found for node in walk(rule.condition) for found in self._unknown_names(paths, node)]
         if not self._can_apply(rule):
             yield self._never(rule, unknown)
             return
-        for message, hint, name in unknown:
+        for message, hint, name in unknown or _idle_wildcards(rule.condition):
             yield rule.finding("warning", message, hint, name)
         if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
             message = f"no tool is in {quoted(min(rule.scope))} yet, so the rule applies to nothing"
@@ -147,6 +159,8 @@ class _Linter:
                 return rule.finding("fault", f"it can never apply: {message}", hint, "path")
             return rule.finding("warning", f"it applies to nothing yet: {message}", hint, "path")
         hint = "no request meets its scope and all of its conditions at once"
+        if _BYTES in reads(rule.condition) and RELEASE not in (rule.scope or (RELEASE,)):
+            hint = 'a call costs no bytes: test the size of its result on `action == Action::"release"`'
         return rule.finding("fault", "it can never apply", hint)
 
     def _can_apply(self, rule: SourceRule, *, any_tool_has_paths: bool = False) -> bool:
@@ -158,9 +172,18 @@ class _Linter:
         return False
 
     def _remainders(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[tuple[Situation, Expr]]:
-        condition = simplify(rule.condition, self._oracle, keep_errors=False)
+        condition = simplify(rule.condition, partial(self._oracle, self._paths(rule)), keep_errors=False)
         for situation in self._situations(rule, any_tool_has_paths):
-            yield situation, simplify(condition, situation.oracle, keep_errors=False)
+            left = simplify(condition, situation.oracle, keep_errors=False)
+            yield situation, left if situation.action == RELEASE else joined("&&", [_NO_BYTES, left])
+
+    def _paths(self, rule: SourceRule) -> _Subjects:
+        """The facts that hold resolved paths, whichever tool of the rule's scope is called."""
+        declared: dict[str, bool] = {}
+        for tool in filter(None, map(self._tools.get, self._vocabulary.covered(rule))):
+            for name in self._vocabulary.actions[tool.id].input.fields:
+                declared[name] = declared.get(name, True) and name in tool.paths
+        return {("context", "path"), *(("context", "input", name) for name in declared if declared[name])}
 
     def _ranges(self, situation: Situation, condition: Expr) -> list[Range]:
         if (tool := self._tools.get(situation.action)) is None:
@@ -181,36 +204,32 @@ class _Linter:
                 for spec in self._catalog.tools:
                     yield Situation(RELEASE, (), spec.id, resource_type, False)
 
-    def _oracle(self, expr: Expr) -> bool | None:
-        """Settles a comparison with names that do not exist, and a pattern that fits no absolute path."""
+    def _oracle(self, paths: _Subjects, expr: Expr) -> bool | None:
+        """Settles a comparison with names that do not exist, and a pattern that fits no resolved path."""
         operator, body = split(expr)
-        if operator == "like" and path_of(body["left"]) == ("context", "path"):
-            return False if self._unknown_names(expr) else None
+        if operator == "like":
+            return False if self._unknown_names(paths, expr) else None
         if operator not in _NAME_TESTS:
             return None
         if operator == "containsAll" and "Set" in body["left"]:
             return None  # Whatever it names, it holds all of an empty set.
         named = max(len(side.get("Set", [side])) for side in (body["left"], body["right"]))
-        unknown = len(self._unknown_names(expr))
+        unknown = len(self._unknown_names(paths, expr))
         return operator == "!=" if unknown and unknown == named else None
 
-    def _unknown_names(self, expr: Expr) -> list[tuple[str, str, str]]:
+    def _unknown_names(self, paths: _Subjects, expr: Expr) -> list[tuple[str, str, str]]:
         """A message, a hint and the name, for each name that this one test gets wrong."""
         operator, body = split(expr)
-        if operator == "like" and path_of(body["left"]) == ("context", "path"):
-            first = body["pattern"][0] if body["pattern"] else None
-            absolute = first == "Wildcard" or (first and first["Literal"].startswith("/"))
-            return (
-                []
-                if absolute
-                else [("`context.path` is absolute", "start the pattern with `/` or `*`", "like")]
-            )
+        if operator == "like" and (path := path_of(body["left"])) and path in paths:
+            return [] if _fits_a_path(body["pattern"]) else [_no_path(path, "like")]
         if operator not in _NAME_TESTS:
             return []
         for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
             path = path_of(subject)
             if path in self._names:
                 return _not_among(strings_of(other) or [], *self._names[path])
+            if path and path in paths:
+                return [_no_path(path, text) for text in strings_of(other) or [] if not _is_resolved(text)]
             if path in _ID_FACTS:
                 return _no_ids([(_ID_FACTS[path], name) for name in strings_of(other) or []])
             if path in (("principal",), ("resource",)):
@@ -218,6 +237,29 @@ class _Linter:
                 tasks = [name for kind, name in entities if kind == "Task"]
                 return _not_among(tasks, "task", set(self._catalog.tasks)) + _no_ids(entities)
         return []
+
+
+def _is_resolved(text: str) -> bool:
+    return text == posixpath.normpath("/" + text.lstrip("/"))
+
+
+def _fits_a_path(pattern: list[Any]) -> bool:
+    sample = "".join("x" if part == "Wildcard" else part["Literal"] for part in pattern)
+    return matches(pattern, "/") or _is_resolved(f"/{sample}" if pattern[:1] == ["Wildcard"] else sample)
+
+
+def _no_path(subject: tuple[str, ...], near: str) -> tuple[str, str, str]:
+    message = f"`{'.'.join(subject)}` is absolute and resolved, and ends in no `/`"
+    return message, 'write it as in `== "/srv/notes"`, `like "/srv/notes/*"` or `like "*/.env"`', near
+
+
+def _idle_wildcards(condition: Expr) -> Iterator[tuple[str, str, str]]:
+    for operator, body in map(split, walk(condition)):
+        for side in (body["left"], body["right"]) if operator in _NAME_TESTS else ():
+            for text in strings_of(side) or []:
+                if text.strip("*") not in ("", text):
+                    hint = "it is a wildcard only after `like`, which does not reach into a set"
+                    yield f"the `*` in {quoted(text)} matches only a `*`", hint, text
 
 
 def _not_among(names: list[str], noun: str, known: set[str]) -> list[tuple[str, str, str]]:

@@ -1,5 +1,6 @@
 """Whether a condition can be true at all. It errs only towards yes."""
 
+import re
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
@@ -15,6 +16,7 @@ _Test = tuple[Expr, bool]
 """An expression, and the value that it has to have."""
 
 _DECIMAL = {"lessThan": "<", "lessThanOrEqual": "<=", "greaterThan": ">", "greaterThanOrEqual": ">="}
+_UNIT_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _NEGATED = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _SWAPPED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 
@@ -109,7 +111,11 @@ def _comparison(expr: Expr, value: bool) -> tuple[Expr, str, set[object]] | None
 
 
 def _constant(expr: Expr) -> object:
-    """A literal's value, with a decimal counted in its smallest unit."""
+    """A literal's value, with a decimal or a duration counted in its smallest unit."""
     if "decimal" in expr:
         return int(Decimal(expr["decimal"][0]["Value"]).scaleb(4))
+    if "duration" in expr:
+        text = expr["duration"][0]["Value"]
+        size = sum(int(count) * _UNIT_MS[unit] for count, unit in re.findall(r"(\d+)(ms|[dhms])", text))
+        return -size if text.startswith("-") else size
     return entity_of(expr) or expr.get("Value")

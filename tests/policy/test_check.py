@@ -8,6 +8,8 @@ from tests.policy.helpers import CATALOG, SHIPPED, forbid, gate, write
 CALL = 'in Action::"call"'
 START = '== Action::"simulation.start"'
 RELEASE = '== Action::"release"'
+READ = '== Action::"files.read"'
+HOUR = "context.now.toTime()"
 APPROVAL = '@approval("owner")'
 ID = "400c2eb5-cbef-5e2c-9d70-2a423d890391"
 
@@ -130,6 +132,14 @@ def test_check_lists_every_error(tmp_path):
         (forbid('resource == Record::"exp_0123"', CALL), "fault", "a handle is no id"),
         (forbid("true", '== Action::"writes"'), "error", "`action in`"),
         (forbid('context has path && context.path like "srv/*"', CALL), "fault", "is absolute"),
+        (forbid('context has path && context.path like "*/.git/"', CALL), "fault", "ends in no `/`"),
+        (forbid('context has path && context.path == ".env"', CALL), "fault", "is absolute"),
+        (forbid('context has path && ["~/.ssh", "/a"].contains(context.path)', CALL), "warning", "absolute"),
+        (forbid('context.input.path like "secrets/*"', READ), "fault", "`context.input.path` is absolute"),
+        (forbid('context.input.path == "/srv/secrets/*"', READ), "warning", "only after `like`"),
+        (forbid('context.input has tags && context.input.tags.contains("*@a.org")'), "warning", "a set"),
+        (forbid(f'{HOUR} >= duration("22h") && {HOUR} < duration("6h30m")', CALL), "fault", "never"),
+        (forbid("context.cost.transmission_bytes > 1000", CALL), "fault", "a call costs no bytes"),
         (forbid("context has path"), "fault", "declares `paths`"),
         (forbid("context has path", 'in Action::"domain:tasks"'), "warning", "declares `paths`"),
         (forbid('context.tool != "shop.refnud"', CALL), "warning", "there is no tool"),
@@ -156,6 +166,9 @@ def test_sound_rules_have_no_findings(tmp_path):
         forbid('context.seen.contains("private")', 'in Action::"label:outbound"', "d"),
         forbid('action in Action::"band:critical"', CALL, "e"),
         forbid(f'principal in [Client::"{ID}"] && context.grant.id == "{ID}"', CALL, "f"),
+        forbid('context.input.path like "*.pem" && context.input.path != "/"', READ, "g"),
+        forbid('context.input has note && context.input.note == "*"', name="h"),
+        forbid(f'{HOUR} >= duration("90m") && {HOUR} < duration("2h")', CALL, "i"),
     ]
     files = {
         "mine.cedar": "".join(rules),

@@ -161,7 +161,7 @@ def random_facts(random):
         chain=tuple(link(number) for number in range(random.choice([1, 1, 2]))),
         resources=tuple(random.sample(resources, random.choice([1, 1, 2]))),
         present=not rarely(),
-        cost=usage(),
+        cost=usage() if action == "release" else replace(usage(), transmission_bytes=0),
         input=arguments | optional if action == "call" else None,
         paths=some("/srv/a", random.choice(["/w/x", "/", "/b"])) if tool.paths and action == "call" else (),
         workspace="/w",
