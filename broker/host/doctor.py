@@ -17,7 +17,7 @@ from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
 from broker.config import Config, load_config
-from broker.connection import Endpoint, read_token
+from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, SetupError
 from broker.domain.health import problems
 from broker.domain.times import to_text
@@ -26,9 +26,10 @@ from broker.gate.clock import Clock
 from broker.host import identity
 from broker.host.catalog import load_catalog
 from broker.host.diagnosis import Diagnosis, failed, ok, warning
-from broker.host.exposure import addresses, own_certificate
+from broker.host.exposure import addresses, own_certificate, public_workbench
 from broker.host.host import Host
 from broker.host.lock import is_locked
+from broker.host.opening import check_owner
 from broker.host.outside_checks import check_upstream, unreadable_secrets
 from broker.host.permissions import permission_faults
 from broker.host.telemetry import check_telemetry
@@ -37,7 +38,6 @@ from broker.policy.check import check as review_rules
 from broker.policy.engine import load_policy
 from broker.state.database import check_integrity
 from broker.state.offline import read_state
-from broker.state.parties import OWNER
 from broker.workspace import Workspace, expand_home
 
 Diagnoses = Iterator[Diagnosis]
@@ -89,11 +89,7 @@ class _Doctor:
             ("clock", self._clock, _RESTORE),
             ("certificate", self._certificate, _RENEW),
             ("listening", self._listening, f"correct {self._workspace.config}"),
-            (
-                "credential",
-                self._credential,
-                "remove owner.json and restart the host, which issues a new one",
-            ),
+            ("credential", self._credential, "remove owner.json, and restart the host"),
             ("host", self._host, "read the host's log, and restart it"),
             ("policies", self._policies, "see `broker policy check`"),
             ("upstreams", self._upstreams, "see `broker upstream list`"),
@@ -195,6 +191,7 @@ class _Doctor:
     def _listening(self) -> Diagnoses:
         self._after("certificate")
         api, workbench = self._config.host, self._config.workbench
+        public_workbench(self._workspace, workbench)
         places = " and ".join(addresses(self._workspace, api))
         yield ok(f"the API listens on {places}" + (f", as {api.url}" if api.url else ""))
         ports = [api.port or (api.url and api.url.port), workbench.port]
@@ -205,9 +202,6 @@ class _Doctor:
             if own.certificate and own.key and url:
                 certificate, _ = own_certificate(self._workspace, own.certificate, own.key, url)
                 yield _expiry(f"`{table}.certificate`", certificate, "replace it, and restart the host")
-            elif own.certificate or own.key or url:
-                message = f"`[{table}]` needs its URL, `certificate` and `key` together"
-                yield failed(message, "give all three in broker.toml, or none")
 
     def _credential(self) -> Diagnoses:
         self._after("state")
@@ -216,8 +210,7 @@ class _Doctor:
             yield warning("owner.json is missing", "restart the host, which issues a new one")
             return
         with read_state(self._workspace) as store:
-            if store.credentials.holder(read_token(path)) != OWNER:
-                raise SetupError("owner_credential", "owner.json does not hold the owner's token")
+            check_owner(self._workspace, store)
         yield ok("owner.json holds the owner's token")
 
     def _host(self) -> Diagnoses:

@@ -8,9 +8,9 @@ from pathlib import Path
 from cryptography import x509
 from pydantic import AnyHttpUrl
 
-from broker.config import HostSettings
+from broker.config import HostSettings, WorkbenchSettings
 from broker.domain.errors import SetupError, quoted
-from broker.host.listening import tls_context
+from broker.host.listening import PEM_HINT, tls_context
 from broker.workspace import Workspace, expand_home
 
 LOOPBACK = "127.0.0.1"
@@ -30,7 +30,7 @@ def addresses(workspace: Workspace, settings: HostSettings) -> dict[str, ssl.SSL
     if not (settings.certificate and settings.key and url):
         message = f"{place}to serve other machines, `[host]` needs `certificate`, `key` and `url`"
         raise SetupError("invalid_config", message, "use a certificate that those machines trust")
-    if url.scheme != "https" or url.path != "/" or url.query or url.fragment or url.username:
+    if not _is_origin(url):
         message = f"{place}`host.url` is `https://NAME` or `https://NAME:PORT`"
         raise SetupError("invalid_config", message, "leave out any path, query or user name")
     shared, name = str(listen) in _SHARED_WITH_LOOPBACK, _name_in(url)
@@ -48,6 +48,25 @@ def addresses(workspace: Workspace, settings: HostSettings) -> dict[str, ssl.SSL
     return {str(listen): local} if shared else {str(listen): public, LOOPBACK: local}
 
 
+def public_workbench(workspace: Workspace, settings: WorkbenchSettings) -> ssl.SSLContext | None:
+    """The TLS context for the Workbench's `public_url`, if it has one."""
+    place, url = f"{workspace.config}: ", settings.public_url
+    if not (url or settings.certificate or settings.key):
+        return None
+    if not (url and settings.certificate and settings.key):
+        message = f"{place}`[workbench]` needs `public_url`, `certificate` and `key` together"
+        raise SetupError("invalid_config", message, "give all three, or none")
+    if not _is_origin(url):
+        message = f"{place}`workbench.public_url` is `https://NAME` or `https://NAME:PORT`"
+        raise SetupError("invalid_config", message, "give the Workbench a host name of its own, with no path")
+    return tls_context(*(workspace.root / expand_home(path) for path in (settings.certificate, settings.key)))
+
+
+def _is_origin(url: AnyHttpUrl) -> bool:
+    extras = url.query or url.fragment or url.username
+    return url.scheme == "https" and url.path == "/" and bool(url.port) and not extras
+
+
 def own_certificate(
     workspace: Workspace, certificate: Path, key: Path, url: AnyHttpUrl
 ) -> tuple[x509.Certificate, ssl.SSLContext]:
@@ -56,10 +75,8 @@ def own_certificate(
     try:
         context = tls_context(certificate, key)
         leaf = x509.load_pem_x509_certificate(certificate.read_bytes())
-    except (SetupError, ValueError) as error:
-        message = error.message if isinstance(error, SetupError) else f"{certificate} is not a certificate"
-        hint = "give a PEM chain with the server's certificate first, and its PEM key with no passphrase"
-        raise SetupError("tls_identity", message, hint) from None
+    except ValueError:
+        raise SetupError("tls_identity", f"{certificate} is not a certificate", PEM_HINT) from None
     start, end = leaf.not_valid_before_utc, leaf.not_valid_after_utc
     if not start <= datetime.now(UTC) < end:
         message = f"{certificate} is valid only from {start:%Y-%m-%d} to {end:%Y-%m-%d}"

@@ -17,6 +17,8 @@ from uvicorn.server import ServerState
 from broker.domain.errors import SetupError
 from broker.state.store import Store
 
+PEM_HINT = "give a PEM chain with the server's certificate first, and its PEM key with no passphrase"
+
 
 def bind(address: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -44,7 +46,7 @@ def tls_context(certificate: Path, key: Path) -> ssl.SSLContext:
     try:
         context.load_cert_chain(certificate, key, password=lambda: "")
     except OSError as error:
-        raise SetupError("tls_identity", f"cannot use {certificate} with {key}: {error}") from None
+        raise SetupError("tls_identity", f"cannot use {certificate} with {key}: {error}", PEM_HINT) from None
     return context
 
 

@@ -39,13 +39,21 @@ def check_identity(workspace: Workspace, store: Store) -> None:
         store.settings.set(identity.PIN, identity.fingerprint(certificate))
 
 
+def check_owner(workspace: Workspace, store: Store) -> None:
+    path, hint = workspace.owner_credential, "remove it, and the host will issue a new one when it starts"
+    try:
+        token = read_token(path)
+    except SetupError as error:
+        raise SetupError(error.code, error.message, hint) from None
+    if store.credentials.holder(token) != OWNER:
+        raise SetupError("owner_credential", f"{path} does not hold this workspace's owner credential", hint)
+
+
 def ensure_owner(workspace: Workspace, store: Store, ledger: Ledger, now: str) -> None:
     """Deleting owner.json is how the owner changes their token: whoever can do that owns the workspace."""
     path = workspace.owner_credential
     if path.exists() and store.credentials.fingerprint(OWNER):
-        if store.credentials.holder(read_token(path)) != OWNER:
-            message = f"{path} does not hold this workspace's owner credential"
-            raise SetupError("owner_credential", message, "remove it, and the host will issue a new one")
+        check_owner(workspace, store)
         return
     token = new_token()
     store.credentials.withdraw(OWNER)

@@ -8,28 +8,19 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from litestar import Litestar
 from litestar.datastructures import State
 
-from broker.domain.errors import SetupError
+from broker.host.exposure import public_workbench
 from broker.host.host import Host
-from broker.host.listening import bind, bind_remembered, listening, tls_context
+from broker.host.listening import bind, bind_remembered, listening
 from broker.web.pages import ROUTES
 from broker.web.site import Site
 from broker.web.visit import FORM_BYTES, Workbench
 
 
 def _public(host: Host) -> tuple[Site, ssl.SSLContext, socket.socket] | None:
-    settings, root = host.config.workbench, host.workspace.root
-    url = settings.public_url
-    if not (url or settings.certificate or settings.key):
+    settings = host.config.workbench
+    tls, url = public_workbench(host.workspace, settings), settings.public_url
+    if not (tls and url and url.port):
         return None
-    if not (url and settings.certificate and settings.key):
-        message = (
-            f"{host.workspace.config}: `[workbench]` needs `public_url`, `certificate` and `key` together"
-        )
-        raise SetupError("invalid_config", message, "use a certificate that the approvers' browsers trust")
-    if url.scheme != "https" or url.path != "/" or url.query or url.fragment or url.username or not url.port:
-        message = f"{host.workspace.config}: `workbench.public_url` is `https://NAME` or `https://NAME:PORT`"
-        raise SetupError("invalid_config", message, "give the Workbench a host name of its own, with no path")
-    tls = tls_context(root / settings.certificate, root / settings.key)
     listener = bind(settings.public_listen, settings.public_port or url.port)
     return Site(str(url).rstrip("/"), public=True), tls, listener
 

@@ -166,6 +166,7 @@ def failed_verification(workspace):
 
 HOOK = '[[webhooks]]\nurl = "http://127.0.0.1:9"\nsecret = '
 FRONT_END = '[front_ends.portal]\nkey = { file = "key" }'
+WORKBENCH = '[workbench]\ncertificate = "own.pem"\nkey = "own.key"\npublic_url = "https://broker.test'
 FAULTS = {
     "typo": (configured("[bounds]\npage_itms = 3"), "configuration", "failed", "`page_items`"),
     "no such tool": (configured('[tools."task.discover"]'), "configuration", "failed", "tasks.discover"),
@@ -180,6 +181,8 @@ FAULTS = {
     "open port": (configured('[host]\nlisten = "0.0.0.0"'), "listening", "failed", "needs `certificate`"),
     "own certificate": (configured(host_table()), "listening", "warning", "`host.certificate` expires"),
     "half a workbench": (configured('[workbench]\nkey = "own.key"'), "listening", "failed", "all three"),
+    "workbench's path": (configured(WORKBENCH + '/broker"'), "listening", "failed", "with no path"),
+    "no token": (lambda w: write(w.owner_credential, "text"), "credential", "failed", "remove"),
     "token": (lambda w: write(w.owner_credential, '{"token": "x"}'), "credential", "failed", "remove"),
     "rule": (lambda w: write(w.policies / "a.cedar", RULE[:-3]), "policies", "failed", "a.cedar:"),
     "unaccepted": (configured('[upstreams.files]\ncommand = ["sh"]'), "upstreams", "warning", "accept files"),
