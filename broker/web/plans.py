@@ -14,7 +14,8 @@ from pydantic import Field
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.consent import disclosure, time_in_words
 from broker.domain.errors import invalid, quoted
-from broker.domain.grants import MAX_COUNT, Client, Limits, expand_tools
+from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools
+from broker.domain.times import from_text
 from broker.domain.tools import ToolSpec
 from broker.domain.written import Written, validate
 from broker.gate.owner.credentials import CredentialFile
@@ -93,6 +94,21 @@ class Plan:
         }
         validate(Terms, policy)
         return policy
+
+    def is_for(self, client: Client) -> bool:
+        return (client.name, client.read_only) == (self.name, self.read_only)
+
+    def has_terms_of(self, grant: Grant) -> bool:
+        seconds = (from_text(grant.expires_at) - from_text(grant.created_at)) // 1000
+        terms = {
+            "capabilities": list(grant.capabilities),
+            "resources": list(grant.resources),
+            "tasks": list(grant.tasks),
+            "duration_seconds": seconds,
+            "transmission": grant.transmission,
+            "on_behalf_of": grant.on_behalf_of,
+        }
+        return grant.limits == self.limits and all(self.policy.get(name) == terms[name] for name in terms)
 
     def steps(self) -> dict[str, Step]:
         steps = {}

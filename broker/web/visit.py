@@ -170,7 +170,10 @@ class Visit:
         except Refusal as refusal:
             if refusal.code != "unauthenticated":
                 return Response(str(refusal), status_code=refusal.http_status, media_type="text/plain")
-            return await self.ask_to_sign_in(None, self.path if self._request.method == "GET" else "/")
+            if self._request.method == "GET":
+                return await self.ask_to_sign_in(None, self.path)
+            unsent = None if self._session else "Your session had ended, so nothing was done."
+            return await self.ask_to_sign_in(unsent, "/")
 
     async def ask_to_sign_in(self, problem: str | None, then: str) -> Reply:
         values = {"problem": problem, "then": then, "public": self.site.public}

@@ -86,6 +86,14 @@ def test_signing_out_ends_the_session_on_the_host(visit):
     assert owner.http.get(owner.base + "/", headers=cookie).status_code == 401
 
 
+def test_a_form_from_an_ended_session_is_not_dropped_in_silence(host, visit):
+    owner, agent = visit(), host.agent()
+    call = gated_call(agent)
+    owner.post("/sign-out")
+    assert "nothing was done" in owner.post(item_path(agent, call), decision="deny").text
+    assert agent.cancel(call.operation_id).status == "cancelled"
+
+
 def test_people_see_and_settle_only_what_is_theirs(host, visit):
     ada, bob = visit(host.person("ada")), visit(host.person("bob"))
     agent = host.agent(["experiments.save", *TALKING], on_behalf_of="ada")

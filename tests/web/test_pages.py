@@ -70,6 +70,28 @@ def test_connect_gives_other_terms_another_uuid_and_drops_a_pasted_token(host, v
     assert "No client has this id" in owner.post("/connect", **form, client_id=str(uuid4())).text
 
 
+def test_connect_takes_no_id_that_is_left_over_from_other_choices(host, visit):
+    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "name": "first"}
+    form["client_id"] = run(commands(owner.post("/connect", **form))[0])["client_id"]
+    form["grant_id"] = run(commands(owner.post("/connect", **form))[1])["grant_id"]
+    assert "mcpServers" in owner.post("/connect", **form).text
+    for other_client in ({"name": "second"}, {"preset": "read"}):
+        reply = owner.post("/connect", **form | other_client)
+        assert "does not enroll" in reply.text
+        assert form["client_id"] not in "".join(commands(reply))
+    for other_terms in ({"calls": "1"}, {"minutes": "1"}, {"share": "true"}, {"tasks": "so101-push"}):
+        reply = owner.post("/connect", **form | other_terms)
+        assert ("has other terms" in reply.text, "mcpServers" in reply.text) == (True, False)
+
+
+def test_connect_says_when_a_recipients_credential_is_elsewhere(host, visit):
+    client_id, credential = host.enroll("enrolled before")
+    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "recipient": client_id}
+    form["grant_id"] = run(commands(owner.post("/connect", **form))[0])["grant_id"]
+    assert "There is no file" in owner.post("/connect", **form).text
+    assert "There is no file" not in owner.post("/connect", **form, credential_file=str(credential)).text
+
+
 def test_a_form_sent_twice_acts_once(host, visit):
     owner, agent = visit(), host.agent()
     call, form = gated_call(agent), {"decision": "deny", "reason": "not today", "request_id": str(uuid4())}
@@ -79,6 +101,13 @@ def test_a_form_sent_twice_acts_once(host, visit):
     timeline = owner.get(f"/activity/{call.receipt.seq}").text
     assert timeline.count("<h3>Approval</h3>") == 1
     assert "not today" in timeline
+
+
+def test_revoking_a_grant_that_was_renewed_meanwhile_is_not_called_a_success(host, visit):
+    owner, old = visit(), str(host.agent().grant_id)
+    new = host.act("renew", grant_id=old)["grant_id"]
+    assert "Nothing was ended" in owner.post(f"/grants/{old}/revoke").text
+    assert "Grants ended: 1." in owner.post(f"/grants/{new}/revoke").text
 
 
 def test_a_person_is_told_when_their_reason_cannot_reach_the_agent(host, visit):

@@ -1,5 +1,6 @@
 """Connect an agent: prepares requests for the owner to send. It creates nothing, and handles no token."""
 
+import os
 from typing import Any
 from uuid import uuid4
 
@@ -28,22 +29,43 @@ def _plan(visit: Visit, entered: dict[str, Any]) -> Plan:
     return Plan(choices, enrolled, tools, visit.host.workspace)
 
 
-def _doubt_about_ids(visit: Visit, plan: Plan) -> str | None:
-    client, grant = visit.store.clients.get(str(plan.client_id)), visit.store.grants.get(str(plan.grant_id))
-    if plan.client_id and client is None:
+def _doubt_about_client(visit: Visit, plan: Plan) -> str | None:
+    if plan.client_id is None:
+        return None
+    if (client := visit.store.clients.get(str(plan.client_id))) is None:
         return "No client has this id. Copy `client_id` from the result of the enroll request."
-    if plan.grant_id and (grant is None or client is None or grant.client_id != client.client_id):
+    if not plan.is_for(client):
+        kind = "read-only client" if client.read_only else "client"
+        return (
+            f"This id is that of the {kind} {quoted(client.name)}, which the command above does not enroll."
+            " Enroll the new client and fill in its id, or choose the other as the recipient."
+        )
+    return None
+
+
+def _doubt_about_grant(visit: Visit, plan: Plan) -> str | None:
+    if plan.grant_id is None:
+        return None
+    grant = visit.store.grants.get(str(plan.grant_id))
+    if grant is None or grant.client_id != str(plan.client_id):
         return "This client has no grant with this id. Copy `grant_id` from the delegate request's result."
+    if not plan.has_terms_of(grant):
+        return "The grant with this id has other terms. Revoke it, delegate again, and fill in the new id."
     return None
 
 
 async def _show(visit: Visit, entered: dict[str, Any], plan: Plan | None, error: Refusal | None) -> Reply:
+    # The ids stay in the form when the choices change, and must not outlast what was agreed to.
+    if doubt := plan and _doubt_about_client(visit, plan):
+        plan = _plan(visit, entered | {"client_id": "", "grant_id": ""})
     return await visit.show(
         "connect.html",
         status_code=400 if error else 200,
         entered=dict.fromkeys(Choices.model_fields, "") | entered,
         plan=plan,
-        doubt=plan and _doubt_about_ids(visit, plan),
+        doubt=doubt or (plan and _doubt_about_grant(visit, plan)),
+        # Unlike `Path.is_file`, this raises for no path that the owner can type.
+        has_credential=plan and os.path.isfile(plan.credential),  # noqa: PTH113
         error=error,
         clients=[client for client in visit.store.clients.all() if not client.revoked],
         people=visit.store.people.all(),

@@ -72,6 +72,9 @@ async def stop(visit: Visit) -> Reply:
 @page("/grants/{grant:str}/revoke", "owner", "POST")
 async def revoke_grant(visit: Visit) -> Reply:
     ended = await visit.act("revoke", grant_id=visit.segment("grant"))
+    if not ended["revoked_grants"]:
+        notice = "Nothing was ended: that grant was already revoked or renewed. Its client may have another."
+        return visit.go("/", notice, "warn")
     return visit.go("/", f"Revoked. Grants ended: {len(ended['revoked_grants'])}.")
 
 
