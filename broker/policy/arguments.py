@@ -31,6 +31,7 @@ class Arguments:
         self.validator = bounded_validator(schema)
         self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
         self.shape = Shape(self, [schema])
+        self._has_defaults = any(node.get("default") is not None for node in _nodes(schema))
 
     def target(self, reference: str) -> Any:
         return self._resolver.lookup(reference).contents
@@ -44,8 +45,8 @@ class Arguments:
             return self._settle(sent)
 
     def _settle(self, sent: dict[str, Any]) -> dict[str, Any]:
-        value: dict[str, Any] = self.shape.with_defaults(self.shape.tidy(sent, "$.arguments"))
-        return value
+        value: dict[str, Any] = self.shape.tidy(sent, "$.arguments")
+        return self.shape.with_defaults(value) if self._has_defaults else value
 
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
         with _within_limits(sent):

@@ -154,11 +154,17 @@ def test_a_schema_that_cannot_be_used_says_why(schema, fault):
 
 
 @pytest.mark.parametrize(
-    "given", ["", "relative", "/a\0b", "/a/.env ", '/a/.env"', "/a\\b", "/" + "a" * 5000, 7]
+    "given",
+    ["", "relative", "/a\0b", "/a/.env ", '/a/.env"', "/a\\b", "/$HOME/a", "/${home}", "/" + "a" * 5000, 7],
 )
 def test_a_path_that_could_mean_another_is_refused(given):
     with pytest.raises(Refusal):
         paths.resolve(given, "path", None)
+
+
+@pytest.mark.parametrize("name", ["$id.tsx", "Outer$Inner.class", "~$report.docx"])
+def test_a_dollar_sign_in_an_ordinary_name_is_no_variable(tmp_path, name):
+    assert paths.resolve(name, "path", tmp_path) == str(tmp_path / name)
 
 
 def test_a_link_is_resolved_even_behind_a_loop_or_another_unicode_form(tmp_path):

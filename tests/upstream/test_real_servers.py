@@ -70,6 +70,7 @@ async def test_two_commands_put_real_servers_behind_the_gate(tmp_path, monkeypat
                     "no-dotenv",
                 ),
                 ("git_git_status", {"repo_path": f"{project}/.."}, "project-only"),
+                ("git_git_status", {"repo_path": f"{project}/$HOME"}, "environment variable"),
             ]:
                 refused = await call(name, arguments)
                 assert (refused.is_error, reason in said(refused)) == (True, True), said(refused)

@@ -15,6 +15,8 @@ MAX_PATH_CHARACTERS = 4096
 MAX_PARTS = 20_000
 """Of all a call's paths. The disk is asked about each, while every other call waits."""
 _ROUNDS = 8
+_VARIABLE = re.compile(r"\$(\{|[A-Z_][A-Z0-9_]*\b)", re.ASCII)
+"""GitPython expands these. Only capitals count, since `$id.tsx` and `Outer$Inner.class` are common names."""
 
 _Listings = dict[tuple[str, bool], tuple[set[str], dict[str, str]]]
 """The folders that one call has listed: their entries, and those by folded name."""
@@ -59,6 +61,9 @@ def resolve(given: object, argument: str, base: Path | None, listings: _Listings
             if text[-1].isspace() or text[-1] in "'\"\ufeff" or "\\" in text:
                 message = f"{quoted(given)} ends in a space or a quote, or holds a backslash"
                 raise invalid(message, "servers tidy such a path into another, so it cannot be decided")
+            if _VARIABLE.search(text):
+                message = f"{quoted(given)} holds an environment variable, which a server may expand"
+                raise invalid(message, "write the path out in full")
             return text
     raise invalid(f"{quoted(given)} cannot be resolved")
 
