@@ -1,30 +1,15 @@
 """`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
 
-import posixpath
-import re
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
 
 from broker.domain.errors import nearest, quoted
 from broker.domain.tools import Catalog
 from broker.policy.engine import Policy
-from broker.policy.expressions import (
-    Expr,
-    Situation,
-    entity_of,
-    joined,
-    matches,
-    path_of,
-    reads,
-    simplify,
-    split,
-    strings_of,
-    walk,
-)
+from broker.policy.expressions import Expr, Situation, joined, reads, simplify
+from broker.policy.literals import Literals, Mistake, idle_wildcards, known_names
 from broker.policy.logic import satisfiable
 from broker.policy.ranges import Range, ranges_in
 from broker.policy.rules import (
@@ -37,26 +22,16 @@ from broker.policy.rules import (
     parse_files,
     read_files,
 )
-from broker.policy.schema import PLACEHOLDER, RECORD_KINDS, RELEASE, RESOURCE_TYPES, actions_of
+from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_of
 from broker.policy.testing import TESTS, guards_of, run_file
 from broker.policy.validation import Vocabulary, validate
 from broker.shipped import POLICIES
 
 _STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
-_NAME_TESTS = ("==", "!=", "in", "contains", "containsAny", "containsAll")
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_ID_HINTS = {
-    "Client": "`broker clients` lists the ids; to go by name, test `principal.name`",
-    "Grant": "`broker grants --json` lists the ids",
-    "Record": "a handle is no id; the owner's `list` shows the ids",
-}
-_ID_FACTS = {("context", "grant", "id"): "Grant", ("context", "grant", "delegates"): "Client"}
 _BYTES = ("context", "cost", "transmission_bytes")
 _COST: Expr = {".": {"left": {"Var": "context"}, "attr": "cost"}}
 _NO_BYTES: Expr = {"==": {"left": {".": {"left": _COST, "attr": _BYTES[-1]}}, "right": {"Value": 0}}}
 """True of every call: a result's size is known only at its release."""
-
-_Subjects = set[tuple[str, ...]]
 
 
 class Review(Struct, frozen=True):
@@ -100,18 +75,7 @@ class _Linter:
         self._vocabulary = vocabulary
         self._tools = {tool.id: tool for tool in catalog.tools}
         self._with_paths = {tool.id for tool in catalog.tools if tool.paths}
-        labels = {name.removeprefix("label:") for name in vocabulary.members if name.startswith("label:")}
-        tools, tasks = set(self._tools), set(catalog.tasks)
-        self._names: dict[tuple[str, ...], tuple[str, set[str]]] = {
-            ("context", "tool"): ("tool", tools),
-            ("context", "grant", "capabilities"): ("tool", tools),
-            ("context", "seen"): ("label", labels),
-            ("context", "approvals"): ("`@approval` rule", {rule.id for rule in rules if rule.approver}),
-            ("context", "grant", "tasks"): ("task", tasks),
-            ("resource", "task"): ("task", tasks),
-            ("resource", "kind"): ("kind of record", set(RECORD_KINDS)),
-        }
-        """The facts that hold only certain names."""
+        self._names = known_names(rules, catalog, vocabulary)
 
     def lint(self, rule: SourceRule) -> Iterator[Finding]:
         approvers = ("owner", "user", *self._catalog.groups)
@@ -131,18 +95,17 @@ class _Linter:
                 message += ", where no approval can lift it"
             hint = 'write `action in Action::"call"`, or `action in [Action::"call", Action::"release"]`'
             yield rule.finding("warning", message, hint, "action")
-        paths = self._paths(rule)
-        unknown = [found for node in walk(rule.condition) for found in self._unknown_names(paths, node)]
+        unknown = self._literals(rule).mistakes(rule.condition)
         if not self._can_apply(rule):
             yield self._never(rule, unknown)
             return
-        for message, hint, name in unknown or _idle_wildcards(rule.condition):
+        for message, hint, name in unknown or idle_wildcards(rule.condition):
             yield rule.finding("warning", message, hint, name)
         if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
             message = f"no tool is in {quoted(min(rule.scope))} yet, so the rule applies to nothing"
             yield rule.finding("warning", message, "the owner sets bands and labels in broker.toml", "action")
 
-    def _never(self, rule: SourceRule, unknown: list[tuple[str, str, str]]) -> Finding:
+    def _never(self, rule: SourceRule, unknown: list[Mistake]) -> Finding:
         if unknown:
             message, hint, name = unknown[0]
             return rule.finding("fault", f"it can never apply: {message}", hint, name)
@@ -172,18 +135,19 @@ class _Linter:
         return False
 
     def _remainders(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[tuple[Situation, Expr]]:
-        condition = simplify(rule.condition, partial(self._oracle, self._paths(rule)), keep_errors=False)
+        condition = simplify(rule.condition, self._literals(rule).oracle, keep_errors=False)
         for situation in self._situations(rule, any_tool_has_paths):
             left = simplify(condition, situation.oracle, keep_errors=False)
             yield situation, left if situation.action == RELEASE else joined("&&", [_NO_BYTES, left])
 
-    def _paths(self, rule: SourceRule) -> _Subjects:
-        """The facts that hold resolved paths, whichever tool of the rule's scope is called."""
+    def _literals(self, rule: SourceRule) -> Literals:
+        """An argument counts as a path only if it is one for every tool of the rule's scope that has it."""
         declared: dict[str, bool] = {}
         for tool in filter(None, map(self._tools.get, self._vocabulary.covered(rule))):
             for name in self._vocabulary.actions[tool.id].input.fields:
                 declared[name] = declared.get(name, True) and name in tool.paths
-        return {("context", "path"), *(("context", "input", name) for name in declared if declared[name])}
+        arguments = (("context", "input", name) for name in declared if declared[name])
+        return Literals(self._names, {("context", "path"), *arguments})
 
     def _ranges(self, situation: Situation, condition: Expr) -> list[Range]:
         if (tool := self._tools.get(situation.action)) is None:
@@ -203,79 +167,6 @@ class _Linter:
             if rule.scope is None or RELEASE in rule.scope:
                 for spec in self._catalog.tools:
                     yield Situation(RELEASE, (), spec.id, resource_type, False)
-
-    def _oracle(self, paths: _Subjects, expr: Expr) -> bool | None:
-        """Settles a comparison with names that do not exist, and a pattern that fits no resolved path."""
-        operator, body = split(expr)
-        if operator == "like":
-            return False if self._unknown_names(paths, expr) else None
-        if operator not in _NAME_TESTS:
-            return None
-        if operator == "containsAll" and "Set" in body["left"]:
-            return None  # Whatever it names, it holds all of an empty set.
-        named = max(len(side.get("Set", [side])) for side in (body["left"], body["right"]))
-        unknown = len(self._unknown_names(paths, expr))
-        return operator == "!=" if unknown and unknown == named else None
-
-    def _unknown_names(self, paths: _Subjects, expr: Expr) -> list[tuple[str, str, str]]:
-        """A message, a hint and the name, for each name that this one test gets wrong."""
-        operator, body = split(expr)
-        if operator == "like" and (path := path_of(body["left"])) and path in paths:
-            return [] if _fits_a_path(body["pattern"]) else [_no_path(path, "like")]
-        if operator not in _NAME_TESTS:
-            return []
-        for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
-            path = path_of(subject)
-            if path in self._names:
-                return _not_among(strings_of(other) or [], *self._names[path])
-            if path and path in paths:
-                return [_no_path(path, text) for text in strings_of(other) or [] if not _is_resolved(text)]
-            if path in _ID_FACTS:
-                return _no_ids([(_ID_FACTS[path], name) for name in strings_of(other) or []])
-            if path in (("principal",), ("resource",)):
-                entities = list(filter(None, map(entity_of, other.get("Set", [other]))))
-                tasks = [name for kind, name in entities if kind == "Task"]
-                return _not_among(tasks, "task", set(self._catalog.tasks)) + _no_ids(entities)
-        return []
-
-
-def _is_resolved(text: str) -> bool:
-    return text == posixpath.normpath("/" + text.lstrip("/"))
-
-
-def _fits_a_path(pattern: list[Any]) -> bool:
-    sample = "".join("x" if part == "Wildcard" else part["Literal"] for part in pattern)
-    return matches(pattern, "/") or _is_resolved(f"/{sample}" if pattern[:1] == ["Wildcard"] else sample)
-
-
-def _no_path(subject: tuple[str, ...], near: str) -> tuple[str, str, str]:
-    message = f"`{'.'.join(subject)}` is absolute and resolved, and ends in no `/`"
-    return message, 'write it as in `== "/srv/notes"`, `like "/srv/notes/*"` or `like "*/.env"`', near
-
-
-def _idle_wildcards(condition: Expr) -> Iterator[tuple[str, str, str]]:
-    for operator, body in map(split, walk(condition)):
-        for side in (body["left"], body["right"]) if operator in _NAME_TESTS else ():
-            for text in strings_of(side) or []:
-                if text.strip("*") not in ("", text):
-                    hint = "it is a wildcard only after `like`, which does not reach into a set"
-                    yield f"the `*` in {quoted(text)} matches only a `*`", hint, text
-
-
-def _not_among(names: list[str], noun: str, known: set[str]) -> list[tuple[str, str, str]]:
-    return [
-        (f"there is no {noun} {quoted(name)}", nearest(name, known), name)
-        for name in names
-        if name not in known
-    ]
-
-
-def _no_ids(entities: list[tuple[str, str]]) -> list[tuple[str, str, str]]:
-    return [
-        (f"a {kind.lower()}'s id is a whole UUID in lower case, not {quoted(name)}", _ID_HINTS[kind], name)
-        for kind, name in entities
-        if kind in _ID_HINTS and not _UUID.fullmatch(name)
-    ]
 
 
 def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:
