@@ -43,13 +43,16 @@ class Inbox:
 
     def update(self, item: Item) -> None:
         self._store.items.save(item)
+        self.tell_watchers()
+
+    def tell_watchers(self) -> None:
         self._store.database.after_commit(self._changed)
 
     def close(self, key: Key, ending: Ending, by: str | None = None) -> Item | None:
         item = self._store.items.get(key)
         if item is not None:
             self._store.items.remove(key)
-            self._store.database.after_commit(self._changed)
+            self.tell_watchers()
             for listener in self.on_closed:
                 listener(item, ending, by)
         return item

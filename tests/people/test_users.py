@@ -132,6 +132,18 @@ async def test_a_watch_that_outlasts_its_credential_is_told_nothing(host):
         await watch
 
 
+async def test_a_watched_inbox_shows_at_once_what_a_new_group_brings(host):
+    await host.add_person("ivy")
+    waiting = await (await host.agent(TOOLS)).call("shop.refund", {"amount": 500})
+    request = WatchRequest(after=host.core.inbox.position, wait_seconds=30)
+    watch = asyncio.create_task(host.host.watching.inbox(Principal("person", "ivy"), request))
+    await asyncio.sleep(0)
+    await host.act("set_groups", name="ivy", groups=["finance"])
+    page = await watch
+    assert page.position > request.after
+    assert waiting.operation_id in [item.operation_id for item in page.items]
+
+
 async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     old, new, request_id = host.new_file(), host.new_file(), uuid4()
     added = await host.act(

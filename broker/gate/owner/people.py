@@ -96,6 +96,7 @@ def set_groups(act: Act, arguments: SetGroups) -> object:
     """Replace a person's groups."""
     act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
     act.store.people.save(act.detail.person)
+    act.core.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
     return act.detail.person
 
 
