@@ -37,7 +37,7 @@ class ArchiveBusy(BrokerError):
         super().__init__(
             "archive_busy",
             f"another program holds {quoted(path, 400)}",
-            "close it there, or open it read-only; for long audits use `broker audit export`",
+            "close it there; for long audits, open a snapshot from `broker audit export`",
         )
 
 

@@ -12,6 +12,7 @@ from broker.host.exposure import public_workbench
 from broker.host.host import Host
 from broker.host.listening import bind, bind_remembered, listening
 from broker.web.pages import ROUTES
+from broker.web.pages.frame import part_of_a_route
 from broker.web.site import Site
 from broker.web.visit import FORM_BYTES, Workbench
 
@@ -33,6 +34,7 @@ async def serve_workbench(host: Host) -> AsyncIterator[None]:
         app = Litestar(
             ROUTES,
             state=State({"bench": bench}),
+            exception_handlers={404: part_of_a_route},
             request_max_body_size=FORM_BYTES,
             openapi_config=None,
             logging_config=None,

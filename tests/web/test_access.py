@@ -154,6 +154,7 @@ def test_only_the_owner_makes_a_link_for_someone_else(host, stranger):
     ("path", "query", "status", "words"),
     [
         ("/nowhere/at/all", {}, 404, "no page"),
+        ("/inbox/abc", {}, 404, "cut short"),
         ("/activity", {"before": "-1"}, 400, "whole number"),
         ("/activity", {"before": "9" * 30}, 400, "whole number"),
         ("/activity", {"day": "yesterday"}, 400, "is not a day"),

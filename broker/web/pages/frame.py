@@ -3,9 +3,10 @@
 import re
 import secrets
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
-from litestar import Response
+from litestar import Request, Response
 
 from broker.domain.errors import Refusal, quoted
 from broker.domain.requests import OwnerRequest
@@ -85,3 +86,9 @@ async def favicon(visit: Visit) -> Reply:
 @page("/{rest:path}", "anyone")
 async def nowhere(visit: Visit) -> Reply:
     return await visit.explain(Refusal("not_found", f"there is no page {quoted(visit.path)}"))
+
+
+def part_of_a_route(request: Request[Any, Any, Any], _: Exception) -> Reply:
+    """The router does not go back to `nowhere` from a path that starts like another's."""
+    text = f"There is no page {quoted(request.scope['path'])}. If you followed a link, it may be cut short."
+    return Response(text, status_code=404, media_type="text/plain")
