@@ -25,7 +25,7 @@ from broker.audit.checkpoints import read_verifier_key
 from broker.audit.reading import open_record, read_record
 from broker.audit.verify import verify
 from broker.workspace import Workspace
-from tests.audit.ledger import FORBIDDEN, Ledger
+from tests.audit.scribe import FORBIDDEN, Scribe
 
 MOVE_RECEIPTS = 4000
 BACKLOG_RECEIPTS = 200_000
@@ -106,39 +106,39 @@ def time_views(workspace: Workspace) -> dict[str, float]:
 
 class Traffic:
     def __init__(self, root: Path) -> None:
-        self.ledger = ledger = Ledger(root, ask_cedar=False)
-        self._grants = [ledger.delegate(ledger.enroll(f"agent {n}"), tool_calls=10**7) for n in range(20)]
+        self.scribe = scribe = Scribe(root, ask_cedar=False)
+        self._grants = [scribe.delegate(scribe.enroll(f"agent {n}"), tool_calls=10**7) for n in range(20)]
         self._calls = 0
 
     def write_until(self, size: int) -> None:
-        ledger = self.ledger
-        while ledger.tree.size < size:
+        scribe = self.scribe
+        while scribe.tree.size < size:
             grant = self._grants[self._calls % len(self._grants)]
             if self._calls % 2000 == 0:
-                ledger.simulate(grant, runs=256)
+                scribe.simulate(grant, runs=256)
             elif self._calls % 500 == 1:
-                ledger.send(grant)
+                scribe.send(grant)
             elif self._calls % 50 == 2:
-                ledger.call(grant, FORBIDDEN)
+                scribe.call(grant, FORBIDDEN)
             else:
-                ledger.read(grant)
+                scribe.read(grant)
             self._calls += 1
-            ledger.bodies.clear()
-        ledger.commit()
+            scribe.bodies.clear()
+        scribe.commit()
 
     def grow(self, size: int) -> list[Figure]:
         """In the host's usual small moves, but for one long backlog."""
-        ledger, seconds = self.ledger, []
-        backlog = min(BACKLOG_RECEIPTS, (size - ledger.tree.size) // 2)
-        self.write_until(ledger.tree.size + backlog)
-        _, peak, moved = alone(move, ledger.workspace)
-        ledger.clear(moved)
-        while ledger.tree.size < size:
-            self.write_until(min(size, ledger.tree.size + MOVE_RECEIPTS))
+        scribe, seconds = self.scribe, []
+        backlog = min(BACKLOG_RECEIPTS, (size - scribe.tree.size) // 2)
+        self.write_until(scribe.tree.size + backlog)
+        _, peak, moved = alone(move, scribe.workspace)
+        scribe.clear(moved)
+        while scribe.tree.size < size:
+            self.write_until(min(size, scribe.tree.size + MOVE_RECEIPTS))
             started = time.perf_counter()
-            moved = ledger.archiver.move()
+            moved = scribe.archiver.move()
             seconds.append(time.perf_counter() - started)
-            ledger.clear(moved)
+            scribe.clear(moved)
         return [
             Figure(f"archive a backlog of {backlog:,}, peak memory", peak, "MB", at_most=500),
             Figure(f"archive {MOVE_RECEIPTS:,} receipts onto {size:,}", median(seconds[-10:]) * 1000, "ms"),
@@ -152,7 +152,7 @@ def measure(quick: bool) -> list[Figure]:
     sizes = (5_000, 20_000) if quick else (100_000, 1_000_000)
     with TemporaryDirectory() as folder:
         traffic = Traffic(Path(folder))
-        workspace = traffic.ledger.workspace
+        workspace = traffic.scribe.workspace
         for size in sizes:
             figures += traffic.grow(size)
             at = f"{size:,} receipts"
@@ -177,7 +177,7 @@ def measure(quick: bool) -> list[Figure]:
             _, peak, views = alone(time_views, workspace)
             figures += [Figure(f"view {name}, {at}", took, "s", at_most=1) for name, took in views.items()]
             figures.append(Figure(f"views, {at}, peak memory", peak, "MB", at_most=500))
-        traffic.ledger.close()
+        traffic.scribe.close()
     linear = Figure(
         f"verify is linear: {sizes[1]:,}", rates[1], "receipts/s", rates[0], f"at {sizes[0]:,}", at_least=0.8
     )

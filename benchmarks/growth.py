@@ -50,7 +50,7 @@ async def _reader(stack: AsyncExitStack, rules: int = 100, tools: int = 50, gran
         agents += await asyncio.gather(*(host.agent(capabilities, **policy) for _ in batch))
     for start in range(0, grants, 200):
         await asyncio.gather(*(agent.result("experiments.read", arguments) for agent in agents[start:][:200]))
-    await host.host.archiving.move()
+    await host.host.mover.move()
 
     async def read_ms(turn: int) -> float:
         host.receipts.clear()
@@ -85,7 +85,7 @@ async def _fill(folder: Path, operations: int) -> None:
                     core.save(row, result)
             await core.database.durable()
             host.receipts.clear()
-            await host.host.archiving.move()
+            await host.host.mover.move()
 
 
 def _history(usual: int, seconds: float) -> list[Figure]:

@@ -11,8 +11,8 @@ import psutil
 
 from benchmarks.audit import Traffic
 from benchmarks.report import Figure, main
+from broker.admin import identity
 from broker.client import Client, result_of
-from broker.host import identity
 from tests.harness import HostProcess
 from tests.web.scene import RULES, Visitor, fill, link
 
@@ -22,12 +22,12 @@ ROUNDS = 5
 
 def write_record(root: Path, size: int) -> None:
     traffic = Traffic(root)
-    ledger = traffic.ledger
-    while ledger.tree.size < size:
-        traffic.write_until(min(size, ledger.tree.size + RECEIPTS_IN_A_MOVE))
-        ledger.archive()
-    ledger.close()
-    identity.create(ledger.workspace)
+    scribe = traffic.scribe
+    while scribe.tree.size < size:
+        traffic.write_until(min(size, scribe.tree.size + RECEIPTS_IN_A_MOVE))
+        scribe.archive()
+    scribe.close()
+    identity.create(scribe.workspace)
 
 
 def page_paths(host: HostProcess) -> dict[str, str]:

@@ -17,17 +17,17 @@ from msgspec.structs import replace
 from benchmarks.audit import Traffic, alone
 from benchmarks.report import Figure, main
 from broker.audit.reading import open_record, receipt_bodies
-from broker.domain.facts import Facts, Link
+from broker.domain.facts import ChainedGrant, Facts
 from broker.domain.grants import Usage
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
-from broker.policy.explain import imagined_facts
-from broker.policy.replay import RECORD_MEMORY_MB, replay, usable_cores
 from broker.policy.request import client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of, schema_text
+from broker.review.explain import imagined_facts
+from broker.review.replay import RECORD_MEMORY_MB, replay, usable_cores
 from broker.workspace import Workspace
-from tests.audit.ledger import CATALOG
+from tests.audit.scribe import CATALOG
 
 READ = "experiments.read"
 ARGUMENTS = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -67,7 +67,7 @@ def governed_read(number: int = 0) -> tuple[Facts, Facts]:
     call = imagined_facts(table, catalog_of(1))
     (link,) = call.chain
     grant = replace(link.grant, grant_id=f"{number:036}", client_id=f"{number:036}")
-    call = replace(call, chain=(Link(grant, link.used),))
+    call = replace(call, chain=(ChainedGrant(grant, link.used),))
     return call, replace(call, action="release", input=None, cost=Usage(transmission_bytes=600))
 
 

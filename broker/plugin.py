@@ -8,12 +8,12 @@ from typing import Any, get_type_hints
 
 import msgspec
 
+from broker.arguments.paths import resolve_arguments
 from broker.domain.decoding import convert
 from broker.domain.errors import Failure, OutcomeUnknown
 from broker.domain.tools import BANDS, Band
 from broker.gate.call import Work
 from broker.gate.tool import Parsed, Tool, ToolError, define
-from broker.tools.upstream.paths import resolve_arguments
 
 __all__ = ["Failure", "Fields", "OutcomeUnknown", "Tool", "ToolError", "tool"]
 

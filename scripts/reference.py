@@ -13,11 +13,11 @@ import click
 from broker.api import openapi
 from broker.api.routes import ROUTES
 from broker.cli.main import main as command_line
+from broker.cli.server import serving
 from broker.config import Config
 from broker.domain.bounds import Bounds
 from broker.gate.tool import object_schema
 from broker.host.host import Host, open_host
-from broker.server.serve import serving
 from broker.workspace import Workspace
 
 ROOT = Path(__file__).parent.parent

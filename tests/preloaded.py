@@ -7,7 +7,7 @@ from broker.cli.main import COMMANDS
 
 for name in (
     *(f"broker.cli.{target.partition(':')[0]}" for target in COMMANDS.values()),
-    "broker.server.serve",
+    "broker.cli.server",
     "broker.mcp.http",
     "broker.mcp.stdio",
     "tests.forking",

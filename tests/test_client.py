@@ -9,10 +9,10 @@ from uuid import uuid4
 import numpy as np
 import pytest
 
+from broker.admin import identity
 from broker.client import Client, OperationError, OutcomeUnknown, Owner, Refusal, SetupError, result_of
 from broker.connection import Endpoint
 from broker.domain.tokens import new_token
-from broker.host import identity
 from broker.workspace import Workspace
 from tests.harness import GOAL, HostProcess, eventually, terms
 

@@ -7,10 +7,10 @@ from typing import Any
 from msgspec import json
 from pydantic.json_schema import models_json_schema
 
+from broker.admin.actions import Action
 from broker.api.routes import ROUTES, Route
 from broker.domain.operations import ErrorReply, Operation
 from broker.domain.requests import Info, OwnerRequest
-from broker.gate.actions import Action
 
 _ERRORS = {
     400: "The request is malformed",

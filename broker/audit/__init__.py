@@ -1,1 +1,1 @@
-"""Receipts, their Merkle tree, the DuckDB archive and its verification."""
+"""The record: the DuckDB archive, its checkpoints and its verification."""

@@ -14,8 +14,8 @@ from duckdb import DuckDBPyConnection as Connection
 from broker.audit import columns
 from broker.audit.checkpoints import SigningKey
 from broker.audit.database import RESTORE_HINT, one_row
-from broker.audit.merkle import HASH_BYTES, Frontier
 from broker.domain.errors import SetupError, quoted
+from broker.domain.merkle import HASH_BYTES, Frontier
 from broker.domain.receipts import Attachment
 from broker.state.outbox import BATCH_BYTES, Outbox
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from broker.audit.merkle import Frontier
 from broker.domain.errors import SetupError, quoted
+from broker.domain.merkle import Frontier
 
 _ED25519 = b"\x01"
 _PRIVATE_PREFIX = "PRIVATE+KEY+"

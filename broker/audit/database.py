@@ -11,8 +11,8 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit.checkpoints import BadCheckpoint, VerifierKey
-from broker.audit.merkle import Frontier
 from broker.domain.errors import BrokerError, SetupError, quoted
+from broker.domain.merkle import Frontier
 from broker.shipped import SCHEMAS
 
 FORMAT_VERSION = 1

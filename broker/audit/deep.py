@@ -14,7 +14,7 @@ from broker.audit.decisions import decide_again
 from broker.audit.findings import Findings, OnProgress, Step
 from broker.audit.reading import policy_document, receipt_bodies, record_size
 from broker.domain.receipts import RECEIPT_VERSION, Receipt
-from broker.policy.replay import usable_cores
+from broker.review.replay import usable_cores
 
 WORKERS_FROM_RECEIPTS = 10_000
 """Below this, starting processes takes longer than it saves."""

@@ -14,8 +14,8 @@ from operator import attrgetter, itemgetter
 from broker.audit.checkpoints import BadCheckpoint, Checkpoint, VerifierKey
 from broker.audit.database import archived_size, one_row
 from broker.audit.findings import Findings, OnProgress, Step, receipts_named
-from broker.audit.merkle import Frontier
 from broker.audit.reading import Record, record_size, seq_ranges
+from broker.domain.merkle import Frontier
 
 _CHECKPOINTS_AT_ONCE = 20_000
 _BATCH = "SELECT seq, coalesce(encode(body), ''::BLOB), leaf_hash FROM receipts WHERE seq >= ? AND seq < ?"

@@ -10,9 +10,9 @@ from broker.audit import appending, database
 from broker.audit.archive import workspace_key
 from broker.audit.checkpoints import BadCheckpoint, Checkpoint, VerifierKey, read_text
 from broker.audit.findings import OnProgress, silently
-from broker.audit.merkle import Frontier, audit_ranges, leaf_hash, root_from_path
 from broker.audit.reading import Record, receipt_body
 from broker.domain.errors import BrokerError, quoted
+from broker.domain.merkle import Frontier, audit_ranges, leaf_hash, root_from_path
 from broker.workspace import Workspace
 
 MAX_PROOF_BYTES = 64 * 2**20

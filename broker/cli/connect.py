@@ -10,12 +10,12 @@ from urllib.parse import quote
 import click
 import msgspec
 
+from broker.admin.consent import disclosure, time_in_words
 from broker.cli.common import note, print_json, require_consent
-from broker.cli.naming import Row
-from broker.cli.owning import EVERYTHING, as_owner
+from broker.cli.lookup import Row
+from broker.cli.owner import EVERYTHING, as_owner
 from broker.cli.values import DURATION, SIZE
 from broker.client import Owner, result_of
-from broker.domain.consent import disclosure, time_in_words
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, expand_tools, grant_scope
 from broker.domain.requests import ToolDescription

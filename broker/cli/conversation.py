@@ -5,7 +5,7 @@ import sys
 import click
 import msgspec
 
-from broker.cli.acting import as_person, typed
+from broker.cli.as_person import as_person, typed
 from broker.cli.common import json_option, note, print_json, print_table, printable
 from broker.client import Person, result_of
 from broker.domain.conversation import Event, Holder, Report, Summary, Transcript

@@ -19,7 +19,7 @@ def doctor(workspace: Workspace, strict: bool, as_json: bool) -> None:
 
     It mends nothing itself. Exits with 1 if a check fails.
     """
-    from broker.host.doctor import examine
+    from broker.ops.doctor import examine
 
     checks = []
     for name, diagnosis in examine(workspace):

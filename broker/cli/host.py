@@ -20,7 +20,7 @@ from broker.workspace import Workspace
 @root_option
 def serve(workspace: Workspace, port: int | None, http_mcp: bool) -> None:
     """Run the host in the foreground, making the workspace on first use. Ctrl-C stops it."""
-    from broker.server.serve import serve
+    from broker.cli.server import serve
 
     def ready(url: str) -> None:
         # Anywhere else, standard error is a log of JSON lines, which says the same.
@@ -39,7 +39,7 @@ def certificate() -> None:
 @root_option
 def show(workspace: Workspace) -> None:
     """Check the certificate, and print its fingerprint and expiry."""
-    from broker.host import identity
+    from broker.admin import identity
     from broker.state.offline import read_state
 
     with read_state(workspace) as store:
@@ -53,7 +53,7 @@ def show(workspace: Workspace) -> None:
 @click.pass_context
 def renew(context: click.Context, workspace: Workspace) -> None:
     """Make a new certificate and key. The host must be stopped; grants and tokens stay as they are."""
-    from broker.host.opening import renew_certificate
+    from broker.admin.maintenance import renew_certificate
 
     asyncio.run(renew_certificate(workspace))
     context.invoke(show, workspace=workspace)
@@ -65,7 +65,7 @@ def renew(context: click.Context, workspace: Workspace) -> None:
 @root_option
 def backup(workspace: Workspace, target: Path) -> None:
     """Copy the workspace into the new folder TARGET, also while the host runs."""
-    from broker.host.backup import back_up
+    from broker.ops.backup import back_up
 
     os.umask(0o077)
     back_up(workspace, target.absolute())
@@ -77,7 +77,7 @@ def backup(workspace: Workspace, target: Path) -> None:
 @root_option
 def restore(workspace: Workspace, source: Path) -> None:
     """Make the new workspace --root from the backup SOURCE. Every grant is revoked."""
-    from broker.host.backup import restore
+    from broker.ops.backup import restore
 
     os.umask(0o077)
     revoked = asyncio.run(restore(source, workspace))

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from broker.cli.acting import as_person, typed
+from broker.cli.as_person import as_person, typed
 from broker.cli.common import json_option, json_printable, note, print_json, printable
 from broker.cli.items import show_item
 from broker.client import Person, result_of

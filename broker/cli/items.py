@@ -10,8 +10,8 @@ from typing import Any
 import click
 from msgspec import json
 
+from broker.admin.consent import size_in_words
 from broker.cli.common import printable
-from broker.domain.consent import size_in_words
 from broker.domain.inbox import EXTENDABLE_RULE, Item
 
 _BRIEF_CHARACTERS = 1000

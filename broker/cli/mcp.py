@@ -8,7 +8,7 @@ from uuid import UUID
 import click
 
 from broker.cli.common import note
-from broker.cli.connecting import FILE, endpoint_options
+from broker.cli.endpoint import FILE, endpoint_options
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError
 

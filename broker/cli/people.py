@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from broker.cli.acting import typed
+from broker.cli.as_person import typed
 from broker.cli.common import json_option, note, print_json, print_table, printable
-from broker.cli.owning import as_owner
+from broker.cli.owner import as_owner
 from broker.cli.values import OutputPath
 from broker.client import Owner, result_of
 from broker.workspace import expand_home

@@ -13,11 +13,11 @@ from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.policy_replay import replay
 from broker.cli.values import OutputPath
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
-from broker.policy import check as checking
-from broker.policy import testing
 from broker.policy.engine import load_policy
 from broker.policy.rules import OVERRIDES, files_in, formatted, read_text
 from broker.policy.schema import actions_of, groups_of, schema_text, with_placeholder
+from broker.review import check as checking
+from broker.review import testing
 from broker.shipped import POLICIES
 from broker.workspace import Workspace, write_private
 

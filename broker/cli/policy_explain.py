@@ -11,19 +11,19 @@ import msgspec
 
 from broker.cli.bodies import parse_arguments
 from broker.cli.common import json_option, print_json, print_table, printable
-from broker.cli.naming import pick_grant
+from broker.cli.lookup import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
 from broker.cli.record import client_option, file_option, opened_record
 from broker.domain import times
 from broker.domain.errors import Refusal, invalid, quoted
-from broker.domain.facts import Link
+from broker.domain.facts import ChainedGrant
 from broker.domain.grants import User
 from broker.domain.receipts import Receipt
-from broker.policy import explain as explaining
 from broker.policy.engine import Policy
-from broker.policy.explain import Explanation
 from broker.policy.rules import read_text
-from broker.policy.testing import merged, read_table
+from broker.review import explain as explaining
+from broker.review.explain import Explanation
+from broker.review.testing import merged, read_table
 from broker.state.offline import grant_chain, read_state
 from broker.workspace import Workspace
 
@@ -188,7 +188,7 @@ def _grant_id(workspace: Workspace, wanted: str) -> str:
     return pick_grant(grants, wanted)
 
 
-def _live(workspace: Workspace, wanted: str) -> tuple[tuple[Link, ...], User | None, tuple[str, ...]]:
+def _live(workspace: Workspace, wanted: str) -> tuple[tuple[ChainedGrant, ...], User | None, tuple[str, ...]]:
     """A grant's chain, the person that it acts for, and the labels that it has seen."""
     links = grant_chain(workspace, _grant_id(workspace, wanted.strip()))
     with read_state(workspace) as store:

@@ -12,9 +12,9 @@ from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.record import file_option, opened_record
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.receipts import Receipt
-from broker.policy import replay as replaying
 from broker.policy.engine import Policy
 from broker.policy.rules import read_files
+from broker.review import replay as replaying
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection

@@ -10,7 +10,7 @@ import click
 
 from broker.cli.bodies import parse_arguments, read_request
 from broker.cli.common import note, print_json
-from broker.cli.connecting import FILE, endpoint_options, exit_code, located_at
+from broker.cli.endpoint import FILE, endpoint_options, exit_code, located_at
 from broker.cli.values import OutputPath
 from broker.client import Client, OperationError
 from broker.connection import Connection, Endpoint

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import click
 
 from broker.cli.common import json_option, note, print_json, print_table, require_consent, root_option
+from broker.cli.upstream_editor import UpstreamEditor, open_editor
 from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
 from broker.config import load_config
+from broker.config.models import validate
 from broker.config.upstreams import Upstream
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.tools import BANDS
-from broker.domain.written import validate
-from broker.host.upstream_desk import Desk, open_desk
-from broker.tools.upstream import importing
-from broker.tools.upstream.pins import read_pins
-from broker.tools.upstream.review import Proposals, Review
-from broker.tools.upstream.settings import Settings, configured
-from broker.tools.upstream.tools import spec_of
+from broker.upstream import importing
+from broker.upstream.pins import read_pins
+from broker.upstream.review import Proposals, Review
+from broker.upstream.settings import Settings, configured
+from broker.upstream.tools import spec_of
 from broker.workspace import Workspace
 
 _NONE_YET = "there are no upstreams; `broker upstream import` or `add` makes one"
@@ -160,8 +160,8 @@ class _Accepted(NamedTuple):
 def _accept(workspace: Workspace, names: Iterable[str], yes: bool, hints: bool | None) -> _Accepted:
     """One confirmation covers all of `names`. One that fails does not stop the others."""
     done, trusted = _Accepted([], []), not yes if hints is None else hints
-    with open_desk(workspace) as desk:
-        reviews = _reviews(desk, dict.fromkeys(names), done.faults)
+    with open_editor(workspace) as editor:
+        reviews = _reviews(editor, dict.fromkeys(names), done.faults)
         proposed = [(review, propose(workspace, review, trusted)) for review in reviews]
         if proposed and not yes:
             require_consent(
@@ -169,18 +169,18 @@ def _accept(workspace: Workspace, names: Iterable[str], yes: bool, hints: bool |
             )
         for review, settings in proposed:
             try:
-                _pin(desk, review, settings)
+                _pin(editor, review, settings)
                 done.names.append(review.name)
             except BrokerError as error:
                 done.faults.append(str(error))
     return done
 
 
-def _reviews(desk: Desk, names: Iterable[str], faults: list[str]) -> Iterator[Review]:
+def _reviews(editor: UpstreamEditor, names: Iterable[str], faults: list[str]) -> Iterator[Review]:
     """A server that cannot be asked adds to `faults`, and does not stop the others."""
     for name in names:
         try:
-            yield desk.review(name)
+            yield editor.review(name)
         except BrokerError as error:
             faults.append(str(error))
 
@@ -192,8 +192,8 @@ def _end_with(faults: list[str]) -> None:
         raise click.exceptions.Exit(1)
 
 
-def _pin(desk: Desk, review: Review, settings: Proposals) -> None:
-    warning = desk.accept(review, settings)
+def _pin(editor: UpstreamEditor, review: Review, settings: Proposals) -> None:
+    warning = editor.accept(review, settings)
     note(f"accepted {quoted(review.name)}; tools: {len(review.tools)}")
     if warning:
         note(f"warning: {warning}")
@@ -207,8 +207,8 @@ def diff(workspace: Workspace, name: str | None, as_json: bool) -> None:
     """Show how the tools that a server offers differ from the accepted ones. Default: every server."""
     names = [name] if name else list(load_config(workspace).upstreams)
     faults: list[str] = []
-    with open_desk(workspace) as desk:
-        reviews = list(_reviews(desk, names, faults))
+    with open_editor(workspace) as editor:
+        reviews = list(_reviews(editor, names, faults))
     if as_json:
         print_json({review.name: changes_of(review) for review in reviews})
     elif not names:
@@ -235,8 +235,8 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
         specs = [spec_of(name, own, *tool) for tool in (pins.tools.items() if pins else ())]
         return print_json(specs) if as_json else print_tools(specs)
     waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
-    with open_desk(workspace) as desk:
-        health = dict.fromkeys(config.upstreams, waiting) | desk.health()
+    with open_editor(workspace) as editor:
+        health = dict.fromkeys(config.upstreams, waiting) | editor.health()
     if as_json:
         return print_json(health)
     if not health:
@@ -253,6 +253,6 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
 @root_option
 def remove(workspace: Workspace, name: str) -> None:
     """Take a server away, with its table in broker.toml, its pins and its imported secrets."""
-    with open_desk(workspace) as desk:
-        desk.remove(name)
+    with open_editor(workspace) as editor:
+        editor.remove(name)
     note(f"removed {quoted(name)}")

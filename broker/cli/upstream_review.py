@@ -10,9 +10,9 @@ from broker.cli.common import note, print_table, printable
 from broker.config import load_config
 from broker.domain.errors import quoted
 from broker.domain.tools import ToolSpec
-from broker.tools.upstream.review import Proposals, Review
-from broker.tools.upstream.settings import configured
-from broker.tools.upstream.tools import spec_of
+from broker.upstream.review import Proposals, Review
+from broker.upstream.settings import configured
+from broker.upstream.tools import spec_of
 from broker.workspace import Workspace
 
 _SETTINGS = ["band", "writes", "labels", "paths", "redact"]

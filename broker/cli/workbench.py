@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from broker.cli.common import note, root_option
-from broker.cli.connecting import FILE, endpoint_options, located_at
+from broker.cli.endpoint import FILE, endpoint_options, located_at
 from broker.client import Owner, Person, result_of
 from broker.connection import Endpoint
 from broker.domain.errors import Refusal

@@ -6,19 +6,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AnyHttpUrl, Field, StrictInt, field_validator
 
+from broker.config.models import StrictModel, validate
 from broker.config.secrets import Secret
 from broker.config.upstreams import Upstream
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal, SetupError, quoted
 from broker.domain.tools import BUILTIN_DOMAINS, Band
-from broker.domain.written import Written, validate
 from broker.workspace import Workspace
 
 Port = Annotated[StrictInt, Field(ge=0, le=65535)]
 Label = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,63}$")]
 
 
-class HostSettings(Written):
+class HostSettings(StrictModel):
     port: Port = 0
     """0 keeps the last port if it is free, and else picks one."""
     listen: str = "127.0.0.1"
@@ -31,14 +31,14 @@ class HostSettings(Written):
     """How clients on other machines reach the API."""
 
 
-class ToolSettings(Written):
+class ToolSettings(StrictModel):
     band: Band | None = None
     """May raise a built-in tool's band, never lower it."""
     labels: tuple[Label, ...] = ()
     """Labels for rules to name, and for `context.seen`."""
 
 
-class OwnTask(Written):
+class OwnTask(StrictModel):
     mjcf: Path
     """The robot's model, absolute or from the workspace."""
     tip_site: str
@@ -52,14 +52,14 @@ class OwnTask(Written):
     description: str = ""
 
 
-class SimulationSettings(Written):
+class SimulationSettings(StrictModel):
     workers: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
     """Worker processes. Default: one for each core."""
     scheduler: str | None = None
     """A Dask scheduler's address. Needs the `cluster` extra."""
 
 
-class FrontEnd(Written):
+class FrontEnd(StrictModel):
     """A front end that may sign user contexts. The table's name is the JWT's `iss`."""
 
     algorithm: Literal["EdDSA", "ES256", "RS256", "HS256"] = "EdDSA"
@@ -67,13 +67,13 @@ class FrontEnd(Written):
     """The PEM public key or, for HS256, the shared secret."""
 
 
-class Webhook(Written):
+class Webhook(StrictModel):
     url: AnyHttpUrl
     secret: Secret
     """A Standard Webhooks secret: `whsec_` and base64."""
 
 
-class WorkbenchSettings(Written):
+class WorkbenchSettings(StrictModel):
     port: Port = 0
     """The loopback HTTP port. 0 keeps the last one if it is free, and else picks one."""
     public_url: AnyHttpUrl | None = None
@@ -90,7 +90,7 @@ class WorkbenchSettings(Written):
     """How long a sign-in lasts."""
 
 
-class TelemetrySettings(Written):
+class TelemetrySettings(StrictModel):
     endpoint: AnyHttpUrl | None = None
     """An OTLP/HTTP receiver, such as `http://127.0.0.1:4318`. Needs the `telemetry` extra."""
     interval_s: Annotated[float, Field(gt=0, le=3600)] = 10
@@ -99,7 +99,7 @@ class TelemetrySettings(Written):
     """`debug` logs a line for each receipt."""
 
 
-class Config(Written):
+class Config(StrictModel):
     host: HostSettings = HostSettings()
     bounds: Bounds = Bounds()
     tools: dict[str, ToolSettings] = {}

@@ -6,12 +6,12 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from broker.config.models import StrictModel
 from broker.domain.errors import SetupError, quoted
-from broker.domain.written import Written
 from broker.workspace import Workspace, expand_home
 
 
-class Secret(Written):
+class Secret(StrictModel):
     """Where a secret is kept. It never stands in broker.toml itself."""
 
     env: str | None = None

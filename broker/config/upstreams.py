@@ -6,10 +6,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import Discriminator, Field, StrictBool, Tag, model_validator
 
+from broker.config.models import StrictModel
 from broker.config.secrets import Secret
 from broker.domain.errors import SetupError, quoted
 from broker.domain.tools import BUILTIN_DOMAINS, Band
-from broker.domain.written import Written
 
 Seconds = Annotated[float, Field(gt=0, le=86400)]
 
@@ -28,7 +28,7 @@ def _form(value: Any) -> str:
 Value = Annotated[Annotated[str, Tag("text")] | Annotated[SecretValue, Tag("secret")], Discriminator(_form)]
 
 
-class _Treatment(Written):
+class _Treatment(StrictModel):
     band: Band | None = None
     """Default: the upstream's, else `elevated`."""
     writes: StrictBool | None = None

@@ -46,7 +46,7 @@ def grant_facts(grant: Grant, client: Client) -> GrantFacts:
     )
 
 
-class Link(Struct, frozen=True):
+class ChainedGrant(Struct, frozen=True):
     """One grant of a chain, with what it had spent before this decision."""
 
     grant: GrantFacts
@@ -75,7 +75,7 @@ class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     action: Literal["call", "release"]
     tool: str
     now: str
-    chain: tuple[Link, ...]
+    chain: tuple[ChainedGrant, ...]
     """The caller's grant, then its ancestors."""
     resources: tuple[Resource, ...] = (WORKSPACE,)
     present: bool = False

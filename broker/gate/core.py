@@ -16,7 +16,7 @@ from broker.domain.operations import Progress
 from broker.domain.receipts import RECEIPT_VERSION, Attachment, Detail, Kind, Receipt
 from broker.gate.clock import Clock
 from broker.gate.inbox import DEADLINES, Inbox
-from broker.gate.ledger import Ledger
+from broker.gate.recorder import Recorder
 from broker.gate.signals import Signals
 from broker.policy.engine import Policy
 from broker.state.operations import Key, OperationRow
@@ -44,7 +44,7 @@ class Core:
         self.clock = clock
         self.bounds = bounds
         self.workspace_folder = workspace_folder
-        self.ledger = Ledger(store, clock)
+        self.ledger = Recorder(store, clock)
         self.signals = Signals()
         self.inbox = Inbox(store, self.signals, bounds, clock)
         self.progress: dict[Key, Progress] = {}

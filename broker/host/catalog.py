@@ -10,7 +10,6 @@ from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import BANDS, Catalog
 from broker.gate.tool import Tool
 from broker.host.people import people_tools
-from broker.host.upstreams import OutsideTools
 from broker.simulation.experiment import SimulationError
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task, builtin_tasks, own_task
@@ -19,6 +18,7 @@ from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools
 from broker.tools.grants import DELEGATE
 from broker.tools.simulation import simulation_tools
+from broker.upstream.servers import OutsideTools
 from broker.workspace import Workspace, expand_home
 
 

@@ -5,32 +5,32 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from typing import Any
 
+from broker.admin import maintenance
+from broker.admin.actions import Act, Action, Actions, NoArguments
+from broker.admin.grants import grant_actions
+from broker.admin.oversight import oversight_actions
+from broker.admin.people import PEOPLE_ACTIONS
+from broker.admin.watching import Watching
+from broker.audit.mover import Mover
 from broker.config import Config, load_config
 from broker.config.secrets import read_secret
 from broker.domain.errors import quoted
 from broker.domain.tools import Catalog
-from broker.gate.actions import Act, Action, Actions, NoArguments
 from broker.gate.clock import Clock
 from broker.gate.core import Core
 from broker.gate.gate import Gate
 from broker.gate.housekeeping import Housekeeping
-from broker.gate.owner.grants import grant_actions
-from broker.gate.owner.oversight import oversight_actions
-from broker.gate.owner.people import PEOPLE_ACTIONS
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
-from broker.gate.watching import Watching
-from broker.host import opening
-from broker.host.archiving import Archiving
 from broker.host.catalog import builtin_tools, catalog_of, load_tasks
-from broker.host.lock import locked
 from broker.host.people import attach_people
-from broker.host.upstreams import OutsideTools
+from broker.lock import locked
 from broker.policy.engine import Policy, load_policy
 from broker.policy.rules import InvalidPolicy
 from broker.simulation.runner import Runner
 from broker.state.store import Store
 from broker.tools.experiments import experiment_actions
+from broker.upstream.servers import OutsideTools
 from broker.workspace import Workspace
 
 
@@ -52,9 +52,9 @@ class Host:
         self.gate = Gate(self.core, self._front_ends())
         self.watching = Watching(self.core)
         self.housekeeping = Housekeeping(self.core, self.gate.approvals)
-        self.archiving = Archiving(workspace, self.core)
+        self.mover = Mover(workspace, self.core)
         self.health_checks: dict[str, Callable[[], object]] = {
-            "archive": self.archiving.health,
+            "archive": self.mover.health,
             "state": lambda: {"problem": store.database.fault},
             "policy_digest": lambda: self.core.policy.digest,
             "running": lambda: len(self.gate.running),
@@ -120,16 +120,16 @@ async def open_host(
         stack.enter_context(locked(workspace))
         workspace.host_file.unlink(missing_ok=True)
         config = load_config(workspace)
-        opening.make_if_new(workspace)
+        maintenance.make_if_new(workspace)
         store = stack.enter_context(closing(Store(workspace.state)))
-        opening.check_identity(workspace, store)
+        maintenance.check_identity(workspace, store)
         host = Host(workspace, config, store, clock or Clock(), extra_tools)
         core = host.core
-        await host.archiving.check()
+        await host.mover.check()
 
-        stack.push_async_callback(host.archiving.close)
+        stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)
-        opening.ensure_owner(workspace, store, core.ledger, core.clock.now())
+        maintenance.ensure_owner(workspace, store, core.ledger, core.clock.now())
         await core.database.durable()
         await stack.enter_async_context(attach_people(host))
         await stack.enter_async_context(host.outside.attach(host))
@@ -138,7 +138,7 @@ async def open_host(
             core.adopt(core.policy, core.tools, "started")
             host.gate.running.recover()
         await core.database.durable()
-        await stack.enter_async_context(background(host.archiving.run()))
+        await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))
         stack.callback(core.signals.close)
         yield host

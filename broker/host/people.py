@@ -6,14 +6,14 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from broker.gate.actions import Action
+from broker.admin.actions import Action
 from broker.gate.tool import Tool
-from broker.host.webhooks import RetryWebhooks, Webhooks
-from broker.tools.answering import answer_action, post_if_unhandled
+from broker.people.answers import answer_action, post_if_unhandled
+from broker.people.conversations import Conversations
+from broker.people.messages import CONVERSATION_ACTIONS
+from broker.people.webhooks import RetryWebhooks, Webhooks
 from broker.tools.conversation import CONVERSATION_TOOLS
-from broker.tools.conversing import CONVERSATION_ACTIONS
 from broker.tools.people import PEOPLE_TOOLS
-from broker.tools.sessions import Conversations
 
 if TYPE_CHECKING:
     from broker.host.host import Host

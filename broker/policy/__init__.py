@@ -1,1 +1,1 @@
-"""Cedar: loading rules, typing arguments, deciding, and the reviewer's tools."""
+"""Loading Cedar rules, and deciding."""

@@ -9,11 +9,11 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
+from broker.arguments.cedar_types import InvalidFact, to_cedar
 from broker.domain.errors import SetupError, quoted
 from broker.domain.facts import WORKSPACE, Facts, Rule, Verdict
 from broker.domain.tools import Catalog
 from broker.policy.expressions import Situation
-from broker.policy.inputs import Misfit, to_cedar
 from broker.policy.messages import describe
 from broker.policy.request import Json
 from broker.policy.rules import Files, InvalidPolicy, SourceRule, parse_files, read_files
@@ -116,17 +116,17 @@ class Policy:
         )
 
     def arguments(self, facts: Facts) -> Json | None:
-        """`context.input` in Cedar's JSON form. Raises Misfit."""
+        """`context.input` in Cedar's JSON form. Raises InvalidFact."""
         if facts.action == RELEASE:
             return None
         if facts.tool not in self.actions:
-            raise Misfit(f"the rules know no tool {quoted(facts.tool)}")
+            raise InvalidFact(f"the rules know no tool {quoted(facts.tool)}")
         converted: Json = to_cedar(facts.input or {}, self.actions[facts.tool].input)
         return converted
 
     def _decide(self, facts: Facts) -> Verdict:
         if not facts.chain:
-            raise Misfit("there is no grant")
+            raise InvalidFact("there is no grant")
         arguments = self.arguments(facts)
         applied: dict[str, Rule] = {}
         errors: list[str] = []

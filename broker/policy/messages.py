@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from broker.domain.errors import quoted
-from broker.domain.facts import Facts, Link, Resource, Rule
+from broker.domain.facts import ChainedGrant, Facts, Resource, Rule
 from broker.domain.grants import Limits, Usage, remaining
 from broker.policy.rules import SourceRule
 
@@ -19,7 +19,9 @@ NAMES = (
 """Every placeholder but `input.ARGUMENT`. None gives a record's id, which agents know only by a handle."""
 
 
-def describe(rule: SourceRule, facts: Facts, link: Link, resource: Resource, path: str | None) -> Rule:
+def describe(
+    rule: SourceRule, facts: Facts, link: ChainedGrant, resource: Resource, path: str | None
+) -> Rule:
     values = {
         "tool": facts.tool,
         "path": path,

@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from broker.arguments.cedar_types import InvalidFact
 from broker.domain.errors import quoted
-from broker.domain.facts import Facts, GrantFacts, Link, Resource
+from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Resource
 from broker.domain.grants import Limits, Usage, User
-from broker.policy.inputs import Misfit
 
 Json = dict[str, Any]
 
@@ -62,25 +62,25 @@ def resource_entity(resource: Resource) -> Json:
 def _folded(path: str | None) -> str:
     """One spelling for all that macOS takes as the same name. Used everywhere, so that replays agree."""
     if path is None:
-        raise Misfit("a path is given without the workspace")
+        raise InvalidFact("a path is given without the workspace")
     steps = [step for step in path.split("/") if step]
     if not path.startswith("/") or "." in steps or ".." in steps:
-        raise Misfit(f"the path {quoted(path)} is not absolute and resolved")
+        raise InvalidFact(f"the path {quoted(path)} is not absolute and resolved")
     decomposed = unicodedata.normalize("NFD", "".join(f"{step}/" for step in steps))
     return unicodedata.normalize("NFD", decomposed.casefold())
 
 
-def _in_workspace(facts: Facts, _: Link, path: str | None) -> bool:
+def _in_workspace(facts: Facts, _: ChainedGrant, path: str | None) -> bool:
     return path is not None and _folded(path).startswith(_folded(facts.workspace))
 
 
-def _above_workspace(facts: Facts, link: Link, path: str | None) -> bool:
+def _above_workspace(facts: Facts, link: ChainedGrant, path: str | None) -> bool:
     if path is None or _in_workspace(facts, link, path):
         return False
     return _folded(facts.workspace).startswith(_folded(path))
 
 
-Getter = Callable[[Facts, Link, str | None], Any]
+Getter = Callable[[Facts, ChainedGrant, str | None], Any]
 
 CONTEXT: dict[str, Getter] = {
     "grant": lambda facts, link, path: grant_record(link.grant),
@@ -124,7 +124,7 @@ ATTRIBUTES: Json = {
 """The schema's attributes, as a tree of names."""
 
 
-def whole_context(facts: Facts, link: Link, path: str | None, arguments: Json | None) -> Json:
+def whole_context(facts: Facts, link: ChainedGrant, path: str | None, arguments: Json | None) -> Json:
     """The context as rules see it, with `arguments` already converted."""
     context = {name: get(facts, link, path) for name, get in CONTEXT.items()} | {"input": arguments}
     return {name: value for name, value in context.items() if value is not None}

@@ -6,8 +6,8 @@ from functools import cache
 
 from msgspec import Struct
 
+from broker.arguments.cedar_types import Type, input_type
 from broker.domain.tools import BANDS, BUILTIN_DOMAINS, Catalog, ToolSpec
-from broker.policy.inputs import Type, input_type
 from broker.shipped import SCHEMAS
 
 RELEASE = "release"

@@ -30,7 +30,7 @@ import msgspec
 # The public wrapper adds a copy of each request and a slower JSON reader to the same call.
 from cedarpy._internal import Entities, PolicySet, is_authorized_batch
 
-from broker.domain.facts import Facts, GrantFacts, Link, Resource
+from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Resource
 from broker.domain.times import from_text
 from broker.policy.expressions import (
     FALSE,
@@ -179,7 +179,7 @@ class Slice:
         )
 
     def ask(
-        self, facts: Facts, link: Link, resource: Resource, path: str | None, arguments: Json | None
+        self, facts: Facts, link: ChainedGrant, resource: Resource, path: str | None, arguments: Json | None
     ) -> Answer:
         context: Json = {"now": facts.now} if self._now else {}
         if self._now_ms:

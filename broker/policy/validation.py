@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 import cedarpy
 
+from broker.arguments.cedar_types import Type
 from broker.domain.errors import nearest, quoted
 from broker.policy import messages
 from broker.policy.expressions import (
@@ -21,7 +22,6 @@ from broker.policy.expressions import (
     strings_of,
     walk,
 )
-from broker.policy.inputs import Type
 from broker.policy.request import ATTRIBUTES
 from broker.policy.rules import Finding, SourceRule
 from broker.policy.schema import (

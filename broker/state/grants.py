@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec import json
 from msgspec.structs import replace
 
-from broker.domain.facts import GrantFacts, Link, grant_facts
+from broker.domain.facts import ChainedGrant, GrantFacts, grant_facts
 from broker.domain.grants import NOTHING, Grant, Limits, Usage, remaining
 from broker.state.database import Database
 from broker.state.memo import Memo
@@ -61,8 +61,10 @@ class Grants:
             grant_id = grant.parent_id
         return chain
 
-    def links(self, chain: list[Grant]) -> tuple[Link, ...]:
-        return tuple([Link(self._facts[grant.grant_id], self._usage[grant.grant_id]) for grant in chain])
+    def links(self, chain: list[Grant]) -> tuple[ChainedGrant, ...]:
+        return tuple(
+            [ChainedGrant(self._facts[grant.grant_id], self._usage[grant.grant_id]) for grant in chain]
+        )
 
     def _load_facts(self, grant_id: str) -> GrantFacts:
         grant = self.chain(grant_id)[0]

@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from broker.domain.errors import Refusal, quoted
-from broker.domain.facts import Link
+from broker.domain.facts import ChainedGrant
 from broker.state.database import connect
 from broker.state.store import Store
 from broker.workspace import Workspace
@@ -15,7 +15,7 @@ def read_state(workspace: Workspace) -> closing[Store]:
     return closing(Store(workspace.require().state, read_only=True))
 
 
-def grant_chain(workspace: Workspace, grant_id: str) -> tuple[Link, ...]:
+def grant_chain(workspace: Workspace, grant_id: str) -> tuple[ChainedGrant, ...]:
     with read_state(workspace) as store:
         if (grant := store.grants.get(grant_id.lower())) is None:
             raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "see `broker grants`")

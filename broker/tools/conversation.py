@@ -12,8 +12,8 @@ from broker.domain.grants import MAX_COUNT
 from broker.domain.requests import Short, WaitSeconds
 from broker.gate.call import Call, Work
 from broker.gate.tool import Marker, define
+from broker.people.conversations import CLAIM_TOOL, PAGE_EVENTS, Conversations
 from broker.tools.experiments import Arguments
-from broker.tools.sessions import CLAIM_TOOL, PAGE_EVENTS, Conversations
 
 TEXT_CHARACTERS = 16_000
 DATA_BYTES = 32 * 1024

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Meta, Struct
 from pydantic import ConfigDict
 
+from broker.admin.actions import Act, Action
+from broker.config.models import StrictModel
 from broker.domain.decoding import convert
 from broker.domain.errors import Failure, invalid, nearest, quoted
 from broker.domain.facts import Resource
-from broker.domain.written import Written
-from broker.gate.actions import Act, Action
 from broker.gate.call import Call
 from broker.gate.tool import Tool, define, object_schema
 from broker.simulation.experiment import Experiment, SimulationError, TaskInfo
@@ -250,7 +250,7 @@ def _publish_save(schema: dict[str, Any]) -> None:
         schema["properties"][name]["anyOf"][0]["description"] = f"The id of {kind}"
 
 
-class _SaveArguments(Written):
+class _SaveArguments(StrictModel):
     """The arguments of `experiments.save`, with record ids in place of handles."""
 
     model_config = ConfigDict(extra="allow", json_schema_extra=_publish_save)

@@ -15,10 +15,10 @@ from broker.domain.requests import Short
 from broker.domain.times import from_datetime, from_text, to_text
 from broker.gate.call import Call
 from broker.gate.tool import Marker, define
-from broker.tools import forms
+from broker.people import forms
+from broker.people.conversations import Conversations
 from broker.tools.conversation import require_small
 from broker.tools.experiments import Arguments
-from broker.tools.sessions import Conversations
 
 Line = Annotated[str, Meta(min_length=1, max_length=500)]
 Prose = Annotated[str, Meta(min_length=1, max_length=8000)]

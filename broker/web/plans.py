@@ -11,15 +11,15 @@ from uuid import UUID, uuid5
 
 from pydantic import Field
 
+from broker.admin.consent import disclosure, time_in_words
+from broker.admin.credentials import CredentialFile
+from broker.admin.grants import Terms
+from broker.config.models import StrictModel, validate
 from broker.domain.bounds import MAX_GRANT_S
-from broker.domain.consent import disclosure, time_in_words
 from broker.domain.errors import invalid, quoted
 from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools
 from broker.domain.times import from_text
 from broker.domain.tools import ToolSpec
-from broker.domain.written import Written, validate
-from broker.gate.owner.credentials import CredentialFile
-from broker.gate.owner.grants import Terms
 from broker.workspace import Workspace
 
 _READ = ("tasks.discover", "experiments.list", "experiments.read", "evidence.*", "artifacts.read")
@@ -27,7 +27,7 @@ _PREPARE = (*_READ, "experiments.save", "experiments.prepare")
 _PRESETS = {"read": _READ, "prepare": _PREPARE, "simulate": (*_PREPARE, "simulation.start")}
 
 
-class Choices(Written):
+class Choices(StrictModel):
     plan: UUID
     """Seeds the requests' UUIDs, so that they stay the same while the returned ids are filled in."""
     recipient: UUID | None = None

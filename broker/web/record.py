@@ -22,7 +22,7 @@ class Found:
     """Why the archive could not be read. The lines are then only those that wait for it."""
 
 
-class Record:
+class RecordReader:
     def __init__(self, host: Host) -> None:
         self._host = host
         self._hits: Counter[str] = Counter()
@@ -41,7 +41,7 @@ class Record:
             with browsing.archived(self._host.workspace.archive) as archive:
                 return read(archive)
 
-        return await self._host.archiving.in_thread(work)
+        return await self._host.mover.in_thread(work)
 
     async def lines(self, wanted: Filter, before: int | None, limit: int) -> Found:
         end = self._host.core.ledger.committed if before is None else before
@@ -58,9 +58,7 @@ class Record:
         size = self._host.core.ledger.committed
         if not 0 <= seq < size:
             raise Refusal("not_found", f"there is no receipt {seq}", f"the record has {size:,}, from 0")
-        return await self._host.archiving.in_thread(
-            partial(browsing.timeline, self._host.workspace, seq, limit)
-        )
+        return await self._host.mover.in_thread(partial(browsing.timeline, self._host.workspace, seq, limit))
 
     async def rule_hits(self) -> Counter[str]:
         """How often each rule has applied. Receipts never change, so each is counted only once."""

@@ -8,7 +8,7 @@ from uuid import uuid4
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from broker.domain.consent import size_in_words, time_in_words
+from broker.admin.consent import size_in_words, time_in_words
 from broker.domain.times import from_text
 from broker.web.fields import fields_of
 

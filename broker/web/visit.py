@@ -21,12 +21,12 @@ from broker.domain.grants import Person
 from broker.domain.requests import OwnerRequest
 from broker.gate.core import Core
 from broker.host.host import Host
+from broker.people.sign_ins import SignIn, SignIns
 from broker.policy.engine import Policy
 from broker.state.store import Store
 from broker.web.drawing import Plotter
-from broker.web.record import Record
+from broker.web.record import RecordReader
 from broker.web.rendering import make_environment
-from broker.web.sessions import Session, Sessions
 from broker.web.site import Site
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class Workbench:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.sessions = Sessions(host.core, host.config.workbench.session_s)
-        self.record = Record(host)
+        self.sessions = SignIns(host.core, host.config.workbench.session_s)
+        self.record = RecordReader(host)
         self.plotter = Plotter()
         self.templates = make_environment()
         self.policy_of = lru_cache(4)(Policy.from_document)
@@ -75,10 +75,10 @@ class Visit:
         self.form: MultiDict[str] = MultiDict()
         self._request = request
         secret = request.cookies.get(self.site.cookie, "")
-        self._session: Session | None = self.bench.sessions.find(secret, self.base)
+        self._session: SignIn | None = self.bench.sessions.find(secret, self.base)
 
     @property
-    def session(self) -> Session:
+    def session(self) -> SignIn:
         """Checked at each use, since it may end while a request waits."""
         if self._session is None or not self.bench.sessions.stands(self._session):
             raise Refusal("unauthenticated", "you are not signed in, or your session has ended")

@@ -3,24 +3,24 @@ import shutil
 import pytest
 
 from broker.workspace import Workspace
-from tests.audit.ledger import Ledger, tell_story
+from tests.audit.scribe import Scribe, tell_story
 
 
 @pytest.fixture
-def ledger(tmp_path):
+def scribe(tmp_path):
     # DuckDB takes these paths as SQL text, and some as patterns.
-    ledger = Ledger(tmp_path / "the owner's [1] é")
-    yield ledger
-    ledger.close()
+    scribe = Scribe(tmp_path / "the owner's [1] é")
+    yield scribe
+    scribe.close()
 
 
 @pytest.fixture(scope="session")
 def story(tmp_path_factory):
-    """The ledger of `tell_story`, all archived. Read it, and change only a `copy`."""
-    ledger = Ledger(tmp_path_factory.mktemp("story"))
-    tell_story(ledger)
-    ledger.close()
-    return ledger
+    """The scribe of `tell_story`, all archived. Read it, and change only a `copy`."""
+    scribe = Scribe(tmp_path_factory.mktemp("story"))
+    tell_story(scribe)
+    scribe.close()
+    return scribe
 
 
 @pytest.fixture

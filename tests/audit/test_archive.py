@@ -17,7 +17,7 @@ from broker.domain.errors import SetupError
 from broker.simulation.results import Run
 from broker.state import outbox
 from broker.workspace import Workspace
-from tests.audit.ledger import alter, query
+from tests.audit.scribe import alter, query
 
 BODIES = "SELECT body FROM receipts ORDER BY seq"
 
@@ -76,44 +76,44 @@ def test_a_stock_client_finds_every_column_explained_and_the_fields_of_a_run(sto
         assert names == {*columns.RECEIPT_COLUMNS, "body", "leaf_hash"}
 
 
-def test_agents_text_arrives_byte_for_byte(ledger, monkeypatch):
+def test_agents_text_arrives_byte_for_byte(scribe, monkeypatch):
     monkeypatch.setattr(outbox, "BATCH_BYTES", 2000)
     name = "\0 \n\r\u2028\x85 '; DROP TABLE receipts; -- \\u0000 😀\ufeff\U0010ffff"
-    grant = ledger.delegate(ledger.enroll(name))
+    grant = scribe.delegate(scribe.enroll(name))
     nested = {"text": name, "numbers": [2**63, 9007199254740993, -(10**40), 1e308], "": {"seq": [[[None]]]}}
-    ledger.read(grant, arguments=nested)
-    ledger.read(grant, arguments={"text": "é" * 1_500_000})
-    ledger.simulate(grant)
-    ledger.commit()
-    assert bodies(ledger.workspace) == ledger.bodies
-    ledger.archive()
-    assert bodies(ledger.workspace.archive) == ledger.bodies
-    assert query(ledger.workspace, "SELECT name FROM clients") == [(name,)]
-    assert verify(ledger.workspace, deep=True).root == ledger.tree.root()
+    scribe.read(grant, arguments=nested)
+    scribe.read(grant, arguments={"text": "é" * 1_500_000})
+    scribe.simulate(grant)
+    scribe.commit()
+    assert bodies(scribe.workspace) == scribe.bodies
+    scribe.archive()
+    assert bodies(scribe.workspace.archive) == scribe.bodies
+    assert query(scribe.workspace, "SELECT name FROM clients") == [(name,)]
+    assert verify(scribe.workspace, deep=True).root == scribe.tree.root()
 
 
-def test_bodies_too_long_for_the_memory_limit_are_archived_and_then_left_alone(ledger, monkeypatch):
+def test_bodies_too_long_for_the_memory_limit_are_archived_and_then_left_alone(scribe, monkeypatch):
     monkeypatch.setattr(archive, "MEMORY_MB", 8)
     monkeypatch.setattr(archive, "_LONG_TAIL_BYTES", 2**20)
-    ledger.read(ledger.delegate(ledger.enroll("agent")), arguments={"text": "x" * 2_000_000})
+    scribe.read(scribe.delegate(scribe.enroll("agent")), arguments={"text": "x" * 2_000_000})
     for _ in range(2):
-        ledger.start()
-        ledger.archive()
-    assert bodies(ledger.workspace.archive) == ledger.bodies
+        scribe.start()
+        scribe.archive()
+    assert bodies(scribe.workspace.archive) == scribe.bodies
     groups = "SELECT count(DISTINCT row_group_id) FROM pragma_storage_info('receipts')"
-    assert query(ledger.workspace.archive, groups) == [(2,)]
+    assert query(scribe.workspace.archive, groups) == [(2,)]
 
 
-def test_moving_again_before_the_outbox_is_cleared_adds_nothing_twice(ledger):
-    grant = ledger.delegate(ledger.enroll("agent"))
-    ledger.simulate(grant)
-    ledger.commit()
-    assert [ledger.archiver.move(), ledger.archiver.move()] == [5, 5]
-    ledger.start()
-    ledger.commit()
-    ledger.archiver.check()
-    assert ledger.archiver.move() == 6
-    report = verify(file=ledger.workspace.archive)
+def test_moving_again_before_the_outbox_is_cleared_adds_nothing_twice(scribe):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    scribe.simulate(grant)
+    scribe.commit()
+    assert [scribe.archiver.move(), scribe.archiver.move()] == [5, 5]
+    scribe.start()
+    scribe.commit()
+    scribe.archiver.check()
+    assert scribe.archiver.move() == 6
+    report = verify(file=scribe.workspace.archive)
     assert (report.size, report.checkpoints, report.policy_sets, report.simulation_runs) == (6, 2, 1, 4)
 
 
@@ -129,29 +129,29 @@ def auditor(path, read_only):
             process.communicate(b"\n")
 
 
-def test_the_outbox_waits_for_an_auditor_and_then_drains(ledger, monkeypatch):
+def test_the_outbox_waits_for_an_auditor_and_then_drains(scribe, monkeypatch):
     monkeypatch.setattr(reading, "BACKLOG_IN_MEMORY", 10)
-    grant = ledger.delegate(ledger.enroll("agent"))
-    ledger.archive()
-    with auditor(ledger.workspace.archive, read_only=True):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    scribe.archive()
+    with auditor(scribe.workspace.archive, read_only=True):
         for _ in range(10):
-            ledger.simulate(grant)
-        ledger.commit()
+            scribe.simulate(grant)
+        scribe.commit()
         with pytest.raises(ArchiveBusy):
-            ledger.archiver.move()
-        assert verify(ledger.workspace).simulation_runs == 40
-    with auditor(ledger.workspace.archive, read_only=False):
+            scribe.archiver.move()
+        assert verify(scribe.workspace).simulation_runs == 40
+    with auditor(scribe.workspace.archive, read_only=False):
         with pytest.raises(ArchiveBusy):
-            ledger.archiver.check()
+            scribe.archiver.check()
         with (
             pytest.raises(ArchiveBusy, match="another program"),
-            reading.open_record(ledger.workspace, wait_s=0),
+            reading.open_record(scribe.workspace, wait_s=0),
         ):
             pass
-    with reading.open_record(ledger.workspace), pytest.raises(ArchiveBusy):
-        ledger.archiver.move()
-    ledger.archive()
-    assert bodies(ledger.workspace.archive) == ledger.bodies
+    with reading.open_record(scribe.workspace), pytest.raises(ArchiveBusy):
+        scribe.archiver.move()
+    scribe.archive()
+    assert bodies(scribe.workspace.archive) == scribe.bodies
 
 
 KILLED_MOVE = """
@@ -186,24 +186,24 @@ STEPS = [
 ]
 
 
-def test_a_kill_after_any_step_of_a_move_loses_and_repeats_nothing(ledger):
-    grant = ledger.delegate(ledger.enroll("agent"))
+def test_a_kill_after_any_step_of_a_move_loses_and_repeats_nothing(scribe):
+    grant = scribe.delegate(scribe.enroll("agent"))
     for step in STEPS:
-        ledger.simulate(grant)
-        ledger.commit()
-        killed = subprocess.run([sys.executable, "-c", KILLED_MOVE, ledger.workspace.root, step], check=False)
+        scribe.simulate(grant)
+        scribe.commit()
+        killed = subprocess.run([sys.executable, "-c", KILLED_MOVE, scribe.workspace.root, step], check=False)
         assert killed.returncode == -signal.SIGKILL, step
-        assert bodies(ledger.workspace) == ledger.bodies, step
-    ledger.archiver.check()
-    ledger.archive()
-    report = verify(file=ledger.workspace.archive)
-    assert (report.root, report.simulation_runs) == (ledger.tree.root(), 4 * len(STEPS))
-    assert not list(ledger.workspace.root.glob("audit.duckdb.*"))
+        assert bodies(scribe.workspace) == scribe.bodies, step
+    scribe.archiver.check()
+    scribe.archive()
+    report = verify(file=scribe.workspace.archive)
+    assert (report.root, report.simulation_runs) == (scribe.tree.root(), 4 * len(STEPS))
+    assert not list(scribe.workspace.root.glob("audit.duckdb.*"))
 
 
-def test_a_full_disk_stops_a_move_and_the_next_one_succeeds(ledger):
-    ledger.read(ledger.delegate(ledger.enroll("agent")), arguments={"text": os.urandom(1_000_000).hex()})
-    ledger.commit()
+def test_a_full_disk_stops_a_move_and_the_next_one_succeeds(scribe):
+    scribe.read(scribe.delegate(scribe.enroll("agent")), arguments={"text": os.urandom(1_000_000).hex()})
+    scribe.commit()
     script = """
 import resource, sys
 from pathlib import Path
@@ -219,9 +219,9 @@ for limit in (100_000, 2_100_000):
 resource.setrlimit(resource.RLIMIT_FSIZE, (hard, hard))
 print(Archiver(workspace).move())
 """
-    printed = subprocess.check_output([sys.executable, "-c", script, ledger.workspace.root], text=True)
+    printed = subprocess.check_output([sys.executable, "-c", script, scribe.workspace.root], text=True)
     assert printed.split() == ["archive_unavailable", "archive_unavailable", "5"]
-    assert verify(file=ledger.workspace.archive).root == ledger.tree.root()
+    assert verify(file=scribe.workspace.archive).root == scribe.tree.root()
 
 
 def replace_archive(workspace):
@@ -278,11 +278,11 @@ def test_a_fault_is_reported_and_nothing_starts_afresh(copy, damage, code):
     assert before == (copy.archive.exists() and copy.archive.read_bytes())
 
 
-def test_a_lost_runs_file_holds_back_no_receipt_and_fails_verification(ledger, caplog):
-    operation_id = ledger.simulate(ledger.delegate(ledger.enroll("agent")))
-    shutil.rmtree(ledger.workspace.evidence)
-    ledger.archive()
+def test_a_lost_runs_file_holds_back_no_receipt_and_fails_verification(scribe, caplog):
+    operation_id = scribe.simulate(scribe.delegate(scribe.enroll("agent")))
+    shutil.rmtree(scribe.workspace.evidence)
+    scribe.archive()
     assert "is missing" in caplog.text
-    assert bodies(ledger.workspace.archive) == ledger.bodies
+    assert bodies(scribe.workspace.archive) == scribe.bodies
     with pytest.raises(VerificationFailed, match=f"{operation_id}` has 0 runs, not the 4"):
-        verify(ledger.workspace)
+        verify(scribe.workspace)

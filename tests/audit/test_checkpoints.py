@@ -11,8 +11,8 @@ from broker.audit.checkpoints import (
     read_checkpoints,
     read_verifier_key,
 )
-from broker.audit.merkle import Frontier
 from broker.domain.errors import SetupError
+from broker.domain.merkle import Frontier
 
 KEY = SigningKey("example/log", bytes(32))
 TREE = Frontier(1, bytes(range(32)))

@@ -10,11 +10,11 @@ from click.testing import CliRunner
 from broker.audit import proofs
 from broker.audit.archive import workspace_key
 from broker.audit.findings import Step
-from broker.audit.merkle import leaf_hash
 from broker.audit.reading import read_record
 from broker.cli.main import main
+from broker.domain.merkle import leaf_hash
 from broker.shipped import DOCS
-from tests.audit.ledger import alter, query
+from tests.audit.scribe import alter, query
 
 RECORD = (DOCS / "record.md").read_text()
 

@@ -6,7 +6,7 @@ import pytest
 from broker.audit import reading
 from broker.audit.reading import open_record
 from broker.domain.errors import Refusal
-from tests.audit.ledger import Ledger, tell_story
+from tests.audit.scribe import Scribe, tell_story
 
 VIEWS = {
     "SELECT name, revoked_at FROM clients ORDER BY enrolled_at": [("planner", None), ("=helper", None)],
@@ -49,18 +49,18 @@ VIEWS = {
 
 @pytest.fixture(scope="module")
 def unarchived(tmp_path_factory):
-    ledger = Ledger(tmp_path_factory.mktemp("unarchived"))
-    ledger.archive = ledger.commit
-    tell_story(ledger)
-    ledger.close()
-    return ledger
+    scribe = Scribe(tmp_path_factory.mktemp("unarchived"))
+    scribe.archive = scribe.commit
+    tell_story(scribe)
+    scribe.close()
+    return scribe
 
 
 @pytest.fixture(scope="module", params=["story", "unarchived"])
 def record(request):
-    ledger = request.getfixturevalue(request.param)
-    with open_record(ledger.workspace) as connection:
-        yield ledger, connection
+    scribe = request.getfixturevalue(request.param)
+    with open_record(scribe.workspace) as connection:
+        yield scribe, connection
 
 
 def test_the_views_answer_the_usual_questions(record):
@@ -69,35 +69,35 @@ def test_the_views_answer_the_usual_questions(record):
 
 
 def test_bodies_come_in_order_in_bounded_batches(record, monkeypatch):
-    ledger, connection = record
+    scribe, connection = record
     monkeypatch.setattr(reading, "BATCH_BYTES", 5000)
     batches = list(reading.receipt_bodies(connection))
     assert len(batches) > 2
-    assert [body for batch in batches for body in batch] == ledger.bodies
+    assert [body for batch in batches for body in batch] == scribe.bodies
     approvals = reading.receipt_bodies(connection, 15, 1000, kind="approval")
-    assert list(approvals) == [[ledger.bodies[19]]]
+    assert list(approvals) == [[scribe.bodies[19]]]
 
 
 def test_evidence_runs_and_policy_sets_are_found(record):
-    ledger, connection = record
+    scribe, connection = record
     ((operation_id,),) = connection.execute("SELECT operation_id FROM receipts WHERE seq = 22").fetchall()
     receipts = reading.operation_receipts(connection, operation_id.upper())
     assert [receipt.seq for receipt in receipts] == [22, 23]
     receipt = reading.find_evidence(connection, operation_id)
     lines = "".join(f"{line}\n" for line in reading.run_bodies(connection, receipt.client_id, operation_id))
     assert sha256(lines.encode()).hexdigest() == receipt.detail.evidence.digest
-    assert reading.policy_document(connection, receipts[0].policy_digest) == ledger.policy.document
+    assert reading.policy_document(connection, receipts[0].policy_digest) == scribe.policy.document
     with pytest.raises(Refusal, match="has no operation `nothing`"):
         reading.find_evidence(connection, "nothing")
 
 
-def test_the_start_of_an_id_names_an_operation_if_only_one_fits(ledger):
-    grant = ledger.delegate(ledger.enroll("one"))
+def test_the_start_of_an_id_names_an_operation_if_only_one_fits(scribe):
+    grant = scribe.delegate(scribe.enroll("one"))
     first, second = (f"abcd{digit}000-0000-4000-8000-000000000000" for digit in "12")
     for operation_id in (first, second):
-        ledger.read(grant, operation_id=operation_id)
-    ledger.commit()
-    with open_record(ledger.workspace) as connection:
+        scribe.read(grant, operation_id=operation_id)
+    scribe.commit()
+    with open_record(scribe.workspace) as connection:
         assert {r.operation_id for r in reading.operation_receipts(connection, "ABCD2")} == {second}
         with pytest.raises(Refusal, match=f"fits 2 operations.*{first}, {second}"):
             reading.operation_receipts(connection, "abcd")
@@ -105,13 +105,13 @@ def test_the_start_of_an_id_names_an_operation_if_only_one_fits(ledger):
             reading.operation_receipts(connection, "abc")
 
 
-def test_an_operation_id_of_two_clients_needs_the_client(ledger):
-    grants = [ledger.delegate(ledger.enroll(name)) for name in ("one", "two")]
-    operation_id = ledger.uuid()
+def test_an_operation_id_of_two_clients_needs_the_client(scribe):
+    grants = [scribe.delegate(scribe.enroll(name)) for name in ("one", "two")]
+    operation_id = scribe.uuid()
     for grant in grants:
-        ledger.read(grant, operation_id=operation_id)
-    ledger.commit()
-    with open_record(ledger.workspace) as connection:
+        scribe.read(grant, operation_id=operation_id)
+    scribe.commit()
+    with open_record(scribe.workspace) as connection:
         with pytest.raises(Refusal, match=f"used by 2 clients.*{grants[1].client_id}"):
             reading.operation_receipts(connection, operation_id)
         found = reading.operation_receipts(connection, operation_id, grants[1].client_id.upper())

@@ -14,20 +14,20 @@ from broker.state.offline import copy_state
 from broker.workspace import Workspace
 
 
-def test_a_snapshot_signs_what_waits_in_the_outbox_and_leaves_the_archive_alone(ledger, tmp_path):
-    grant = ledger.delegate(ledger.enroll("agent"))
-    ledger.archive()
-    ledger.simulate(grant)
-    ledger.commit()
-    before = ledger.workspace.archive.read_bytes()
+def test_a_snapshot_signs_what_waits_in_the_outbox_and_leaves_the_archive_alone(scribe, tmp_path):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    scribe.archive()
+    scribe.simulate(grant)
+    scribe.commit()
+    before = scribe.workspace.archive.read_bytes()
     target = tmp_path / "snapshot.duckdb"
-    written = snapshot.export(ledger.workspace, target, "duckdb")
+    written = snapshot.export(scribe.workspace, target, "duckdb")
     report = verify(file=target, key=written.key)
-    assert (report.signed_size, report.root, report.simulation_runs) == (5, ledger.tree.root(), 4)
+    assert (report.signed_size, report.root, report.simulation_runs) == (5, scribe.tree.root(), 4)
     assert target.stat().st_mode & 0o777 == 0o600
-    assert ledger.workspace.archive.read_bytes() == before
+    assert scribe.workspace.archive.read_bytes() == before
     with pytest.raises(BrokerError, match="already exists"):
-        snapshot.export(ledger.workspace, target, "duckdb")
+        snapshot.export(scribe.workspace, target, "duckdb")
 
 
 def test_a_parquet_snapshot_stands_alone_and_can_be_verified(story, tmp_path):
@@ -87,21 +87,21 @@ def rewrite(path, columns):
         )
 
 
-def test_a_backup_holds_exactly_the_receipts_of_its_state_though_the_archive_has_moved_on(ledger, tmp_path):
-    grant = ledger.delegate(ledger.enroll("agent"))
-    ledger.archive()
-    ledger.simulate(grant)
-    ledger.commit()
-    backup, root = Workspace(tmp_path / "backup"), ledger.tree.root()
+def test_a_backup_holds_exactly_the_receipts_of_its_state_though_the_archive_has_moved_on(scribe, tmp_path):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    scribe.archive()
+    scribe.simulate(grant)
+    scribe.commit()
+    backup, root = Workspace(tmp_path / "backup"), scribe.tree.root()
     backup.root.mkdir()
-    copy_state(ledger.workspace, backup.state)
-    ledger.simulate(grant)
-    ledger.archive()
+    copy_state(scribe.workspace, backup.state)
+    scribe.simulate(grant)
+    scribe.archive()
 
-    snapshot.export_for_backup(ledger.workspace, backup.state, backup.archive)
+    snapshot.export_for_backup(scribe.workspace, backup.state, backup.archive)
     report = verify(file=backup.archive)
     assert (report.signed_size, report.root, report.simulation_runs) == (5, root, 4)
-    for key in (ledger.workspace.signing_key, ledger.workspace.verifier_key):
+    for key in (scribe.workspace.signing_key, scribe.workspace.verifier_key):
         shutil.copy(key, backup.root)
     Archiver(backup).check()
     assert Archiver(backup).move() == 5

@@ -8,13 +8,13 @@ from broker.audit import deep, reading, tables
 from broker.audit.archive import workspace_key
 from broker.audit.checkpoints import SigningKey, read_verifier_key
 from broker.audit.findings import Step
-from broker.audit.merkle import Frontier
 from broker.audit.proofs import check_proof, read_proof
 from broker.audit.verify import VerificationFailed, last_verification, verify
 from broker.domain.errors import SetupError
-from broker.domain.facts import Link
+from broker.domain.facts import ChainedGrant
 from broker.domain.grants import Limits, Usage
-from tests.audit.ledger import FORBIDDEN, alter, query
+from broker.domain.merkle import Frontier
+from tests.audit.scribe import FORBIDDEN, alter, query
 
 REHASH = r"UPDATE receipts SET leaf_hash = sha256('\x00'::BLOB || encode(body));"
 
@@ -166,16 +166,16 @@ def test_only_a_kept_checkpoint_shows_truncation_and_what_the_host_itself_rewrot
     ]
 
 
-def test_the_outbox_is_checked_against_the_state(ledger):
-    grant = ledger.delegate(ledger.enroll("agent"))
-    ledger.archive()
-    ledger.read(grant)
-    ledger.commit()
-    report = verify(ledger.workspace)
+def test_the_outbox_is_checked_against_the_state(scribe):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    scribe.archive()
+    scribe.read(grant)
+    scribe.commit()
+    report = verify(scribe.workspace)
     assert (report.size, report.signed_size) == (5, 3)
-    ledger.state.execute("UPDATE outbox SET body = replace(body, 'hello', 'jello')")
-    assert findings(ledger.workspace) == [(Step.CHECKPOINTS, 3, 3)]
-    assert last_verification(ledger.workspace).verdict == "failed"
+    scribe.state.execute("UPDATE outbox SET body = replace(body, 'hello', 'jello')")
+    assert findings(scribe.workspace) == [(Step.CHECKPOINTS, 3, 3)]
+    assert last_verification(scribe.workspace).verdict == "failed"
 
 
 def test_damaged_blocks_are_reported(copy):
@@ -186,47 +186,47 @@ def test_damaged_blocks_are_reported(copy):
     assert last_verification(copy).verdict == "failed"
 
 
-def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(ledger, monkeypatch):
+def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(scribe, monkeypatch):
     monkeypatch.setattr(deep, "WORKERS_FROM_RECEIPTS", 0)
-    client = ledger.enroll("agent")
+    client = scribe.enroll("agent")
     expected = []
 
     def expect(*steps, after=0):
-        expected.extend((step, ledger.tree.size + after, ledger.tree.size + after) for step in steps)
+        expected.extend((step, scribe.tree.size + after, scribe.tree.size + after) for step in steps)
 
     def told(change):
         return lambda fields: {"facts": replace(fields["facts"], chain=change(fields["facts"].chain))}
 
-    grant = ledger.delegate(client)
+    grant = scribe.delegate(client)
     one_call = {grant.grant_id: Usage(tool_calls=1)}
     expect(Step.DECISIONS)
-    ledger.call(grant, FORBIDDEN, lie=lambda _: {"decision": "allow", "rules": (), "charges": one_call})
+    scribe.call(grant, FORBIDDEN, lie=lambda _: {"decision": "allow", "rules": (), "charges": one_call})
     expect(Step.DECISIONS)
-    ledger.call(grant, FORBIDDEN, lie=lambda _: {"rules": ("expired",)})
+    scribe.call(grant, FORBIDDEN, lie=lambda _: {"rules": ("expired",)})
     expect(Step.DECISIONS)
-    ledger.call(grant, lie=lambda _: {"facts": None})
+    scribe.call(grant, lie=lambda _: {"facts": None})
     expect(Step.BUDGETS)
-    ledger.call(grant, lie=lambda _: {"charges": None})
+    scribe.call(grant, lie=lambda _: {"charges": None})
     expect(Step.BUDGETS, after=1)
-    ledger.read(grant, lie=lambda _: {"charges": None})
+    scribe.read(grant, lie=lambda _: {"charges": None})
     expect(Step.DECISIONS, after=1)
-    ledger.read(grant, size=10**10, lie=lambda _: {"release": "allow", "rules": ()})
-    ledger.used[grant.grant_id] = Usage()
+    scribe.read(grant, size=10**10, lie=lambda _: {"release": "allow", "rules": ()})
+    scribe.used[grant.grant_id] = Usage()
     expect(Step.BUDGETS)
-    ledger.read(grant)
+    scribe.read(grant)
 
-    small = ledger.delegate(client, grant, tool_calls=0)
+    small = scribe.delegate(client, grant, tool_calls=0)
     charges = one_call | {small.grant_id: Usage(tool_calls=1)}
     allowed = {"decision": "allow", "rules": (), "charges": charges}
-    widened = told(lambda chain: (Link(replace(chain[0].grant, limits=Limits(9, 9, 9))), chain[1]))
+    widened = told(lambda chain: (ChainedGrant(replace(chain[0].grant, limits=Limits(9, 9, 9))), chain[1]))
     expect(Step.BUDGETS, Step.BUDGETS)
-    ledger.call(small, lie=lambda fields: widened(fields) | allowed)
+    scribe.call(small, lie=lambda fields: widened(fields) | allowed)
     expect(Step.BUDGETS)
-    ledger.call(small, lie=told(lambda chain: chain[:1]))
-    ledger.archive()
+    scribe.call(small, lie=told(lambda chain: chain[:1]))
+    scribe.archive()
 
-    assert verify(ledger.workspace).decisions is None
-    assert findings(ledger.workspace, deep=True) == sorted(expected)
+    assert verify(scribe.workspace).decisions is None
+    assert findings(scribe.workspace, deep=True) == sorted(expected)
 
 
 def test_what_the_first_release_wrote_still_verifies(tmp_path):

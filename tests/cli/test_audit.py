@@ -9,30 +9,30 @@ import pytest
 from click.testing import CliRunner
 
 from broker.cli.main import main
-from tests.audit.ledger import Ledger, alter, query
+from tests.audit.scribe import Scribe, alter, query
 from tests.harness import HostProcess, prepared
 
 NAMES = ["=1+1", "+1", "-1", "@SUM(A1)", " \t=1", "\uff1d1", 'a,"b"\nc', "\x1b[2J\x9b\0\u202e", "[red]é😀[/]"]
 
 
 @pytest.fixture(scope="module")
-def ledger(tmp_path_factory):
+def scribe(tmp_path_factory):
     """Its last two receipts wait in the outbox."""
-    ledger = Ledger(tmp_path_factory.mktemp("workspace"))
-    clients = [ledger.enroll(name) for name in NAMES]
-    grant = ledger.delegate(clients[0])
-    ledger.archive()
-    ledger.operation_id = ledger.read(grant)
-    ledger.commit()
-    ledger.close()
-    return ledger
+    scribe = Scribe(tmp_path_factory.mktemp("workspace"))
+    clients = [scribe.enroll(name) for name in NAMES]
+    grant = scribe.delegate(clients[0])
+    scribe.archive()
+    scribe.operation_id = scribe.read(grant)
+    scribe.commit()
+    scribe.close()
+    return scribe
 
 
 @pytest.fixture
-def audit(ledger, tmp_path, monkeypatch):
+def audit(scribe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(*arguments, root=ledger.workspace.root, exit_code=0, **options):
+    def run(*arguments, root=scribe.workspace.root, exit_code=0, **options):
         command = ["audit", *map(str, arguments), "--root", str(root)]
         result = CliRunner().invoke(main, command, catch_exceptions=False, **options)
         assert result.exit_code == exit_code, result.output
@@ -58,14 +58,14 @@ def test_a_table_too_wide_for_the_terminal_loses_no_column(audit):
     assert [line.split() for line in lines] == [[f"column_{n}", "value", str(n)] for n in range(30)]
 
 
-def test_text_that_the_locale_lacks_is_spelt_out(ledger):
-    command = ["audit", "sql", "SELECT 'é😀' AS text", "--root", str(ledger.workspace.root)]
+def test_text_that_the_locale_lacks_is_spelt_out(scribe):
+    command = ["audit", "sql", "SELECT 'é😀' AS text", "--root", str(scribe.workspace.root)]
     printed = CliRunner(charset="latin-1").invoke(main, command, catch_exceptions=False).stdout
     assert r"é\U0001f600" in printed
 
 
-def test_a_proof_can_be_piped(audit, ledger):
-    command = [sys.executable, "-m", "broker", "audit", "verify-proof", "-", "--root", ledger.workspace.root]
+def test_a_proof_can_be_piped(audit, scribe):
+    command = [sys.executable, "-m", "broker", "audit", "verify-proof", "-", "--root", scribe.workspace.root]
     printed = subprocess.check_output(command, input=audit("prove", 1).stdout, text=True)
     assert printed.startswith("verified: receipt 1 ")
 
@@ -104,7 +104,7 @@ def test_a_table_is_cut_and_the_other_formats_are_whole(audit):
     assert len(json.loads(audit("sql", "FROM range(5000)", "--format", "json").stdout)) == 5000
 
 
-def test_ctrl_c_stops_a_long_query(ledger):
+def test_ctrl_c_stops_a_long_query(scribe):
     script = """
 import os, signal, threading
 from broker.audit import queries
@@ -119,7 +119,7 @@ queries.run_query = interrupted
 main()
 """
     query = "SELECT sum(hash(range)) FROM range(100_000_000_000)"
-    command = [sys.executable, "-c", script, "audit", "sql", query, "--root", ledger.workspace.root]
+    command = [sys.executable, "-c", script, "audit", "sql", query, "--root", scribe.workspace.root]
     done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=False)
     assert (done.returncode, done.stderr.strip()) == (1, "Aborted!")
 
@@ -159,29 +159,29 @@ def test_sql_takes_json_as_other_commands_do_and_names_a_mistyped_option(audit):
     assert "not both" in audit("sql", "--json", "--format", "csv", "SELECT 1", exit_code=2).stderr
 
 
-def test_the_printed_key_is_a_key_file(audit, ledger, tmp_path):
+def test_the_printed_key_is_a_key_file(audit, scribe, tmp_path):
     audit("export", "snapshot.duckdb")
-    key = ledger.workspace.verifier_key.read_bytes()
+    key = scribe.workspace.verifier_key.read_bytes()
     for printed in (audit("key"), audit("key", "--file", "snapshot.duckdb")):
         assert (printed.stdout_bytes, printed.stderr) == (key, f"key fingerprint {sha256(key).hexdigest()}\n")
 
 
 @pytest.mark.parametrize("command", ["audit prove --operation", "policy explain", "simulation replay"])
-def test_a_clients_name_is_not_answered_as_if_it_had_no_such_operation(ledger, command):
+def test_a_clients_name_is_not_answered_as_if_it_had_no_such_operation(scribe, command):
     words = [
         *command.split(),
-        ledger.operation_id,
+        scribe.operation_id,
         "--client",
         NAMES[0],
         "--root",
-        str(ledger.workspace.root),
+        str(scribe.workspace.root),
     ]
     done = CliRunner().invoke(main, words, catch_exceptions=False)
     assert (done.exit_code, "client's whole id" in done.stderr) == (2, True)
 
 
-def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, ledger, tmp_path):
-    key, nowhere = ledger.workspace.verifier_key, tmp_path / "nowhere"
+def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, scribe, tmp_path):
+    key, nowhere = scribe.workspace.verifier_key, tmp_path / "nowhere"
     assert "no workspace" in audit("verify", root=nowhere, exit_code=1).stderr
     assert sha256(key.read_bytes()).hexdigest() in audit("export", "snapshot.duckdb").stdout
     unkeyed = audit("verify", "--file", "snapshot.duckdb", root=nowhere)
@@ -205,21 +205,21 @@ def test_a_snapshot_needs_no_workspace_and_its_faults_are_listed(audit, ledger, 
     assert not nowhere.exists()
 
 
-def test_a_proof_holds_offline_and_no_part_of_it_can_be_changed(audit, ledger, tmp_path):
-    proof = json.loads(audit("prove", "--operation", ledger.operation_id.upper()).stdout)
-    assert (proof["seq"], proof["body"]) == (12, ledger.bodies[12])
+def test_a_proof_holds_offline_and_no_part_of_it_can_be_changed(audit, scribe, tmp_path):
+    proof = json.loads(audit("prove", "--operation", scribe.operation_id.upper()).stdout)
+    assert (proof["seq"], proof["body"]) == (12, scribe.bodies[12])
     client = json.loads(proof["body"])["client_id"].upper()
-    assert json.loads(audit("prove", "--operation", ledger.operation_id, "--client", client).stdout) == proof
+    assert json.loads(audit("prove", "--operation", scribe.operation_id, "--client", client).stdout) == proof
 
     def check(change, exit_code):
         text = json.dumps(proof | change, indent=2)
         (tmp_path / "proof.json").write_text(text, encoding="utf-8-sig", newline="\r\n")
-        key = ledger.workspace.verifier_key
+        key = scribe.workspace.verifier_key
         return audit("verify-proof", "proof.json", "--key", key, root="nowhere", exit_code=exit_code)
 
     assert "verified: receipt 12" in check({}, 0).stdout
     for change in (
-        {"body": ledger.bodies[11]},
+        {"body": scribe.bodies[11]},
         {"seq": 11},
         {"seq": -1},
         {"path": proof["path"][::-1]},
@@ -276,14 +276,14 @@ def test_a_real_hosts_record_verifies_while_it_runs_once_killed_and_after_a_rest
 
 
 def test_explain_says_that_a_person_denied_what_cedar_left_pending(tmp_path):
-    ledger = Ledger(tmp_path)
-    ledger.send(ledger.delegate(ledger.enroll("agent")), "denied")
-    ledger.commit()
-    ledger.close()
-    ((operation, seq, actor),) = query(ledger.workspace, "SELECT operation_id, seq, actor FROM approvals")
+    scribe = Scribe(tmp_path)
+    scribe.send(scribe.delegate(scribe.enroll("agent")), "denied")
+    scribe.commit()
+    scribe.close()
+    ((operation, seq, actor),) = query(scribe.workspace, "SELECT operation_id, seq, actor FROM approvals")
     printed = (
         CliRunner()
-        .invoke(main, ["policy", "explain", operation, "--root", str(ledger.workspace.root)])
+        .invoke(main, ["policy", "explain", operation, "--root", str(scribe.workspace.root)])
         .stdout
     )
     assert "recorded as pending" in printed

@@ -11,7 +11,7 @@ from uuid import uuid4
 import pytest
 from click.testing import CliRunner
 
-from broker.cli.connecting import exit_code
+from broker.cli.endpoint import exit_code
 from broker.cli.main import main
 from broker.cli.values import DURATION, SIZE
 from broker.client import Client, Operation, result_of

@@ -19,7 +19,7 @@ from broker.mcp.free import free_tools
 from broker.mcp.names import mcp_name
 from broker.policy.schema import actions_of, schema_text
 from broker.workspace import Workspace
-from tests.operations.support import served
+from tests.ops.support import served
 
 _OPAQUE = (plugin.Tool,)
 """A plug-in names this type, but what is in it belongs to the gate."""

@@ -14,11 +14,11 @@ from types import SimpleNamespace
 
 import duckdb
 
+from broker.admin import identity
 from broker.audit.checkpoints import SigningKey
-from broker.audit.merkle import Frontier
+from broker.domain.merkle import Frontier
 from broker.domain.tokens import TOKEN, new_token
 from broker.gate.clock import Clock
-from broker.host import identity
 from broker.workspace import Workspace, write_private
 
 RELEASES = Path(__file__).parent / "releases"

@@ -14,7 +14,7 @@ from broker.client import Client, Owner, Person, Refusal, result_of
 from broker.domain.tokens import new_token
 from tests.compatibility.stored import WORKSPACE, Stored, leaks, releases
 from tests.harness import GOAL, eventually, terms
-from tests.operations.support import served
+from tests.ops.support import served
 
 each_release = pytest.mark.parametrize("release", releases(), ids=lambda folder: folder.name)
 

@@ -7,10 +7,10 @@ from uuid import uuid4
 import pytest
 from jsonschema import Draft202012Validator
 
+from broker.config.models import validate
 from broker.domain.errors import Refusal
 from broker.domain.requests import ReadinessRequest
 from broker.domain.tokens import new_token
-from broker.domain.written import validate
 from tests.harness import GOAL, terms
 
 pytestmark = pytest.mark.anyio

@@ -7,11 +7,11 @@ import anyio
 import pytest
 from click.testing import CliRunner
 
+from broker.admin import identity
+from broker.admin.maintenance import renew_certificate
 from broker.cli.main import main
 from broker.connection import read_token
 from broker.domain.errors import Refusal, SetupError
-from broker.host import identity
-from broker.host.opening import renew_certificate
 from broker.workspace import Workspace
 from tests.harness import local_host
 

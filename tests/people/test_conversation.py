@@ -6,7 +6,7 @@ import msgspec
 import pytest
 
 from broker.domain.grants import Person
-from broker.tools.sessions import Conversations
+from broker.people.conversations import Conversations
 from tests.people.support import ACTOR, APPEND, CLAIM, TASK, TOOLS, answer, in_the_record, refused, signed
 
 pytestmark = pytest.mark.anyio

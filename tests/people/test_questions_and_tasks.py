@@ -3,7 +3,7 @@ import asyncio
 import msgspec
 import pytest
 
-from broker.gate.actions import Action, NoArguments
+from broker.admin.actions import Action, NoArguments
 from tests.people.support import (
     QUESTION,
     TASK,

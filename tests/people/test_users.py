@@ -11,8 +11,8 @@ from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from broker.domain.requests import LedgerRequest, WatchRequest
 from broker.gate.users import FrontEnds
+from broker.people.sign_ins import Pass, Sessions
 from broker.state.parties import Principal
-from broker.web.sessions import Pass, Sessions
 from tests.people.support import QUESTION, TOOLS, in_the_record, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio

@@ -8,7 +8,7 @@ import pytest
 import standardwebhooks
 
 from broker.domain.errors import SetupError
-from broker.host import webhooks
+from broker.people import webhooks
 from tests.people.support import APPEND, CLAIM, QUESTION, TOOLS, Stage, answer
 
 pytestmark = pytest.mark.anyio

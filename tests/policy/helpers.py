@@ -2,9 +2,9 @@
 
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
-from broker.policy.explain import imagined_facts
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of
+from broker.review.explain import imagined_facts
 
 TEXT, INTEGER, NUMBER = {"type": "string"}, {"type": "integer"}, {"type": "number"}
 

@@ -8,13 +8,13 @@ import cedarpy
 import pytest
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, Facts, GrantFacts, Link, Resource, Verdict
+from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource, Verdict
 from broker.domain.grants import Limits, Usage, User
-from broker.policy.check import check
-from broker.policy.explain import explain_grant
 from broker.policy.request import ATTRIBUTES, client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import MAX_DEPTH, parse_files
 from broker.policy.schema import schema_text
+from broker.review.check import check
+from broker.review.explain import explain_grant
 from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, policy_with, write
 
 SCHEMA = cedarpy.Schema.from_str(schema_text(ACTIONS))
@@ -139,7 +139,7 @@ def random_facts(random):
             delegates=some(f"{ID}1"),
             limits=random.choice([Limits(2, 100, 0), Limits(9, 999, 9), Limits(9, 999, 9)]),
         )
-        return Link(grant, usage())
+        return ChainedGrant(grant, usage())
 
     tool = random.choice([*CATALOG.tools, *[CATALOG.tools[4]] * 3])
     users = [None, User(id="ana", tenant="acme", groups=some("finance")), User(id="ana")]

@@ -9,9 +9,9 @@ from hashlib import sha256
 import duckdb
 from click.testing import CliRunner
 
+from broker.audit import mover as archiving
+from broker.cli import server as serve
 from broker.cli.main import main
-from broker.host import archiving
-from broker.server import serve
 from broker.workspace import Workspace
 from tests.forking import Forked
 from tests.harness import HostProcess

@@ -139,5 +139,5 @@ async def test_a_result_past_its_bound_is_withheld_and_a_backlog_past_its_bound_
         assert (large.status, large.result, large.error.code) == ("succeeded", None, "withheld")
         with refused("unavailable"):
             await agent.call("world.send", {"key": "a"})
-        await local.host.archiving.move()
+        await local.host.mover.move()
         assert (await agent.call("world.send", {"key": "a"})).status == "succeeded"

@@ -3,8 +3,8 @@ import signal
 from functools import partial
 from uuid import uuid4
 
+from broker.audit import mover as archiving
 from broker.audit.archive import Archiver
-from broker.host import archiving
 from broker.state.journal import Journal
 from tests.promise.crashing import crash_trial
 from tests.promise.hosts import archived

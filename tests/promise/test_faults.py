@@ -130,10 +130,10 @@ async def start_fails(folder):
 async def test_a_missing_or_damaged_archive_is_reported_and_never_started_afresh(tmp_path):
     async with local_host(tmp_path) as local:
         agent, archive = await local.agent(), local.workspace.archive
-        await local.host.archiving.move()
+        await local.host.mover.move()
         kept = archive.rename(tmp_path / "kept.duckdb")
         assert (await agent.call("tasks.discover")).status == "succeeded"
-        await local.host.archiving.move()
+        await local.host.mover.move()
         assert "is missing" in (await local.act("status"))["archive"]["problem"]
     assert await start_fails(tmp_path) == "archive_missing"
     assert not archive.exists()

@@ -8,7 +8,7 @@ from uuid import uuid4
 
 import pytest
 
-from broker.host import opening
+from broker.admin import maintenance
 from tests.harness import eventually, local_host, prepared
 from tests.promise.hosts import ForkedHost, archived
 from tests.promise.support import (
@@ -114,13 +114,13 @@ def test_a_signal_lets_an_outside_call_answer_and_archives_everything(host, how)
 
 
 def terminate_while_making_the_workspace():
-    create = opening.identity.create
+    create = maintenance.identity.create
 
     def signalled(workspace):
         os.kill(os.getpid(), signal.SIGTERM)
         return create(workspace)
 
-    opening.identity.create = signalled
+    maintenance.identity.create = signalled
 
 
 def test_sigterm_during_the_first_start_leaves_a_whole_workspace(tmp_path):

@@ -6,7 +6,7 @@ from tests.simulation.test_own_robot import STIFF
 CONFIG = '[tasks.own]\nmjcf = "../arm.xml"\ntip_site = "tip"\njoints = ["a"]\n'
 HOST = """
 import asyncio, pathlib, sys
-import broker.cli.main, broker.server.serve, broker.web.site
+import broker.cli.main, broker.cli.server, broker.web.site
 from tests.harness import local_host
 
 async def main():

@@ -1,6 +1,6 @@
 import pytest
 
-from broker.tools.forms import require_bounded, schema_fault
+from broker.people.forms import require_bounded, schema_fault
 
 
 def test_a_long_list_is_refused_only_if_its_types_are_mixed():

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from broker.arguments import paths
+from broker.arguments.schemas import Arguments, schema_fault
+from broker.arguments.validator import one_allowance
 from broker.domain.errors import Refusal
-from broker.policy.arguments import Arguments, schema_fault
-from broker.policy.validating import one_allowance
-from broker.tools.upstream import paths
-from broker.tools.upstream.stdio import Lines
+from broker.upstream.stdio import Lines
 
 SCHEMA = {
     "type": "object",

@@ -121,8 +121,8 @@ async def test_an_oversized_result_is_dropped_as_it_arrives(tmp_path):
 
 @pytest.mark.parametrize("how", ["die", "hang", "garble"])
 async def test_a_call_with_no_answer_is_unknown_and_never_sent_again(tmp_path, how, monkeypatch):
-    monkeypatch.setattr("broker.tools.upstream.link._SIGN_OF_LIFE_S", 0.2)
-    monkeypatch.setattr("broker.tools.upstream.process._GRACE_S", 0.2)
+    monkeypatch.setattr("broker.upstream.supervisor._SIGN_OF_LIFE_S", 0.2)
+    monkeypatch.setattr("broker.upstream.process._GRACE_S", 0.2)
     server = Scripted(tmp_path / "s", ACT, tool("next"))
     timeout = "tools.act.timeout_s = 0.5" if how == "hang" else ""
     async with governed(tmp_path, server.table(more=f'band = "standard"\n{timeout}')) as (_, agent):
@@ -134,7 +134,7 @@ async def test_a_call_with_no_answer_is_unknown_and_never_sent_again(tmp_path, h
 
 
 async def test_a_slow_or_broken_upstream_affects_only_its_own_tools(tmp_path, monkeypatch):
-    monkeypatch.setattr("broker.tools.upstream.process._GRACE_S", 0.2)
+    monkeypatch.setattr("broker.upstream.process._GRACE_S", 0.2)
     slow, broken, well = (Scripted(tmp_path / name) for name in ("slow", "broken", "well"))
     async with governed(tmp_path, slow.table("slow") + broken.table("broken") + well.table("well")) as (
         host,

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from broker.config import load_config
-from broker.tools.upstream.settings import Settings
+from broker.upstream.settings import Settings
 from broker.workspace import Workspace
 from tests.harness import HostProcess, eventually, write_workspace
 from tests.upstream.support import ACT, Scripted, tool, upstream_cli

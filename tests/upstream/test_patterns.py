@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from broker.arguments import validator as validating
+from broker.arguments.regexes import MAX_TIMED_CHARACTERS
+from broker.arguments.schemas import Arguments, schema_fault
 from broker.domain.errors import Refusal
-from broker.policy import validating
-from broker.policy.arguments import Arguments, schema_fault
-from broker.policy.patterns import MAX_TIMED_CHARACTERS
 from tests.upstream.support import Scripted, governed, tool
 
 NEARLY = "a" * 80 + "!"

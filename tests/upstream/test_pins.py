@@ -99,7 +99,7 @@ async def test_unset_means_elevated_and_an_approval_is_for_that_server_alone(tmp
 
 
 async def test_every_page_is_read_and_an_endless_list_stops(tmp_path, monkeypatch):
-    monkeypatch.setattr("broker.tools.upstream.process._GRACE_S", 0.2)
+    monkeypatch.setattr("broker.upstream.process._GRACE_S", 0.2)
     server, tools = Scripted(tmp_path / "s"), [tool(f"t{n}") for n in range(7)]
     async with local_host(tmp_path, config=server.table()) as host:
         server.offer(*tools, tool("bad name"), tool("typo", {"a": {"$ref": "#/nowhere"}}), page=2)

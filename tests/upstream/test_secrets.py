@@ -1,11 +1,11 @@
 import pytest
 from mcp.shared.exceptions import MCPError
 
+from broker.config.models import validate
 from broker.config.upstreams import Upstream
 from broker.domain.errors import BrokerError
-from broker.domain.written import validate
-from broker.tools.upstream.address import Scrubber, read_address
-from broker.tools.upstream.session import explain
+from broker.upstream.address import Scrubber, read_address
+from broker.upstream.channel import explain
 from broker.workspace import Workspace
 
 

@@ -5,7 +5,7 @@ import ssl
 import httpx2
 import pytest
 
-from broker.host import identity
+from broker.admin import identity
 from broker.workspace import Workspace
 from tests.harness import HostProcess
 from tests.web.scene import CHROMIUM, RULES, Visitor, fill, link

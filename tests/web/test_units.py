@@ -1,4 +1,4 @@
-"""Sessions, the record and forms, with no server. Coroutines run in a thread, clear of Playwright's loop."""
+"""SignIns, the record and forms, with no server. Coroutines run in a thread, clear of Playwright's loop."""
 
 import asyncio
 import sys
@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 from broker.audit.browsing import Filter
 from broker.domain.errors import Refusal
 from broker.domain.tokens import token_digest
+from broker.people.sign_ins import LINK_S, SignIns
 from broker.shipped import DOCS
 from broker.state.parties import Principal
 from broker.web.fields import data_of, fields_of
 from broker.web.record import Record
-from broker.web.sessions import LINK_S, Sessions
 from tests.harness import GOAL, local_host
 from tests.web.scene import RULES
 
@@ -36,7 +36,7 @@ def in_own_loop(test):
 @in_own_loop
 async def test_links_and_sessions_expire(tmp_path):
     async with local_host(tmp_path) as local:
-        sessions = Sessions(local.core, session_s=3600)
+        sessions = SignIns(local.core, session_s=3600)
         local.host.actions.add([sessions.action("http://127.0.0.1:1", None)])
         for secret in ("early", "late"):
             await local.act("open_workbench", link_sha256=token_digest(secret).hex())
@@ -52,7 +52,7 @@ async def test_links_and_sessions_expire(tmp_path):
 @in_own_loop
 async def test_a_person_with_no_credential_is_given_no_dead_link(tmp_path):
     async with local_host(tmp_path) as local:
-        local.host.actions.add([Sessions(local.core, session_s=3600).action("http://127.0.0.1:1", None)])
+        local.host.actions.add([SignIns(local.core, session_s=3600).action("http://127.0.0.1:1", None)])
         await local.add_person("ada")
         with local.core.database:
             local.core.store.credentials.withdraw(Principal("person", "ada"))
@@ -81,7 +81,7 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
         gated = await traffic()
         assert await record.rule_hits() == {"watch": 1, "task-scope": 1, "gated-name": 1}
         await traffic()
-        await local.host.archiving.move()
+        await local.host.mover.move()
         await local.resolve(agent, gated)
         await traffic()
         assert await record.rule_hits() == {"watch": 3, "task-scope": 3, "gated-name": 3}
@@ -103,15 +103,15 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
         timeline = await record.timeline(gated.receipt.seq, 100)
         assert [receipt.kind for receipt in timeline.receipts] == ["call", "approval", "call", "outcome"]
         before = (await record.lines(Filter(), None, 100)).lines
-        await local.host.archiving.move()
+        await local.host.mover.move()
         assert (await record.lines(Filter(), None, 100)).lines == before
 
 
 @in_own_loop
 async def test_a_held_archive_leaves_the_newest_receipts_and_says_so(tmp_path):
     async with local_host(tmp_path) as local:
-        await local.host.archiving.move()
-        with await local.host.archiving.in_thread(lambda: duckdb.connect(local.workspace.archive)):
+        await local.host.mover.move()
+        with await local.host.mover.in_thread(lambda: duckdb.connect(local.workspace.archive)):
             await local.enroll()
             found = await Record(local.host).lines(Filter(), None, 50)
         assert [line.tool for line in found.lines] == ["enroll"]

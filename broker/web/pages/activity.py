@@ -12,7 +12,7 @@ from broker.domain.errors import invalid, quoted
 from broker.domain.facts import Decision
 from broker.domain.operations import Status
 from broker.domain.receipts import Kind
-from broker.policy.explain import explain
+from broker.review.explain import explain
 from broker.web.visit import Reply, Visit, page
 
 _ON_A_PAGE = 50

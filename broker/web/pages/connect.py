@@ -4,10 +4,10 @@ import os
 from typing import Any
 from uuid import uuid4
 
+from broker.admin import oversight
+from broker.config.models import validate
 from broker.domain.errors import Refusal, invalid, nearest, quoted
 from broker.domain.tokens import TOKEN
-from broker.domain.written import validate
-from broker.gate.owner import oversight
 from broker.web.plans import Choices, Plan
 from broker.web.visit import Reply, Visit, page
 

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 from litestar import Response
 
 from broker.domain.errors import BrokerError
-from broker.tools.sessions import PAGE_EVENTS, Conversations
+from broker.people.conversations import PAGE_EVENTS, Conversations
 from broker.web.visit import LIVE_WAIT_S, Reply, Visit, page, status_of
 
 _LIST_REFRESH_S = 5

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from litestar import Response
 
+from broker.admin import oversight
 from broker.domain.errors import Refusal, quoted
-from broker.gate.owner import oversight
 from broker.simulation.experiment import SimulationError
 from broker.simulation.results import Evidence
 from broker.simulation.robot import Robot

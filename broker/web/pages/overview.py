@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from broker.domain.health import problems
+from broker.admin import oversight
+from broker.admin.watching import RECEIPTS
 from broker.gate.core import Core
-from broker.gate.owner import oversight
-from broker.gate.watching import RECEIPTS
+from broker.ops.health import problems
 from broker.web.visit import Reply, Visit, page
 
 _GRANTS = 40

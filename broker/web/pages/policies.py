@@ -7,9 +7,9 @@ import msgspec
 
 from broker.domain.decoding import parse_json
 from broker.domain.errors import BrokerError, Refusal, invalid, quoted
-from broker.domain.facts import Link
-from broker.policy.explain import Explanation, explain, imagined_facts
-from broker.policy.testing import merged, read_table
+from broker.domain.facts import ChainedGrant
+from broker.review.explain import Explanation, explain, imagined_facts
+from broker.review.testing import merged, read_table
 from broker.web.visit import Reply, Visit, page
 
 _OFFERED_GRANTS = 100
@@ -30,7 +30,7 @@ def _table(visit: Visit) -> dict[str, Any]:
     return merged(read_table(facts), {"tool": visit.typed("tool"), "arguments": parsed})
 
 
-def _under_grant(visit: Visit, table: dict[str, Any]) -> tuple[tuple[Link, ...], dict[str, Any]]:
+def _under_grant(visit: Visit, table: dict[str, Any]) -> tuple[tuple[ChainedGrant, ...], dict[str, Any]]:
     store, grant_id = visit.store, visit.typed("grant")
     if store.grants.get(grant_id) is None:
         raise invalid(f"there is no grant {quoted(grant_id)}")

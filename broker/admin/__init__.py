@@ -1,0 +1,1 @@
+"""What the owner does, and the frame of every person's action."""

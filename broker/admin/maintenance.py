@@ -1,0 +1,82 @@
+"""Makes a workspace on first use, checks it at each start, and changes it while its host is stopped."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+
+import msgspec
+
+from broker.admin import identity
+from broker.audit import archive
+from broker.connection import read_token
+from broker.domain.errors import SetupError
+from broker.domain.receipts import Detail
+from broker.domain.tokens import new_token
+from broker.gate.clock import Clock
+from broker.gate.recorder import Recorder
+from broker.lock import locked
+from broker.state import database
+from broker.state.parties import OWNER
+from broker.state.store import Store
+from broker.workspace import Workspace, write_private
+
+
+def make_if_new(workspace: Workspace) -> None:
+    """The state comes last. Until it exists the workspace is unfinished, and this can run again."""
+    workspace.root.chmod(0o700)
+    if workspace.state.exists():
+        return
+    archive.create(workspace)
+    workspace.policies.mkdir(mode=0o700, exist_ok=True)
+    if not workspace.certificate.exists():
+        identity.create(workspace)
+    database.create(workspace.state)
+
+
+def check_identity(workspace: Workspace, store: Store) -> None:
+    pinned = store.settings.get(identity.PIN)
+    certificate = identity.check(workspace, pinned)
+    if pinned is None:
+        store.settings.set(identity.PIN, identity.fingerprint(certificate))
+
+
+def check_owner(workspace: Workspace, store: Store) -> None:
+    path, hint = workspace.owner_credential, "remove it, and the host will issue a new one when it starts"
+    try:
+        token = read_token(path)
+    except SetupError as error:
+        raise SetupError(error.code, error.message, hint) from None
+    if store.credentials.holder(token) != OWNER:
+        raise SetupError("owner_credential", f"{path} does not hold this workspace's owner credential", hint)
+
+
+def ensure_owner(workspace: Workspace, store: Store, ledger: Recorder, now: str) -> None:
+    """Deleting owner.json is how the owner changes their token: whoever can do that owns the workspace."""
+    path = workspace.owner_credential
+    if path.exists() and store.credentials.fingerprint(OWNER):
+        check_owner(workspace, store)
+        return
+    token = new_token()
+    store.credentials.withdraw(OWNER)
+    write_private(path, msgspec.json.format(msgspec.json.encode({"token": token, "role": "owner"})) + b"\n")
+    with store.database:
+        store.credentials.issue(OWNER, token)
+        ledger.append("system", now, detail=Detail(event="owner_credential_issued"))
+
+
+@asynccontextmanager
+async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
+    """One change to a workspace whose host is stopped, with its receipt."""
+    with locked(workspace.require()), closing(Store(workspace.state)) as store:
+        clock = Clock()
+        ledger, detail = Recorder(store, clock), Detail(event=event, by="owner")
+        with store.database:
+            yield store, detail
+            ledger.append("system", clock.now(), detail=detail)
+        await store.database.durable()
+
+
+async def renew_certificate(workspace: Workspace) -> None:
+    async with maintenance(workspace, "certificate_renewed") as (store, detail):
+        pin = identity.fingerprint(identity.create(workspace))
+        store.settings.set(identity.PIN, pin)
+        detail.arguments = {identity.PIN: pin}

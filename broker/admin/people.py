@@ -1,0 +1,151 @@
+"""Adding and removing people, and their decisions on waiting calls."""
+
+from typing import Annotated, Literal
+from uuid import UUID
+
+from msgspec.structs import replace
+from pydantic import Field, StrictBool, StringConstraints
+
+from broker.admin.actions import Act, Action
+from broker.admin.credentials import CredentialFile, issue
+from broker.admin.grants import Name as Name
+from broker.admin.grants import end_grants
+from broker.config.models import StrictModel
+from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
+from broker.domain.grants import Person
+from broker.state.parties import Principal
+
+Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
+Groups = Annotated[list[Name], Field(max_length=256)]
+
+_APPROVER_WORDS = ("owner", "user")
+
+
+class AddPerson(StrictModel):
+    name: Name
+    credential_file: CredentialFile
+    email: Email | None = None
+    groups: Groups = []
+    tenant: Annotated[str, Field(max_length=200)] = ""
+
+
+class OnePerson(StrictModel):
+    name: Name
+
+
+class ReissueCredential(OnePerson):
+    credential_file: CredentialFile
+    """A new file for the token. An existing one is never overwritten."""
+
+
+class SetGroups(OnePerson):
+    groups: Groups
+
+
+class OneOperation(StrictModel):
+    client_id: UUID
+    operation_id: UUID
+
+
+class Resolve(OneOperation):
+    decision: Literal["approve", "deny"]
+    reason: Annotated[str, Field(max_length=2000)] | None = None
+    extend: StrictBool = False
+    """Approve this tool for the rest of the grant. Only for the `elevated` band."""
+
+
+def _groups(names: list[str]) -> tuple[str, ...]:
+    for name in names:
+        if name in _APPROVER_WORDS:
+            raise invalid(f"a group cannot be called {quoted(name)}", "`@approval` gives it another meaning")
+    return tuple(dict.fromkeys(names))
+
+
+def known_person(act: Act, name: str) -> Person:
+    if (person := act.store.people.find(name)) is None:
+        names = [person.name for person in act.store.people.all()]
+        raise Refusal("not_found", f"there is no person {quoted(name)}", nearest(name, names))
+    return person
+
+
+def add_person(act: Act, arguments: AddPerson) -> object:
+    """Add someone who can approve, answer and be acted for, and write their credential file."""
+    for taken in filter(None, [arguments.name, arguments.email]):
+        if act.store.people.find(taken) or taken.casefold() == "owner":
+            raise Failure(
+                "name_taken", f"{quoted(taken)} already names someone", "names and emails are unique"
+            )
+    person = Person(
+        name=arguments.name, email=arguments.email, groups=_groups(arguments.groups), tenant=arguments.tenant
+    )
+    act.store.people.save(person)
+    issue(act, Principal("person", person.name), arguments.credential_file)
+    act.detail.person = person
+    return person
+
+
+def reissue_credential(act: Act, arguments: ReissueCredential) -> object:
+    """Write a new credential file for a person. The old credential and its Workbench sign-ins end. Their
+    groups, what waits for them and the grants that act for them stay."""
+    person = act.detail.person = known_person(act, arguments.name)
+    issue(act, Principal("person", person.name), arguments.credential_file)
+    return person
+
+
+def set_groups(act: Act, arguments: SetGroups) -> object:
+    """Replace a person's groups."""
+    act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
+    act.store.people.save(act.detail.person)
+    act.core.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
+    return act.detail.person
+
+
+def remove_person(act: Act, arguments: OnePerson) -> object:
+    """Remove a person. Their credential stops working, the grants that act for them are revoked, and tasks
+    that were for them alone are cancelled."""
+    person = known_person(act, arguments.name)
+    act.store.people.remove(person.name)
+    act.store.credentials.withdraw(Principal("person", person.name))
+    revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
+    _unassign(act, person.name)
+    return {"revoked_grants": revoked}
+
+
+def _unassign(act: Act, name: str) -> None:
+    """Else the tasks would pass to whoever is given the name next."""
+    for task in act.store.items.all():
+        if task.kind != "task" or name not in task.assigned_people:
+            continue
+        others = tuple(other for other in task.assigned_people if other != name)
+        if others or task.assigned_groups:
+            act.core.inbox.update(replace(task, assigned_people=others))
+        else:
+            row = act.store.operations[task.client_id, task.operation_id]
+            act.gate.running.stop(row, act.by, "its only assignee was removed")
+
+
+def resolve(act: Act, arguments: Resolve) -> object:
+    """Approve or deny a waiting call, or decline a question or task. An approved call is decided again, and
+    then runs once."""
+    approvals, reason = act.gate.approvals, arguments.reason
+    call, item = approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
+    act.client_id, act.grant_id = item.client_id, item.grant_id
+    reason_withheld = False
+    if arguments.decision == "deny":
+        refuse = approvals.deny if item.kind == "approval" else approvals.decline
+        reason_withheld = refuse(call, item, act.person, act.by, reason)
+    elif item.kind == "approval":
+        approvals.approve(call, item, act.person, act.by, reason, arguments.extend)
+    else:
+        raise Failure("not_an_approval", f"this is a {item.kind}, not a call to approve", "use `answer`")
+    outcome = {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
+    return {**outcome, "reason_withheld": reason_withheld}
+
+
+PEOPLE_ACTIONS = [
+    Action("add_person", AddPerson, add_person),
+    Action("reissue_credential", ReissueCredential, reissue_credential),
+    Action("set_groups", SetGroups, set_groups),
+    Action("remove_person", OnePerson, remove_person),
+    Action("resolve", Resolve, resolve, for_people=True),
+]

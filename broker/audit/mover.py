@@ -1,0 +1,96 @@
+"""Runs the archiver when there is something to move, on the one thread that may use DuckDB."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from broker.audit.archive import ArchiveBusy, Archiver
+from broker.domain.errors import BrokerError, Refusal, SetupError
+from broker.gate.core import Core
+from broker.workspace import Workspace, write_private
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_INTERVAL_S = 3
+_CLEARED_PER_COMMIT = 2000
+
+SIZE_FILE = "audit.size"
+"""How many receipts the archive had after the last move: readable while an auditor holds the archive."""
+
+
+class Mover:
+    def __init__(self, workspace: Workspace, core: Core) -> None:
+        self._archiver = Archiver(workspace)
+        self._size_file = workspace.root / SIZE_FILE
+        self._core = core
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
+        self._wanted = asyncio.Event()
+        self._problem: str | None = None
+        core.ledger.listeners.append(lambda _: self._wanted.set())
+
+    async def in_thread(self, function: Callable[[], T]) -> T:
+        """All use of DuckDB in the host goes through here."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+
+    async def check(self) -> None:
+        try:
+            await self.in_thread(self._archiver.check)
+        except ArchiveBusy:
+            # An auditor's lock must neither keep the host down, nor let it start on rewound budgets.
+            archived = int(self._size_file.read_text()) if self._size_file.exists() else 0
+            if (known := self._core.ledger.committed) < archived:
+                raise SetupError(
+                    "state_older_than_archive",
+                    f"state.sqlite is older than the archive: it knows {known:,} receipts, and the archive"
+                    f" held {archived:,}, so budgets and used UUIDs would be rewound",
+                    "put the latest state.sqlite back, or go on from a whole backup with `broker restore`",
+                ) from None
+
+    def health(self) -> dict[str, Any]:
+        ledger = self._core.ledger
+        return {"receipts": ledger.committed, "backlog": ledger.backlog, "problem": self._problem}
+
+    async def run(self) -> None:
+        while True:
+            if not self._core.ledger.backlog:
+                self._wanted.clear()
+                await self._wanted.wait()
+            await asyncio.sleep(_INTERVAL_S)
+            await self.move()
+
+    async def move(self) -> None:
+        core, problem = self._core, None
+        try:
+            size = await self.in_thread(self._append)
+            while core.ledger.archived < size:
+                cleared = min(size, core.ledger.archived + _CLEARED_PER_COMMIT)
+                with core.database:
+                    core.store.journal.clear_before(cleared)
+                await core.database.durable()
+                core.ledger.archived = cleared
+        except Refusal as error:
+            problem = error.message
+        except (BrokerError, ArchiveBusy, OSError) as error:
+            problem = str(error)
+        except Exception as error:
+            log.exception("the archiver failed")
+            problem = f"the archiver failed unexpectedly, with {type(error).__name__}"
+        if problem and problem != self._problem:
+            log.warning("receipts wait in the outbox: %s", problem)
+        elif self._problem and not problem:
+            log.info("archiving again")
+        self._problem = problem
+
+    def _append(self) -> int:
+        size = self._archiver.move()
+        write_private(self._size_file, b"%d\n" % size)
+        return size
+
+    async def close(self) -> None:
+        if self._core.ledger.backlog:
+            await self.move()
+        self._thread.shutdown()

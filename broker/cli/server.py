@@ -1,0 +1,80 @@
+"""`broker serve`: one process, one event loop, until a signal."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import uvloop
+from msgspec import json
+
+from broker.api.app import make_app
+from broker.config import load_config
+from broker.host.exposure import LOOPBACK, addresses
+from broker.host.host import Host, open_host
+from broker.host.listening import bind_remembered, listening
+from broker.ops import logs
+from broker.ops.telemetry import observed
+from broker.web.serving import serve_workbench
+from broker.workspace import Workspace, write_private
+
+log = logging.getLogger(__name__)
+
+_YOUNG_OBJECTS = 10_000
+"""Above what the calls of one commit hold, which would otherwise be walked several times before they end."""
+
+
+@asynccontextmanager
+async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -> AsyncIterator[str]:
+    """Opens every transport of a host, and gives the URL for clients on this machine."""
+    settings = host.config.host
+    contexts = addresses(host.workspace, settings)
+    if port is None:
+        port = settings.port or (settings.url and settings.url.port) or 0
+    async with AsyncExitStack() as stack:
+        listeners = {}
+        for address, tls in contexts.items():
+            listener = stack.enter_context(bind_remembered(host.store, "port", address, port))
+            listeners[listener], port = tls, listener.getsockname()[1]
+        mcp = None
+        if http_mcp:
+            from broker.mcp.http import mcp_endpoint  # The SDK takes over a second to import.
+
+            mcp = await stack.enter_async_context(mcp_endpoint(host, port))
+        app = await stack.enter_async_context(observed(host, make_app(host, mcp)))
+        await stack.enter_async_context(serve_workbench(host))
+        for listener, tls in listeners.items():
+            await stack.enter_async_context(listening(app, listener, tls))
+        url = f"https://{LOOPBACK}:{port}"
+        write_private(host.workspace.host_file, json.encode({"url": url}) + b"\n")
+        stack.callback(host.workspace.host_file.unlink, missing_ok=True)
+        # Requests that wait are answered first, so that closing the servers does not cut them off.
+        stack.callback(host.core.signals.close)
+        yield url
+
+
+async def _serve(
+    workspace: Workspace, port: int | None, http_mcp: bool, ready: Callable[[str], None]
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # As under nohup.
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with open_host(workspace) as host, serving(host, port, http_mcp) as url:
+        urls = url, host.config.host.url
+        gc.freeze()  # What was loaded stays, so the collector need not walk it again during calls.
+        gc.set_threshold(_YOUNG_OBJECTS)
+        log.info("serving %s at %s", workspace.root, " and ".join(map(str, filter(None, urls))))
+        ready(url)
+        await stop.wait()
+        log.info("stopping")
+
+
+def serve(workspace: Workspace, port: int | None, http_mcp: bool, ready: Callable[[str], None]) -> None:
+    os.umask(0o077)
+    logs.configure_logging()
+    logs.set_level(load_config(workspace).telemetry.log_level)
+    uvloop.run(_serve(workspace, port, http_mcp, ready))

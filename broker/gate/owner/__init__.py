@@ -1,1 +1,0 @@
-"""The actions of the owner and of people."""

@@ -1,0 +1,84 @@
+"""Writes receipts into the open transaction, and keeps the Merkle tree in step with it."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from msgspec import json
+
+from broker.domain.merkle import Frontier, leaf_hash
+from broker.domain.operations import ReceiptRef
+from broker.domain.receipts import RECEIPT_VERSION, Kind, Receipt
+from broker.gate.clock import Clock
+from broker.state.database import Staged
+from broker.state.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._database = store.database
+        self._clock = clock
+        self._frontier: Frontier | None = None
+        self.committed, _, clock_ms = store.journal.tree()
+        """How many receipts are on disk."""
+        first = store.journal.first_seq()
+        self.archived = self.committed if first is None else first
+        self.listeners: list[Callable[[Receipt], None]] = []
+        """Told of each receipt once it is on disk."""
+        clock.never_before(clock_ms)
+        store.database.before_commit.append(self._write)
+        store.database.on_rollback.append(self._forget)
+
+    @property
+    def backlog(self) -> int:
+        return self.committed - self.archived
+
+    @property
+    def next_seq(self) -> int:
+        return self._tree().size + len(self._database.staged)
+
+    def append(self, kind: Kind, now: str, **fields: Any) -> ReceiptRef:
+        return self.add(
+            Receipt(version=RECEIPT_VERSION, seq=self.next_seq, recorded_at=now, kind=kind, **fields)
+        )
+
+    def add(self, receipt: Receipt) -> ReceiptRef:
+        """Usage changes only here, so a grant's counters are always the sum of its receipts."""
+        body = json.encode(receipt)
+        leaf = leaf_hash(body)
+        self._database.staged.append(Staged(receipt, body, leaf))
+        if receipt.charges:
+            self._store.grants.charge(receipt.charges)
+        return ReceiptRef(receipt.seq, leaf.hex())
+
+    def _tree(self) -> Frontier:
+        """Without the staged receipts."""
+        if self._frontier is None:
+            size, packed, _ = self._store.journal.tree()
+            self._frontier = Frontier(size, packed)
+        return self._frontier
+
+    def _write(self) -> None:
+        store, tree = self._store, self._tree()
+        if staged := self._database.staged:
+            store.journal.append(staged)
+            store.grants.save_usage()
+            tree.extend([entry.leaf_hash for entry in staged])
+            self._database.after_commit(partial(self._announce, staged))
+        store.journal.save_tree(tree.size, tree.pack(), self._clock.now_ms())
+
+    def _announce(self, staged: list[Staged]) -> None:
+        self.committed = staged[-1].receipt.seq + 1
+        for entry in staged:
+            for listener in self.listeners:
+                try:
+                    listener(entry.receipt)
+                except Exception:
+                    log.exception("a listener failed on receipt %d", entry.receipt.seq)
+
+    def _forget(self) -> None:
+        self._frontier = None

@@ -1,0 +1,1 @@
+"""Keeping a host running: doctor, backup, logs and telemetry."""

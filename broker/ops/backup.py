@@ -1,0 +1,102 @@
+"""A backup is a workspace, cut at one receipt, that only `restore` turns into a running one."""
+
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from tempfile import mkdtemp
+
+from broker.admin.maintenance import maintenance
+from broker.audit.archive import Archiver
+from broker.audit.mover import SIZE_FILE
+from broker.audit.snapshot import export_for_backup
+from broker.domain.errors import SetupError, quoted
+from broker.gate.running import RESTORED
+from broker.state.database import check_integrity
+from broker.state.offline import copy_state
+from broker.state.parties import Principal
+from broker.workspace import Workspace, sync_folder
+
+_NOT_COPIED = ("state.*", "audit.duckdb*", SIZE_FILE, "host.json", "host.lock", "owner.json")
+"""Without owner.json the host issues a new token, so one that was replaced since does not come back."""
+_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive")
+_RUNS_IN_PROGRESS = ("chunks", "*.partial")
+"""They come and go during the copy, and nothing resumes after a restore."""
+
+
+@contextmanager
+def _new_folder(target: Path) -> Iterator[Path]:
+    """`target` appears whole or not at all."""
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise SetupError("not_empty", f"{target} already exists, and is not empty", "name a new folder")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(mkdtemp(dir=target.parent, prefix=f".{target.name}-"))
+    try:
+        yield draft
+        draft.chmod(0o700)
+        for path in draft.rglob("*"):
+            sync_folder(path)
+        draft.replace(target)
+        sync_folder(target.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _copy_files(root: Path, target: Path) -> None:
+    def left_out(folder: str, names: list[str]) -> list[str]:
+        patterns = _DRAFTS
+        if Path(folder) == root:
+            patterns += _NOT_COPIED
+        elif Path(folder).parent == Workspace(root).evidence:
+            patterns += _RUNS_IN_PROGRESS
+        return [name for name in names if any(fnmatch(name, pattern) for pattern in patterns)]
+
+    try:
+        shutil.copytree(root, target, ignore=left_out, dirs_exist_ok=True)
+    except shutil.Error as error:
+        source, _, reason = error.args[0][0]
+        raise SetupError("cannot_copy", f"cannot copy {quoted(source, 400)}: {reason}") from None
+
+
+def back_up(workspace: Workspace, target: Path) -> None:
+    target = target.resolve()  # A folder cannot be renamed onto a link.
+    if target.is_relative_to(workspace.require().root):
+        raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
+    with _new_folder(target) as draft:
+        backup = Workspace(draft)
+        # The state comes first. Files that it names never change, so later copies of them agree with it.
+        try:
+            copy_state(workspace, backup.state_backup)
+        except sqlite3.Error as error:
+            raise SetupError("cannot_copy", f"cannot copy {workspace.state} to {target}: {error}") from None
+        check_integrity(backup.state_backup, "keep your earlier backups")
+        export_for_backup(workspace, backup.state_backup, backup.archive)
+        _copy_files(workspace.root, draft)
+
+
+async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
+    """Budgets and used UUIDs go back to the backup's time, so no grant of that time may live on."""
+    backup = Workspace(source)
+    if not backup.state_backup.is_file():
+        raise SetupError("not_a_backup", f"{source} is not a backup", "name a folder made by `broker backup`")
+    if workspace.root.is_relative_to(source.resolve()):
+        raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
+    check_integrity(backup.state_backup, "use another backup")
+    with _new_folder(workspace.root) as draft:
+        restored = Workspace(draft)
+        _copy_files(source, draft)
+        shutil.copy(backup.state_backup, restored.state)
+        shutil.copy(backup.archive, restored.archive)
+        async with maintenance(restored, "restored") as (store, detail):
+            grants = store.grants.unrevoked()
+            detail.revoked_grants = tuple(
+                i for grant in grants for i in store.grants.revoke_tree(grant.grant_id)
+            )
+            # A client can do nothing without a grant. A person who was removed since could approve calls.
+            for person in store.people.all():
+                store.credentials.withdraw(Principal("person", person.name))
+            store.settings.set(RESTORED, "yes")
+        Archiver(restored).check()
+    return detail.revoked_grants

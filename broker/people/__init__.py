@@ -1,0 +1,1 @@
+"""People's side of the gate: answers, conversations, webhooks and sign-in."""

@@ -1,0 +1,136 @@
+"""How a person answers a question or handles a task, and how a task's conversation learns of it."""
+
+import asyncio
+from functools import partial
+from typing import Annotated, Any, Self
+
+from pydantic import ConfigDict, Field, model_validator
+
+from broker.admin.actions import Act, Action, one_of
+from broker.admin.people import OneOperation
+from broker.domain.errors import Failure, invalid, nearest, quoted
+from broker.domain.inbox import OWNER_NAME, Item
+from broker.domain.receipts import Detail
+from broker.gate.core import Core
+from broker.gate.inbox import Ending
+from broker.gate.release import settle
+from broker.people import forms
+from broker.people.conversations import Conversations
+from broker.tools.conversation import TEXT_CHARACTERS, require_small
+from broker.tools.people import Answered, Handled
+
+Choice = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Answer(OneOperation):
+    model_config = ConfigDict(json_schema_extra=one_of(["option_id"], ["text"], ["action"]))
+
+    option_id: Choice | None = None
+    """For a question: the option chosen."""
+    text: Annotated[str, Field(min_length=1, max_length=TEXT_CHARACTERS)] | None = None
+    """For a question that allows it: an answer in your own words."""
+    action: Choice | None = None
+    """For a task: the action taken."""
+    data: dict[str, Any] | None = None
+    """For a task: its form's fields."""
+
+    @model_validator(mode="after")
+    def _one_answer(self) -> Self:
+        if [self.option_id, self.text, self.action].count(None) != 2:
+            raise ValueError("give one of `option_id`, `text` and `action`")
+        if self.data and self.action is None:
+            raise ValueError("`data` goes with a task's `action`")
+        require_small("data", self.data)
+        return self
+
+
+def _form_to_fill(item: Item, answer: Answer) -> dict[str, Any] | None:
+    if item.kind != "task":
+        return None
+    skipped = not answer.data and any(
+        a["skips_form"] for a in item.arguments["actions"] if a["id"] == answer.action
+    )
+    return None if skipped else item.arguments["form"]
+
+
+async def _check_form(core: Core, answer: Answer) -> forms.Checked | None:
+    item = core.store.items.get((str(answer.client_id), str(answer.operation_id)))
+    if item is None or (form := _form_to_fill(item, answer)) is None:
+        return None
+    return await asyncio.to_thread(forms.check, form, answer.data or {})
+
+
+def _require_offered(kind: str, chosen: str, offered: list[dict[str, Any]]) -> None:
+    if chosen not in (ids := [choice["id"] for choice in offered]):
+        raise invalid(f"there is no {kind} {quoted(chosen)}", nearest(chosen, ids))
+
+
+def _answered(act: Act, item: Item, answer: Answer) -> Answered:
+    if answer.action is not None:
+        raise invalid("this is a question, not a task", "give `option_id` or `text`")
+    if answer.option_id is not None:
+        _require_offered("option", answer.option_id, item.arguments["options"])
+    elif not item.arguments["allow_freeform"]:
+        raise invalid("this question takes no free text", "choose one of its options")
+    stands_in = act.person is None and item.user is not None
+    return Answered(answer.option_id, answer.text, OWNER_NAME if stands_in else None)
+
+
+def _handled(act: Act, item: Item, answer: Answer) -> Handled:
+    if answer.action is None:
+        raise invalid("this is a task, not a question", "give `action`")
+    _require_offered("action", answer.action, item.arguments["actions"])
+    checked: forms.Checked | None = act.prepared
+    if _form_to_fill(item, answer) is None:
+        if answer.data:
+            raise invalid("this task has no form", "leave out `data`")
+    elif checked is None or not checked.usable:
+        raise Failure(
+            "form_unusable",
+            "the agent's form could not be checked: a pattern or reference in it is faulty, or too slow",
+            "tell the agent; the owner can end the task with `broker stop`",
+        )
+    elif checked.faults:
+        # A refusal leaves no receipt, and these messages quote what was typed.
+        raise invalid(
+            "the form is not filled in correctly: " + "; ".join(quoted(f, 320) for f in checked.faults)
+        )
+    return Handled(answer.action, answer.data or {}, act.person.name if act.person else OWNER_NAME)
+
+
+def answer(act: Act, arguments: Answer) -> object:
+    """Answer a question, or handle a task. The agent pays for what it is told in transmission bytes."""
+    core = act.core
+    call, item = act.gate.approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
+    act.client_id, act.grant_id = item.client_id, item.grant_id
+    if item.kind == "approval":
+        raise Failure("not_a_question", "this is a call that waits for approval", "approve or deny it")
+    result = _handled(act, item, arguments) if item.kind == "task" else _answered(act, item, arguments)
+    ending: Ending = "handled" if item.kind == "task" else "answered"
+    core.inbox.close(call.row.key, ending, act.by)
+    core.record(call.row, "approval", call.now, detail=Detail(event=ending, by=act.by))
+    released = settle(call, result) is not None
+    if isinstance(result, Handled):
+        # What the rules withheld from the result must not reach the agent by way of the conversation.
+        outcome = {"action": result.action, "data": result.data, "by": act.by} if released else {}
+        _post(core, item, ending, **outcome)
+    return {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
+
+
+def post_if_unhandled(core: Core, item: Item, ending: Ending, by: str | None) -> None:
+    if item.kind == "task" and ending != "handled":
+        _post(core, item, ending, by=by)
+
+
+def _post(core: Core, task: Item, ending: Ending, **outcome: Any) -> None:
+    if session_id := task.arguments["session_id"]:
+        conversations = Conversations(core)
+        session = conversations.current(conversations.get(session_id, task.user))
+        conversations.add(session, "task_ended", operation_id=task.operation_id, ending=ending, **outcome)
+
+
+def answer_action(core: Core) -> Action:
+    private = ("option_id", "text", "action", "data")
+    return Action(
+        "answer", Answer, answer, for_people=True, prepare=partial(_check_form, core), private=private
+    )

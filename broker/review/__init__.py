@@ -1,0 +1,1 @@
+"""The reviewer's tools: check, test, explain and replay."""

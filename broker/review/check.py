@@ -1,0 +1,203 @@
+"""`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from broker.domain.errors import nearest, quoted
+from broker.domain.tools import Catalog
+from broker.policy.engine import Policy
+from broker.policy.expressions import Expr, Situation, joined, reads, simplify
+from broker.policy.rules import (
+    OVERRIDES,
+    SHIPPED,
+    Finding,
+    InvalidPolicy,
+    SourceRule,
+    files_in,
+    parse_files,
+    read_files,
+)
+from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_of
+from broker.policy.validation import Vocabulary, validate
+from broker.review.literals import Literals, Mistake, idle_wildcards, known_names
+from broker.review.logic import satisfiable
+from broker.review.ranges import Range, ranges_in
+from broker.review.testing import TESTS, guards_of, run_file
+from broker.shipped import POLICIES
+
+_STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
+_BYTES = ("context", "cost", "transmission_bytes")
+_COST: Expr = {".": {"left": {"Var": "context"}, "attr": "cost"}}
+_NO_BYTES: Expr = {"==": {"left": {".": {"left": _COST, "attr": _BYTES[-1]}}, "right": {"Value": 0}}}
+"""True of every call: a result's size is known only at its release."""
+
+
+class Review(Struct, frozen=True):
+    rules: int
+    findings: list[Finding]
+
+
+def check(folder: Path | None, catalog: Catalog) -> Review:
+    try:
+        files = read_files(folder)
+    except InvalidPolicy as error:
+        return Review(0, error.findings)
+    actions = actions_of(catalog)
+    rules, errors = parse_files(files)
+    errors += validate(rules, actions)
+    findings = [*errors, *_unread(folder)]
+    faulty = {(error.file, error.rule) for error in errors}
+    linter = _Linter(rules, catalog, Vocabulary(actions))
+    for rule in rules:
+        if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
+            findings += linter.lint(rule)
+    if not errors:
+        findings += _replaced_guards(Policy(files, actions), catalog)
+    return Review(len(rules), sorted(findings, key=lambda finding: (finding.file, finding.line)))
+
+
+def _unread(folder: Path | None) -> Iterator[Finding]:
+    if folder is None or folder.resolve() == POLICIES.resolve():
+        return
+    read = {*files_in(folder), *files_in(folder / OVERRIDES)}
+    for path in sorted({*folder.glob("*"), *folder.glob("*/*")} - read):
+        name = path.relative_to(folder).as_posix()
+        if ".cedar" in map(str.lower, path.suffixes) and not (name[0] == "." or path.name[0] == "."):
+            hint = "rules are read from `*.cedar` and `overrides/*.cedar` alone"
+            yield Finding("warning", name, 1, "this file is not loaded", hint)
+
+
+class _Linter:
+    def __init__(self, rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocabulary) -> None:
+        self._catalog = catalog
+        self._vocabulary = vocabulary
+        self._tools = {tool.id: tool for tool in catalog.tools}
+        self._with_paths = {tool.id for tool in catalog.tools if tool.paths}
+        self._names = known_names(rules, catalog, vocabulary)
+
+    def lint(self, rule: SourceRule) -> Iterator[Finding]:
+        approvers = ("owner", "user", *self._catalog.groups)
+        if rule.approver and rule.approver not in approvers:
+            hint = f"{nearest(rule.approver, approvers)} Until someone is in it, only the owner can approve"
+            yield rule.finding(
+                "fault", f"no person is in the group {quoted(rule.approver)}", hint, "approval"
+            )
+        if rule.effect == "permit" and not rule.file.startswith(OVERRIDES):
+            hint = "to make an exception, add an `unless` to the `forbid`"
+            yield rule.finding(
+                "warning", "a `permit` cannot lift a `forbid`, so it adds nothing", hint, "permit"
+            )
+        if rule.scope is None:
+            message = "`action` is unscoped, so the rule also applies when a result is released"
+            if rule.approver:
+                message += ", where no approval can lift it"
+            hint = 'write `action in Action::"call"`, or `action in [Action::"call", Action::"release"]`'
+            yield rule.finding("warning", message, hint, "action")
+        unknown = self._literals(rule).mistakes(rule.condition)
+        if not self._can_apply(rule):
+            yield self._never(rule, unknown)
+            return
+        for message, hint, name in unknown or idle_wildcards(rule.condition):
+            yield rule.finding("warning", message, hint, name)
+        if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
+            message = f"no tool is in {quoted(min(rule.scope))} yet, so the rule applies to nothing"
+            yield rule.finding("warning", message, "the owner sets bands and labels in broker.toml", "action")
+
+    def _never(self, rule: SourceRule, unknown: list[Mistake]) -> Finding:
+        if unknown:
+            message, hint, name = unknown[0]
+            return rule.finding("fault", f"it can never apply: {message}", hint, name)
+        for situation, condition in self._remainders(rule, any_tool_has_paths=False):
+            if satisfiable(condition):
+                ranges = self._ranges(situation, condition)
+                hint = f"the schema of {quoted(situation.action)} has " + "; ".join(map(str, ranges))
+                message = "it can never apply: no valid arguments meet its conditions"
+                return rule.finding("fault", message, hint, ranges[0].steps[-1])
+        if self._can_apply(rule, any_tool_has_paths=True):
+            # A rule on a group may be waiting for its tools; one that names its tools has missed them.
+            message, hint = "no tool in its scope declares `paths`", "the owner declares them in broker.toml"
+            if rule.scope and rule.scope <= self._vocabulary.actions.keys():
+                return rule.finding("fault", f"it can never apply: {message}", hint, "path")
+            return rule.finding("warning", f"it applies to nothing yet: {message}", hint, "path")
+        hint = "no request meets its scope and all of its conditions at once"
+        if _BYTES in reads(rule.condition) and RELEASE not in (rule.scope or (RELEASE,)):
+            hint = 'a call costs no bytes: test the size of its result on `action == Action::"release"`'
+        return rule.finding("fault", "it can never apply", hint)
+
+    def _can_apply(self, rule: SourceRule, *, any_tool_has_paths: bool = False) -> bool:
+        for situation, condition in self._remainders(rule, any_tool_has_paths):
+            if satisfiable(condition):
+                valid = [each.test for each in self._ranges(situation, condition)]
+                if not valid or satisfiable(joined("&&", [*valid, condition])):
+                    return True
+        return False
+
+    def _remainders(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[tuple[Situation, Expr]]:
+        condition = simplify(rule.condition, self._literals(rule).oracle, keep_errors=False)
+        for situation in self._situations(rule, any_tool_has_paths):
+            left = simplify(condition, situation.oracle, keep_errors=False)
+            yield situation, left if situation.action == RELEASE else joined("&&", [_NO_BYTES, left])
+
+    def _literals(self, rule: SourceRule) -> Literals:
+        """An argument counts as a path only if it is one for every tool of the rule's scope that has it."""
+        declared: dict[str, bool] = {}
+        for tool in filter(None, map(self._tools.get, self._vocabulary.covered(rule))):
+            for name in self._vocabulary.actions[tool.id].input.fields:
+                declared[name] = declared.get(name, True) and name in tool.paths
+        arguments = (("context", "input", name) for name in declared if declared[name])
+        return Literals(self._names, {("context", "path"), *arguments})
+
+    def _ranges(self, situation: Situation, condition: Expr) -> list[Range]:
+        if (tool := self._tools.get(situation.action)) is None:
+            return []
+        return list(ranges_in(condition, tool, self._vocabulary.actions[tool.id].input))
+
+    def _situations(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[Situation]:
+        actions = self._vocabulary.actions
+        for resource_type in RESOURCE_TYPES:
+            for tool in self._vocabulary.covered(rule):
+                if tool != PLACEHOLDER:
+                    has_path = None if any_tool_has_paths or tool in self._with_paths else False
+                    yield Situation(tool, actions[tool].groups, tool, resource_type, has_path)
+            # A rule that names an empty group is waiting for tools, of which nothing is known yet.
+            if any(self._vocabulary.members.get(name) == [PLACEHOLDER] for name in rule.actions):
+                yield Situation(PLACEHOLDER, None, None, resource_type)
+            if rule.scope is None or RELEASE in rule.scope:
+                for spec in self._catalog.tools:
+                    yield Situation(RELEASE, (), spec.id, resource_type, False)
+
+
+def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:
+    """A guard holds while every shipped test that it should stop is still stopped."""
+    shipped = parse_files(read_files(None))[0]
+    changed = [
+        (guard, now)
+        for guard in shipped
+        if (now := policy.rule(guard.id)) is None
+        or (now.effect, now.condition, now.approver, now.shadow)
+        != (guard.effect, guard.condition, guard.approver, guard.shadow)
+    ]
+    if not changed:
+        return
+    guards = guards_of(policy)
+    lets_through: dict[str, str] = {}
+    for path in files_in(POLICIES / TESTS, ".toml"):
+        for outcome in run_file(guards, catalog, path, path.name):
+            got, expected = outcome.verdict and outcome.verdict.decision, outcome.expected
+            if got and expected and _STRICTNESS[got] < _STRICTNESS[expected]:
+                for name in outcome.expected_rules:
+                    lets_through.setdefault(name, f"the shipped test “{outcome.name}” now gets {got}")
+    for guard, now in changed:
+        override = OVERRIDES + guard.file.removeprefix(SHIPPED)
+        file, line = (now.file, now.line) if now else (override, 1)
+        if guard.id in lets_through:
+            message = f"the shipped guard `{guard.id}` NO LONGER HOLDS: {lets_through[guard.id]}"
+            yield Finding("alarm", file, line, message, f"remove {override} to have it back", guard.id)
+        else:
+            message = f"the shipped rule `{guard.id}` is {'rewritten' if now else 'gone'}"
+            hint = (
+                "no shipped test gets through, but tests do not cover every call, and upgrades skip this file"
+            )
+            yield Finding("warning", file, line, message, hint, guard.id)

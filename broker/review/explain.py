@@ -1,0 +1,265 @@
+"""Why a call got its decision, and what a grant can do. Data, for the command line and the pages alike."""
+
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any, Literal
+
+import cedarpy
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from broker.arguments.cedar_types import InvalidFact
+from broker.config.models import validate
+from broker.domain.facts import WORKSPACE, ChainedGrant, Decision, Facts, GrantFacts, Resource, Rule, Verdict
+from broker.domain.grants import User
+from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
+from broker.policy.engine import NO_PERMIT, Policy
+from broker.policy.expressions import FALSE, TRUE, Expr, reads, simplify
+from broker.policy.messages import describe
+from broker.policy.request import Json, client_entity, resource_entity, uid, whole_context
+from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
+from broker.policy.schema import RELEASE, literal
+from broker.review.imagined import ImaginedCall, imagine, least_cost
+
+MAX_REQUESTS = 50
+
+
+class AppliedRule(Struct, frozen=True, kw_only=True):
+    id: str
+    message: str
+    hint: str | None = None
+    approver: str | None = None
+    shadow: bool = False
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    """One question put to Cedar. `facts` has each name that a rule can read, and its value as text."""
+
+    facts: dict[str, str]
+    decision: Decision
+    rules: tuple[str, ...]
+
+
+class Explanation(Struct, frozen=True, kw_only=True):
+    action: str
+    tool: str
+    decision: Decision
+    rules: list[AppliedRule]
+    errors: tuple[str, ...]
+    requests: list[Request]
+    """One for each grant, resource and path, up to MAX_REQUESTS."""
+    facts: Facts
+
+
+class Outlook(Struct, frozen=True, kw_only=True):
+    tool: str
+    outlook: Literal["allowed", "denied", "gated", "depends"]
+    rules: tuple[str, ...]
+    """The rules that apply whatever the arguments."""
+    depends_on: tuple[str, ...]
+    """The rules that apply to some calls, or to some results."""
+
+
+def imagined_facts(
+    table: Mapping[str, Any], catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None
+) -> Facts:
+    """The facts of a call written as in a policy test, under `chain` if given. Raises Refusal."""
+    return imagine(validate(ImaginedCall, table), catalog, chain)
+
+
+def explain(policy: Policy, facts: Facts) -> Explanation:
+    verdict = policy.decide(facts)
+    requests: list[Request] = []
+    shadowed: dict[str, Rule] = {}
+    for link, resource, path in product(facts.chain, facts.resources or (WORKSPACE,), facts.paths or (None,)):
+        one = replace(facts, chain=(link,), resources=(resource,), paths=(path,) if path else ())
+        answer = policy.decide(one)
+        for rule in filter(None, map(policy.rule, answer.shadow)):
+            shadowed.setdefault(rule.id, describe(rule, facts, link, resource, path))
+        if len(requests) < MAX_REQUESTS:
+            requests += _request(policy, one, answer)
+    return Explanation(
+        action=facts.action,
+        tool=facts.tool,
+        decision=verdict.decision,
+        rules=[_applied(policy, rule) for rule in (*verdict.rules, *shadowed.values())],
+        errors=verdict.errors,
+        requests=requests,
+        facts=facts,
+    )
+
+
+def _applied(policy: Policy, rule: Rule) -> AppliedRule:
+    applied = AppliedRule(id=rule.id, message=rule.message, hint=rule.hint, approver=rule.approver)
+    if found := policy.rule(rule.id):
+        return replace(applied, shadow=found.shadow, file=found.file, line=found.line, source=found.source)
+    return applied
+
+
+def _request(policy: Policy, facts: Facts, verdict: Verdict) -> Iterator[Request]:
+    (link,), (resource,) = facts.chain, facts.resources
+    try:
+        context = whole_context(facts, link, facts.paths[0] if facts.paths else None, policy.arguments(facts))
+    except InvalidFact:
+        return  # Cedar was never asked, and the verdict's errors say why.
+    action = facts.tool if facts.action == "call" else RELEASE
+    groups = ", ".join(
+        f"Action::{literal(group)}" for group in policy.situation(facts.action, facts.tool).groups or ()
+    )
+    seen = {
+        "principal": f"Client::{literal(link.grant.client_id)}",
+        **_flattened("principal", client_entity(link.grant)["attrs"]),
+        "action": f"Action::{literal(action)}" + (f" in [{groups}]" if groups else ""),
+        "resource": f"{resource.type}::{literal(resource.id)}",
+        **_flattened("resource", resource_entity(resource)["attrs"]),
+        **_flattened("context", context),
+    }
+    yield Request(facts=seen, decision=verdict.decision, rules=verdict.rule_ids)
+
+
+def _flattened(prefix: str, record: Json) -> dict[str, str]:
+    lines: dict[str, str] = {}
+    for name, value in record.items():
+        if (
+            isinstance(value, dict)
+            and "__extn" not in value
+            and any(type(item) is not int for item in value.values())
+        ):
+            lines |= _flattened(f"{prefix}.{name}", value)
+        else:
+            lines[f"{prefix}.{name}"] = _cedar_text(value)
+    return lines
+
+
+def _cedar_text(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_cedar_text, value)) + "]"
+    if not isinstance(value, dict):
+        return msgspec.json.encode(value).decode()
+    if "__extn" in value:
+        return '{fn}("{arg}")'.format(**value["__extn"])
+    return "{" + ", ".join(f"{name}: {_cedar_text(item)}" for name, item in value.items()) + "}"
+
+
+def explain_grant(
+    policy: Policy,
+    catalog: Catalog,
+    chain: tuple[ChainedGrant, ...],
+    now: str,
+    *,
+    user: User | None = None,
+    seen: tuple[str, ...] = (),
+) -> list[Outlook]:
+    """Each tool's outlook at `now`, for a client that is present and stays within the grant's own scope."""
+    return [
+        _outlook(
+            policy,
+            tool,
+            Facts(
+                action="call",
+                tool=tool.id,
+                now=now,
+                chain=chain,
+                present=True,
+                cost=least_cost(tool, {}),
+                user=user,
+                seen=seen,
+            ),
+        )
+        for tool in sorted(catalog.tools, key=lambda tool: tool.id)
+    ]
+
+
+def _outlook(policy: Policy, tool: ToolSpec, facts: Facts) -> Outlook:
+    certain: dict[str, SourceRule] = {}
+    possible: dict[str, SourceRule] = {}
+    unpermitted = False
+    for link in facts.chain:
+        permitted = False
+        for rule, left in _remainders(policy, tool, facts, link):
+            if rule.effect == "permit":
+                permitted = True
+            else:
+                (certain if left == TRUE else possible)[rule.id] = rule
+        unpermitted |= not permitted
+        release = replace(facts, action="release", cost=least_cost(tool, None))
+        for rule, _ in _remainders(policy, tool, release, link):
+            if rule.effect == "forbid":
+                possible[rule.id] = rule
+    names = tuple(certain) + (NO_PERMIT.id,) * unpermitted
+    if unpermitted or not all(rule.approver for rule in certain.values()):
+        return Outlook(tool=tool.id, outlook="denied", rules=names, depends_on=())
+    return Outlook(
+        tool=tool.id,
+        outlook="gated" if certain else "depends" if possible else "allowed",
+        rules=names,
+        depends_on=tuple(name for name in possible if name not in certain),
+    )
+
+
+def _remainders(
+    policy: Policy, tool: ToolSpec, facts: Facts, link: ChainedGrant
+) -> Iterator[tuple[SourceRule, Expr]]:
+    """Each live rule that may apply, less every test that Cedar can already answer."""
+    has_path = None if tool.paths and facts.action == "call" else False
+    builtin = tool.domain in BUILTIN_DOMAINS
+    unknown = {"action", "context.input"}
+    if has_path is None:
+        unknown |= {"context.path", "context.path_in_workspace", "context.path_above_workspace"}
+    if link.grant.require_user:
+        unknown.add("context.user")
+    # The shipped guards are judged on the least call, in a task of the grant if it has one.
+    # For the reviewer's own rules, the resource and the cost stay open.
+    open_to_own_rules = {"resource"} if builtin else set()
+    if facts.action == RELEASE or tool.domain == "simulation":
+        open_to_own_rules.add("context.cost")
+    tasks = set(link.grant.tasks).intersection(*(other.grant.tasks for other in facts.chain))
+    names_task = builtin and "task" in policy.actions[tool.id].input.required
+    resource = Resource("Task", min(tasks, default="")) if names_task else WORKSPACE
+    context = whole_context(facts, link, None, None)
+    any_resource = policy.situation(facts.action, tool.id, None, has_path)
+    for rule in policy.rules:
+        if rule.shadow or not rule.covers(any_resource):
+            continue
+        hidden = unknown if rule.file.startswith((SHIPPED, OVERRIDES)) else unknown | open_to_own_rules
+        situation = replace(any_resource, resource_type=None if "resource" in hidden else resource.type)
+        left = simplify(rule.condition, situation.oracle, keep_errors=False)
+        left = simplify(left, partial(_known, hidden, context, link.grant, resource), keep_errors=False)
+        if left != FALSE:
+            yield rule, left
+
+
+def _known(hidden: set[str], context: Json, grant: GrantFacts, resource: Resource, test: Expr) -> bool | None:
+    paths = list(reads(test))
+    if not paths or any(path[0] in hidden or ".".join(path[:2]) in hidden for path in paths):
+        return None
+    # Given only what it reads, a test is the same question for most tools.
+    read = {
+        name: value for name, value in context.items() if any(path[:2] == ("context", name) for path in paths)
+    }
+    return _ask_cedar(msgspec.json.encode(test), msgspec.json.encode(read), grant, resource)
+
+
+@lru_cache(maxsize=4096)
+def _ask_cedar(test: bytes, context: bytes, grant: GrantFacts, resource: Resource) -> bool | None:
+    """None if `test` is not true or false, such as a number."""
+    head = {variable: {"op": "All"} for variable in ("principal", "action", "resource")}
+    permit = {"effect": "permit", **head, "conditions": [{"kind": "when", "body": msgspec.Raw(test)}]}
+    document = {"staticPolicies": {"test": permit}, "templates": {}, "templateLinks": []}
+    principal, target = client_entity(grant), resource_entity(resource)
+    answer = cedarpy.is_authorized(
+        {
+            "principal": principal["uid"],
+            "action": uid("Action", RELEASE),
+            "resource": target["uid"],
+            "context": context.decode(),
+        },
+        cedarpy.PolicySet.from_json_str(msgspec.json.encode(document).decode()),
+        [principal, target],
+    )
+    return None if answer.diagnostics.errors else answer.allowed

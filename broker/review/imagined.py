@@ -1,0 +1,244 @@
+"""An imagined call: the table that policy tests and `policy explain` share, and its facts.
+
+Whatever the table leaves out is as harmless as can be: a live grant that includes the call, with budget
+to spare. So a test states only what it is about.
+"""
+
+import posixpath
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from msgspec.structs import replace
+from pydantic import AfterValidator, AwareDatetime, Field, StrictBool
+
+from broker.arguments.cedar_types import InvalidFact, Type, input_type, to_cedar
+from broker.arguments.schemas import Arguments
+from broker.config.models import StrictModel
+from broker.domain import times
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource
+from broker.domain.grants import MAX_COUNT, Limits, Usage, User, grant_scope
+from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
+
+DEFAULT_NOW = datetime(2030, 1, 7, 12, tzinfo=UTC)
+"""A Monday at noon."""
+DEFAULT_LIMIT = 10**9
+DEFAULT_WORKSPACE = "/var/lib/broker"
+_HOUR_MS = 3_600_000
+_BLANK = {"String": "", "Long": 0, "decimal": 0, "Bool": False, "Set": ()}
+
+
+def _resolved(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError(f"the path {quoted(path)} is not absolute")
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _printable_instant(moment: datetime) -> datetime:
+    if not 1970 <= moment.year < 9999:
+        raise ValueError("the year is not from 1970 to 9998")
+    return moment
+
+
+Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
+Instant = Annotated[AwareDatetime, AfterValidator(_printable_instant)]
+AbsolutePath = Annotated[str, AfterValidator(_resolved)]
+
+
+class LimitsTable(StrictModel):
+    tool_calls: Count = DEFAULT_LIMIT
+    transmission_bytes: Count = DEFAULT_LIMIT
+    simulation_runs: Count = DEFAULT_LIMIT
+
+
+class UsageTable(StrictModel):
+    tool_calls: Count = 0
+    transmission_bytes: Count = 0
+    simulation_runs: Count = 0
+    simulated_seconds: Count = 0
+
+
+class GrantTable(StrictModel):
+    capabilities: tuple[str, ...] | None = None
+    tasks: tuple[str, ...] | None = None
+    resources: tuple[str, ...] = ()
+    expires_at: Instant | None = None
+    revoked: StrictBool = False
+    transmission: StrictBool = True
+    require_user: StrictBool = False
+    delegates: tuple[str, ...] = ()
+    limits: LimitsTable = LimitsTable()
+
+
+class ClientTable(StrictModel):
+    id: str = "client"
+    name: str = "agent"
+    read_only: StrictBool = False
+
+
+class LinkTable(StrictModel):
+    grant: GrantTable = GrantTable()
+    client: ClientTable = ClientTable()
+    used: UsageTable = UsageTable()
+
+
+class UserTable(StrictModel):
+    id: str = "user"
+    tenant: str = ""
+    groups: tuple[str, ...] = ()
+
+
+class RecordTable(StrictModel):
+    id: str = "record"
+    kind: Literal["experiment", "revision", "preparation", "evidence", "artifact"] = "experiment"
+    own: StrictBool = True
+    """Whether it was made under this grant."""
+
+
+class SessionTable(StrictModel):
+    user: UserTable | None = None
+
+
+class ImaginedCall(LinkTable):
+    tool: str
+    action: Literal["call", "release"] = "call"
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    now: Instant = DEFAULT_NOW
+    present: StrictBool = True
+    cost: UsageTable = UsageTable()
+    task: str | None = None
+    record: RecordTable | None = None
+    session: SessionTable | None = None
+    approvals: tuple[str, ...] = ()
+    seen: tuple[str, ...] = ()
+    user: UserTable | None = None
+    workspace: AbsolutePath = DEFAULT_WORKSPACE
+    ancestors: tuple[LinkTable, ...] = ()
+
+
+def imagine(call: ImaginedCall, catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None) -> Facts:
+    """The call's facts, under a real grant's `chain` if one is given. Raises Refusal."""
+    tools = {tool.id: tool for tool in catalog.tools}
+    if call.tool not in tools:
+        raise invalid(f"there is no tool {quoted(call.tool)}", nearest(call.tool, tools))
+    tool = tools[call.tool]
+    at_call = call.action == "call"
+    if call.arguments and not at_call:
+        raise invalid("a release has no `arguments`", "give the result's size as `cost.transmission_bytes`")
+    given = Arguments(tool.input_schema).settle(call.arguments) if at_call else {}
+    arguments = _arguments(given, tool) if at_call else None
+    task = call.task or (call.arguments.get("task") if tool.domain in BUILTIN_DOMAINS else None)
+    if chain is None:
+        links = enumerate((call, *call.ancestors))
+        chain = tuple(_link(table, level, call, task) for level, table in links)
+    paths = tuple(dict.fromkeys(_paths(given, tool)))
+    return Facts(
+        action=call.action,
+        tool=tool.id,
+        now=times.to_text(times.from_datetime(call.now)),
+        chain=chain,
+        resources=(_resource(call, task, chain),),
+        present=call.present,
+        cost=replace(least_cost(tool, arguments), **call.cost.model_dump(exclude_unset=True)),
+        input=arguments,
+        paths=paths,
+        workspace=call.workspace if paths else None,
+        approvals=call.approvals,
+        seen=call.seen,
+        user=_user(call.user),
+    )
+
+
+def least_cost(tool: ToolSpec, arguments: dict[str, Any] | None) -> Usage:
+    """The least that a call with these arguments costs or, with none, its release."""
+    if arguments is None:
+        return Usage(transmission_bytes=int(tool.discloses))
+    runs = max(1, int(arguments.get("runs") or 1)) if tool.id == "simulation.start" else 0
+    return Usage(tool_calls=1, simulation_runs=runs)
+
+
+def _arguments(given: dict[str, Any], tool: ToolSpec) -> dict[str, Any]:
+    declared = input_type(tool.input_schema, tool.redact)
+    arguments = {
+        name: value for name, value in _completed(given, declared).items() if name not in tool.redact
+    }
+    for name in tool.paths:
+        if given.get(name) is not None and name in arguments:
+            resolved = list(_paths({name: given[name]}, tool))
+            arguments[name] = resolved if isinstance(given[name], list) else resolved[0]
+    try:
+        to_cedar(arguments, declared, "arguments")
+    except InvalidFact as misfit:
+        raise invalid(str(misfit), "`broker policy schema` prints the types") from None
+    return arguments
+
+
+def _completed(value: Any, declared: Type) -> Any:
+    """`value` with its defaults, and a blank for each required field that is left out."""
+    if declared.element and isinstance(value, list):
+        return [_completed(item, declared.element) for item in value]
+    if declared.kind != "Record" or not isinstance(value, dict):
+        return value
+    known = (*declared.fields, *declared.hidden)
+    for name in value:
+        if name not in known:
+            raise invalid(f"there is no argument {quoted(name)}", nearest(name, known))
+    blanks = {name: _BLANK.get(declared.fields[name].kind, {}) for name in declared.required}
+    return {
+        name: _completed(item, declared.fields[name]) if name in declared.fields else item
+        for name, item in (blanks | declared.defaults | value).items()
+    }
+
+
+def _paths(arguments: dict[str, Any], tool: ToolSpec) -> Iterator[str]:
+    """`..` is resolved by name alone: an imagined call follows no link."""
+    for name in tool.paths:
+        if (value := arguments.get(name)) is None:
+            continue
+        for path in value if isinstance(value, list) else [value]:
+            try:
+                yield _resolved(str(path))
+            except ValueError as error:
+                raise invalid(str(error), "an imagined call has no working folder") from None
+
+
+def _link(table: LinkTable, level: int, call: ImaginedCall, task: str | None) -> ChainedGrant:
+    terms = table.grant
+    grant_id = f"ancestor-{level}" if level else "grant"
+    end = (
+        times.from_datetime(terms.expires_at)
+        if terms.expires_at
+        else times.from_datetime(call.now) + _HOUR_MS
+    )
+    grant = GrantFacts(
+        grant_id=grant_id,
+        client_id=table.client.id,
+        client_name=table.client.name,
+        read_only=table.client.read_only,
+        capabilities=(call.tool,) if terms.capabilities is None else terms.capabilities,
+        tasks=terms.tasks if terms.tasks is not None else (task,) if task else (),
+        resources=(*terms.resources, grant_scope(grant_id)),
+        expires_at=times.to_text(end),
+        revoked=terms.revoked,
+        transmission=terms.transmission,
+        require_user=terms.require_user,
+        delegates=terms.delegates,
+        limits=Limits(**terms.limits.model_dump()),
+    )
+    return ChainedGrant(grant, Usage(**table.used.model_dump()))
+
+
+def _resource(call: ImaginedCall, task: str | None, chain: tuple[ChainedGrant, ...]) -> Resource:
+    if call.session:
+        if call.record or call.task:
+            raise invalid("a call on a `session` has no `record` or `task`")
+        return Resource("Session", "session", user=_user(call.session.user))
+    if call.record:
+        made_under = [grant_scope(link.grant.grant_id) for link in chain if call.record.own]
+        return Resource("Record", call.record.id, task, call.record.kind, (call.record.id, *made_under))
+    return Resource("Task", task) if task else WORKSPACE
+
+
+def _user(table: UserTable | None) -> User | None:
+    return User(id=table.id, tenant=table.tenant, groups=table.groups) if table else None

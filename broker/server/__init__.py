@@ -1,1 +1,0 @@
-"""Serves a host over the network."""

@@ -1,1 +1,0 @@
-"""MCP servers behind the gate. Only stdio.py, http.py and session.py import the SDK."""

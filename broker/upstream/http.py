@@ -1,0 +1,96 @@
+"""The HTTP client under the SDK's transport. It bounds answers, and keeps what a status tells of a call."""
+
+import ssl
+from collections.abc import AsyncIterator
+from functools import cache
+
+import httpx2
+
+from broker.upstream.address import Address, own_trust
+from broker.upstream.faults import NotSent, Oversized, TurnedAway, Unanswered, UpstreamFault
+
+_CONNECT_TIMEOUT_S = 10
+_NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
+
+
+class _Carried(httpx2.RequestError):
+    """The SDK hands a request's caller only httpx2's errors."""
+
+    def __init__(self, fault: UpstreamFault) -> None:
+        super().__init__(str(fault))
+        self.fault = fault
+
+
+def fault_of(cause: BaseException | None) -> UpstreamFault:
+    if isinstance(cause, _Carried):
+        return cause.fault
+    # A GET resumes the answer to a call that did arrive, so its failure must not pass for the call's.
+    if isinstance(cause, _NEVER_CONNECTED) and cause.request.method == "POST":
+        return NotSent(_distrust(cause) or f"cannot connect: {str(cause) or type(cause).__name__}")
+    return Unanswered("the connection ended before the answer")
+
+
+def _distrust(error: BaseException | None) -> str | None:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        reason = (getattr(error, "verify_message", None) or str(error)).rstrip(".")
+        return f"its certificate is not trusted: {reason}; `ca` names the certificates to trust"
+    return _distrust(error.__cause__ or error.__context__) if error else None
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, limit: int) -> None:
+        self._stream, self._left = stream, limit
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        async for chunk in self._stream:
+            self._left -= len(chunk)
+            if self._left < 0:
+                raise _Carried(Oversized("its answer is larger than `bounds.result_bytes`"))
+            yield chunk
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+def _fault_in(response: httpx2.Response) -> UpstreamFault | None:
+    """The SDK would report each of these as the server's own answer."""
+    status, kind = response.status_code, response.headers.get("content-type", "").lower()
+    if response.request.method != "POST":
+        return None
+    if status == 401:
+        return TurnedAway("it answered HTTP 401, so its credential is missing or wrong")
+    if b'"tools/call"' not in response.request.content[:100]:
+        return None
+    if status in (403, 413, 429):
+        return TurnedAway(f"it answered HTTP {status}")
+    is_answer = status == 200 and kind.startswith(("application/json", "text/event-stream"))
+    if status >= 500 or (response.is_success and not is_answer):
+        return Unanswered(f"it answered HTTP {status}, with no result")
+    return None
+
+
+@cache
+def _system_trust() -> ssl.SSLContext:
+    return httpx2.create_ssl_context()
+
+
+def http_client(address: Address, limit: int) -> httpx2.AsyncClient:
+    """Reads certificates, so it is made off the event loop."""
+
+    async def examine(response: httpx2.Response) -> None:
+        if fault := _fault_in(response):
+            raise _Carried(fault)
+        # An event stream is bounded event by event, in the SDK.
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            assert isinstance(response.stream, httpx2.AsyncByteStream)
+            response.stream = _Bounded(response.stream, limit)
+
+    return httpx2.AsyncClient(
+        verify=own_trust(address.ca) if address.ca else _system_trust(),
+        headers={**address.headers, "accept-encoding": "identity"},
+        timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
+        limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=4),
+        event_hooks={"response": [examine]},
+        # A proxy in the environment is for other machines.
+        trust_env=httpx2.URL(address.url).host not in ("127.0.0.1", "localhost", "::1"),
+    )

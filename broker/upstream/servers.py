@@ -1,0 +1,256 @@
+"""Connects upstream servers and plug-ins to a host."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from broker.admin.actions import Act, Action
+from broker.config import Config, load_config
+from broker.config.models import StrictModel
+from broker.config.upstreams import Upstream, UpstreamTool, check_name
+from broker.domain.errors import SetupError, quoted
+from broker.gate.core import digest
+from broker.gate.tool import Tool
+from broker.policy.engine import Policy
+from broker.policy.rules import InvalidPolicy, read_files
+from broker.tools.plugins import plugin_tools
+from broker.upstream.changes import Change, Served, served
+from broker.upstream.pins import Definitions, Pins, read_pins
+from broker.upstream.review import Review, review
+from broker.upstream.settings import configured
+from broker.upstream.supervisor import Supervisor, load_sdk
+from broker.workspace import Workspace
+
+if TYPE_CHECKING:
+    from broker.host.host import Host
+
+log = logging.getLogger("broker.upstream")
+
+_HEAD_START_S = 3
+"""How long a starting host waits to learn which tools to hold back. Calls wait for that in any case."""
+
+
+class Named(StrictModel):
+    name: str
+    """The upstream's table in broker.toml."""
+
+
+class Acceptance(Named):
+    digest: str
+    """From `review_upstream`."""
+    settings: dict[str, UpstreamTool] = {}
+    """Written to broker.toml, for each tool, where the owner has set nothing."""
+
+
+class _Prepared(NamedTuple):
+    change: Change
+    policy: Policy
+    tools: list[Tool]
+
+
+class OutsideTools:
+    """The tools that are not built in. Making one connects to nothing."""
+
+    def __init__(self, workspace: Workspace, config: Config) -> None:
+        self._workspace, self._config = workspace, config
+        self._plugins = plugin_tools(config.plugins, config.upstreams)
+        self._served = {
+            check_name(name): served(
+                workspace, self._link(name, upstream), upstream, read_pins(workspace, name)
+            )
+            for name, upstream in config.upstreams.items()
+        }
+        self._reviewed: dict[str, Definitions] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._host: Host
+
+    def tools(self) -> list[Tool]:
+        return self._tools_of(self._served)
+
+    def _tools_of(self, upstreams: dict[str, Served]) -> list[Tool]:
+        return [*self._plugins, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
+
+    def _link(self, name: str, upstream: Upstream) -> Supervisor:
+        return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes)
+
+    @asynccontextmanager
+    async def attach(self, host: "Host") -> AsyncIterator[None]:
+        self._host = host
+        host.health_checks["upstreams"] = self.health
+        host.actions.add(
+            [
+                Action("review_upstream", Named, _report, prepare=self._review),
+                Action("accept_upstream", Acceptance, self._accept, prepare=self._prepare_accept),
+                Action("remove_upstream", Named, self._remove, prepare=self._prepare_remove),
+            ]
+        )
+        if accepted := [each for each in self._served.values() if each.pins]:
+            await load_sdk()
+        for each in accepted:
+            self._start(each)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_HEAD_START_S):
+                    for each in accepted:
+                        await each.link.tried.wait()
+            yield
+        finally:
+            closing = [each.link.close() for each in self._served.values()]
+            await asyncio.gather(*closing, *self._closing, return_exceptions=True)
+
+    def health(self) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "state": each.link.state if each.pins else "not accepted",
+                "tools": len(each.tools),
+                "held_back": _held_back(each),
+                "problem": _problem(each),
+            }
+            for name, each in self._served.items()
+        }
+
+    def _start(self, each: Served) -> None:
+        each.link.upstream, each.link.on_listed = each.upstream, self._hide_held_back
+        each.link.start()
+
+    def _hide_held_back(self) -> None:
+        ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
+        if ids != self._host.core.held_back:
+            self._host.core.hold_back(ids)
+            if ids:
+                log.warning("tools held back: %d; see `broker upstream diff`", len(ids))
+
+    async def _offered(self, name: str, upstream: Upstream) -> Definitions:
+        running = self._served.get(name)
+        if not (running and running.pins and running.link.serves(upstream)):
+            return await ask_once(self._link(name, upstream))
+        offered = await running.link.tools()
+        if upstream.url or _held_back(running):
+            return offered
+        # The program may have been upgraded since it started. Some refuse to run twice at once.
+        with suppress(SetupError):
+            if (fresh := await ask_once(self._link(name, upstream))) != running.link.offered_at_start:
+                return fresh
+        return offered
+
+    async def _review(self, request: Named) -> Review:
+        upstream = configured(load_config(self._workspace), request.name)
+        offered = self._reviewed[request.name] = await self._offered(request.name, upstream)
+        return await asyncio.to_thread(review_in, self._workspace, request.name, upstream, offered)
+
+    async def _prepare_accept(self, request: Acceptance) -> _Prepared:
+        name = request.name
+        if digest(offered := self._reviewed.get(name)) != request.digest or offered is None:
+            message = f"the tools of {quoted(name)} are not the ones that were reviewed"
+            raise SetupError("stale_review", message, f"run `broker upstream accept {name}` again")
+        change = Change(self._workspace, name)
+        upstream, running = configured(change.settings.config, name), self._served.get(name)
+        _check_domain_is_free(name, self._plugins)
+        if running and running.link.serves(upstream) and running.link.offered == offered:
+            link = running.link
+        else:
+            link = self._link(name, upstream)
+        settings = {tool: own.model_dump(exclude_defaults=True) for tool, own in request.settings.items()}
+        await asyncio.to_thread(change.accept, link, offered, settings)
+        return await self._prepare(change)
+
+    async def _prepare_remove(self, request: Named) -> _Prepared:
+        change = Change(self._workspace, request.name)
+        change.remove()
+        return await self._prepare(change)
+
+    async def _prepare(self, change: Change) -> _Prepared:
+        tools = [*self._host.fixed_tools, *self._tools_of(self._after(change))]
+        try:
+            policy = await asyncio.to_thread(self._host.core.policy.with_catalog, self._host.catalog(tools))
+        except InvalidPolicy as error:
+            raise breaks_rules(error) from None
+        return _Prepared(change, policy, tools)
+
+    def _after(self, change: Change) -> dict[str, Served]:
+        others = {name: each for name, each in self._served.items() if name != change.name}
+        return others | ({change.name: change.after} if change.after else {})
+
+    def _accept(self, act: Act, request: Acceptance) -> object:
+        """Pin the tools that `review_upstream` last showed, and apply the upstream's table in broker.toml."""
+        self._adopt(act)
+        try:
+            rules_differ = read_files(self._workspace.policies) != act.core.policy.files
+        except SetupError:
+            rules_differ = True
+        tools = [tool.spec.id for tool in act.prepared.change.after.tools]
+        return {"tools": tools, "rules_await_reload": rules_differ}
+
+    def _remove(self, act: Act, request: Named) -> object:
+        """Take an upstream away, with its table in broker.toml, its pins and its imported secrets."""
+        self._adopt(act)
+        return {"name": request.name}
+
+    def _adopt(self, act: Act) -> None:
+        change, policy, tools = act.prepared
+        try:
+            change.write()
+        except OSError as error:
+            raise SetupError("not_written", f"cannot write {error.filename}: {error.strerror}") from None
+        act.undo.append(change.undo)
+        act.core.adopt(policy, {tool.spec.id: tool for tool in tools}, "tools_changed")
+        act.core.database.after_commit(partial(self._switch, change))
+
+    def _switch(self, change: Change) -> None:
+        before, self._served = self._served.get(change.name), self._after(change)
+        self._reviewed.pop(change.name, None)
+        if before and not (change.after and change.after.link is before.link):
+            task = asyncio.create_task(before.link.close(drain=True))
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+        if change.after:
+            self._start(change.after)
+        self._hide_held_back()
+        change.finish()
+
+
+def _report(act: Act, request: Named) -> object:
+    """Ask an upstream for its tools, compare them with the accepted ones, and propose settings."""
+    return act.prepared
+
+
+def _held_back(each: Served) -> list[str]:
+    """The tools that are new, changed or gone."""
+    if each.pins is None or each.link.offered is None:
+        return []
+    pinned = {name: digest(definition) for name, definition in each.pins.tools.items()}
+    offered = dict(each.link.digests.items() - each.pins.left_out.items())
+    return sorted(name for name in {*pinned, *offered} if pinned.get(name) != offered.get(name))
+
+
+def _problem(each: Served) -> str | None:
+    if each.pins is None:
+        return f"it has no tools until you run `broker upstream accept {each.link.name}`"
+    if not each.link.problem and (held := _held_back(each)):
+        return f"tools held back: {len(held)}; see `broker upstream diff {each.link.name}`"
+    return each.link.problem
+
+
+async def ask_once(link: Supervisor) -> Definitions:
+    try:
+        return await link.tools()
+    finally:
+        await link.close()
+
+
+def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Definitions) -> Review:
+    rules = "\n".join(read_files(workspace.policies).values())
+    return review(name, upstream, read_pins(workspace, name) or Pins(), offered, rules)
+
+
+def _check_domain_is_free(name: str, plugins: list[Tool]) -> None:
+    if any(tool.spec.domain == name for tool in plugins):
+        raise SetupError("invalid_config", f"a plug-in has the domain {quoted(name)}", "rename the upstream")
+
+
+def breaks_rules(error: InvalidPolicy) -> SetupError:
+    message = f"this change of tools would invalidate a rule, so nothing was changed: {error.message}"
+    return SetupError("invalid_policy", message, "change or remove the rule first, and reload the rules")

@@ -1,0 +1,232 @@
+"""Keeps one upstream connected, and sends each call to it at most once."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from broker.config.upstreams import Upstream
+from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
+from broker.gate.core import digest
+from broker.upstream.address import Address, read_address
+from broker.upstream.faults import NotSent, TurnedAway, Unanswered, UpstreamFault
+from broker.upstream.pins import Definitions, by_name
+from broker.workspace import Workspace
+
+if TYPE_CHECKING:
+    from broker.upstream.channel import Channel
+
+log = logging.getLogger("broker.upstream")
+
+_FIRST_PAUSE_S = 0.1
+_LONGEST_PAUSE_S = 300
+_PAUSE_FOR_A_CALL_S = 1
+"""A call cuts a longer pause to this."""
+_STEADY_S = 10
+"""A connection that lasted this long starts the back-off afresh."""
+_SIGN_OF_LIFE_S = 3
+"""After a call timed out, a server that cannot list its tools this quickly is taken to hang."""
+
+
+async def load_sdk() -> None:
+    """It takes over a second, which the event loop cannot spare."""
+    await asyncio.to_thread(import_module, "broker.upstream.channel")
+
+
+class Supervisor:
+    def __init__(self, name: str, upstream: Upstream, workspace: Workspace, result_bytes: int) -> None:
+        self.name, self.upstream, self._workspace = name, upstream, workspace
+        self._message_bytes = max(result_bytes, 1 << 20) + (64 << 10)
+        self.offered: Definitions | None = None
+        """The server's tools when it last listed them."""
+        self.digests: dict[str, str] = {}
+        self.offered_at_start: Definitions | None = None
+        self.tried = asyncio.Event()
+        """Set once the first attempt to connect has an outcome."""
+        self.problem: str | None = None
+        self.on_listed: Callable[[], None] = lambda: None
+        self._address: Address | None = None
+        self._session: Channel | None = None
+        """Set only while the list of tools is known to be current."""
+        self._waiting: list[asyncio.Future[Channel | None]] = []
+        self._wanted, self._doubted, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._may_hang = self._closed = False
+        self._calls = 0
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> str:
+        return "up" if self._session else "down" if self.problem else "starting"
+
+    def start(self) -> None:
+        self._task = self._task or asyncio.create_task(self._keep())
+
+    async def close(self, *, drain: bool = False) -> None:
+        self._closed = True
+        self._release(None)
+        try:
+            if drain and self._calls:
+                self._idle.clear()
+                await self._idle.wait()
+        finally:
+            if self._task:
+                self._task.cancel()
+                await asyncio.gather(self._task, return_exceptions=True)
+
+    def serves(self, upstream: Upstream) -> bool:
+        """Whether this is the connection that `upstream` and its secrets, as they are now, would give."""
+        if (upstream.origin, upstream.ca) != (self.upstream.origin, self.upstream.ca):
+            return False
+        try:
+            return self._address in (None, read_address(self.name, upstream, self._workspace))
+        except SetupError:
+            return False
+
+    def holds_back(self, tool: str, pinned: str) -> bool:
+        return self.offered is not None and self.digests.get(tool) != pinned
+
+    async def tools(self) -> Definitions:
+        """Asks the server anew."""
+        self.start()
+        if self._session:
+            self._doubt()
+        try:
+            async with asyncio.timeout(2 * self.upstream.start_timeout_s + _SIGN_OF_LIFE_S):
+                session = await self._next_session()
+        except TimeoutError:
+            session = None
+        if session is None or self.offered is None:
+            message = f"the upstream {quoted(self.name)} is not available: {self.problem or 'it is busy'}"
+            raise SetupError("upstream_unavailable", message, "check its table in broker.toml")
+        return self.offered
+
+    async def call(
+        self, tool: str, pinned: str, arguments: dict[str, Any], timeout_s: float
+    ) -> dict[str, Any]:
+        """Raises Failure if the call certainly had no effect, else OutcomeUnknown or Oversized."""
+        for _ in range(2):
+            if self._closed or (session := self._session or await self._session_within(timeout_s)) is None:
+                break
+            if self.holds_back(tool, pinned):
+                raise Failure("tool_changed", *held_back(self.name, tool))
+            self._calls += 1
+            try:
+                async with asyncio.timeout(timeout_s):
+                    return await session.call(tool, arguments)
+            except NotSent:
+                self._give_up(session)
+            except TurnedAway as fault:
+                self._doubt()
+                raise self._unavailable(f"refused the call: {fault}") from None
+            except Unanswered as fault:
+                self._doubt()
+                raise outcome_unknown(str(fault)) from None
+            except TimeoutError:
+                self._may_hang = True
+                self._doubt()
+                raise outcome_unknown(f"no answer came in {timeout_s:g} seconds") from None
+            finally:
+                self._calls -= 1
+                if not self._calls:
+                    self._idle.set()
+        raise self._unavailable("is not available, so the call was not sent")
+
+    def _unavailable(self, what: str) -> Failure:
+        hint = "try again later, as a new request; the owner finds the cause with `broker upstream list`"
+        return Failure("upstream_unavailable", f"the upstream {quoted(self.name)} {what}", hint)
+
+    async def _session_within(self, timeout_s: float) -> "Channel | None":
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(timeout_s, self.upstream.start_timeout_s)):
+                return await self._next_session()
+        return None
+
+    def _next_session(self) -> "asyncio.Future[Channel | None]":
+        """The outcome of the attempt that is under way, or of the next."""
+        self._waiting.append(asyncio.get_running_loop().create_future())
+        self._wanted.set()
+        return self._waiting[-1]
+
+    def _release(self, session: "Channel | None") -> None:
+        waiting, self._waiting = self._waiting, []
+        self._wanted.clear()
+        self.tried.set()
+        for waiter in waiting:
+            if not waiter.done():
+                waiter.set_result(session)
+
+    def _doubt(self) -> None:
+        """Calls wait until the server has listed its tools again."""
+        self._session = None
+        self._doubted.set()
+
+    def _give_up(self, session: "Channel") -> None:
+        if self._session is session:
+            self._session = None
+        session.ended.set()
+
+    async def _keep(self) -> None:
+        await load_sdk()
+        from broker.upstream.channel import explain
+
+        pause_s = _FIRST_PAUSE_S
+        while not self._closed:
+            began, listed_before = time.monotonic(), self.offered
+            try:
+                await self._connect_and_watch()
+            except Exception as error:
+                reason = self._address.scrubber.text(explain(error)) if self._address else explain(error)
+                self.problem = quoted(reason, 1200)[1:-1]
+                log.warning("the upstream %s is down; `broker upstream list` gives the cause", self.name)
+            if self._closed:
+                return
+            if self.offered is listed_before:
+                self._release(None)
+            elif time.monotonic() - began > _STEADY_S:
+                pause_s = _FIRST_PAUSE_S
+            await asyncio.sleep(min(pause_s, _PAUSE_FOR_A_CALL_S))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), pause_s - _PAUSE_FOR_A_CALL_S)
+            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+    async def _connect_and_watch(self) -> None:
+        from broker.upstream.channel import connect
+
+        address = self._address = read_address(self.name, self.upstream, self._workspace)
+        patience_s = self.upstream.start_timeout_s
+        async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as session:
+            ended = asyncio.create_task(session.ended.wait())
+            ended.add_done_callback(lambda _: None if ended.cancelled() else self._doubt())
+            self.offered_at_start = None
+            try:
+                while not session.ended.is_set():
+                    self._doubted.clear()
+                    self._may_hang = False
+                    async with asyncio.timeout(patience_s):
+                        self._listed(by_name(await session.tools()))
+                    self._session = None if self._doubted.is_set() else session
+                    self._release(session)
+                    await self._doubted.wait()
+                    # A server that keeps announcing changes must not keep the host busy.
+                    await asyncio.sleep(0.05)
+                    patience_s = _SIGN_OF_LIFE_S if self._may_hang else self.upstream.timeout_s
+                raise UpstreamFault("the connection ended")
+            finally:
+                self._session = None
+                ended.cancel()
+
+    def _listed(self, offered: Definitions) -> None:
+        self.offered, self.problem = offered, None
+        self.offered_at_start = self.offered_at_start or offered
+        self.digests = {name: digest(definition) for name, definition in offered.items()}
+        self.on_listed()
+
+
+def held_back(upstream: str, tool: str) -> tuple[str, str]:
+    return (
+        f"{quoted(f'{upstream}.{tool}')} is held back: its server has changed it since it was accepted",
+        f"the owner reviews it with `broker upstream diff {upstream}`",
+    )

@@ -1,0 +1,97 @@
+"""Makes the gate's tools from an upstream's pins and the owner's settings."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from broker.arguments.paths import resolve_arguments
+from broker.arguments.schemas import Arguments, schema_fault
+from broker.config.upstreams import Upstream, UpstreamTool
+from broker.domain.errors import Refusal, SetupError, nearest, quoted
+from broker.domain.tools import ToolSpec
+from broker.gate.call import Work
+from broker.gate.core import digest
+from broker.gate.tool import Marker, Parsed, Tool, ToolError
+from broker.upstream.faults import Oversized
+from broker.upstream.pins import Pins
+from broker.upstream.supervisor import Supervisor, held_back
+
+_ERROR_CHARACTERS = 500
+
+
+def unusable(name: str, definition: dict[str, Any]) -> str | None:
+    """Why a tool cannot stand behind the gate, if so."""
+    if not re.fullmatch(r"[A-Za-z0-9_./:-]{1,128}", name):
+        return "its name is not 1 to 128 of A-Z, a-z, 0-9 and `_./:-`"
+    return schema_fault(definition["inputSchema"])
+
+
+def holds_paths(arguments: Arguments, name: str) -> bool:
+    shape = arguments.shape.fields[name]
+    return "string" in shape.types or ("array" in shape.types and "string" in shape.items.types)
+
+
+def upstream_tools(link: Supervisor, upstream: Upstream, pins: Pins, folder: Path | None) -> list[Tool]:
+    """Raises SetupError for a setting that names nothing, which would otherwise silently not apply."""
+    for name in upstream.tools.keys() - {*pins.tools, *pins.absent}:
+        message = f"broker.toml: the upstream {quoted(link.name)} has no accepted tool {quoted(name)}"
+        raise SetupError("invalid_config", message, nearest(name, pins.tools))
+    return [_tool(link, upstream, name, definition, folder) for name, definition in pins.tools.items()]
+
+
+def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, Any]) -> ToolSpec:
+    own = upstream.tools.get(name, UpstreamTool())
+    structured = {"structuredContent": definition["outputSchema"]} if "outputSchema" in definition else {}
+    result = {"content": {"type": "array", "items": {"type": "object"}}, "isError": {"type": "boolean"}}
+    return ToolSpec(
+        id=f"{domain}.{name}",
+        description=definition.get("description") or definition.get("title", ""),
+        input_schema=definition["inputSchema"],
+        output_schema={"type": "object", "properties": result | structured, "required": ["content"]},
+        band=own.band or upstream.band or "elevated",
+        writes=own.writes if own.writes is not None else upstream.writes is not False,
+        discloses=True,
+        labels=tuple(dict.fromkeys([*upstream.labels, *own.labels])),
+        paths=own.paths or (),
+        redact=own.redact or (),
+    )
+
+
+def _check(spec: ToolSpec, arguments: Arguments) -> None:
+    for key, names in (("paths", spec.paths), ("redact", spec.redact)):
+        for name in names:
+            place = f"broker.toml: `{key}` of {quoted(spec.id)} names {quoted(name)}"
+            if name not in (fields := arguments.shape.fields):
+                raise SetupError("invalid_config", f"{place}, which is no argument", nearest(name, fields))
+            if key == "paths" and fields[name].types and not holds_paths(arguments, name):
+                raise SetupError("invalid_config", f"{place}, which is not a string or a list of strings")
+            if key == "paths" and name in spec.redact:
+                message = f"{place}, which is also in `redact`"
+                raise SetupError("invalid_config", message, "a path is always decided and recorded")
+
+
+def _tool(
+    link: Supervisor, upstream: Upstream, name: str, definition: dict[str, Any], folder: Path | None
+) -> Tool:
+    spec, pinned = spec_of(link.name, upstream, name, definition), digest(definition)
+    arguments = Arguments(spec.input_schema)
+    _check(spec, arguments)
+    timeout_s = upstream.tools.get(name, UpstreamTool()).timeout_s or upstream.timeout_s
+
+    def parse(sent: dict[str, Any]) -> Parsed:
+        if link.holds_back(name, pinned):
+            raise Refusal("unknown_tool", *held_back(link.name, name))
+        value = arguments.parse(sent)
+        return Parsed(value, value, resolve_arguments(value, spec.paths, folder))
+
+    async def work(_: Work, value: dict[str, Any]) -> object:
+        try:
+            result = await link.call(name, pinned, value, timeout_s)
+        except Oversized:
+            return Marker.TOO_LARGE
+        if result.get("isError"):
+            said = " ".join(block["text"] for block in result["content"] if block.get("type") == "text")
+            raise ToolError(quoted(said or "the tool reported an error", _ERROR_CHARACTERS)[1:-1], result)
+        return result
+
+    return Tool(spec=spec, parse=parse, work=work, effect="outside", origin=upstream.origin)

@@ -1,0 +1,67 @@
+from msgspec.structs import replace
+
+from broker.review.explain import explain, explain_grant
+from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, gate, policy_with
+
+OVER_100 = 'context.input.amount.greaterThan(decimal("100.0"))'
+
+
+def test_an_explanation_has_the_facts_as_cedar_saw_them_and_each_rules_source():
+    policy = policy_with(gate(OVER_100) + forbid("true", name="watch", notes="@shadow"))
+    explanation = explain(policy, facts("shop.refund", arguments={"amount": 100.00004, "extra": 1}))
+    assert explanation.decision == "pending"
+    assert [(rule.id, rule.file, rule.line, rule.shadow) for rule in explanation.rules] == [
+        ("mine", "mine.cedar", 1, False),
+        ("watch", "mine.cedar", 4, True),
+    ]
+    assert OVER_100 in explanation.rules[0].source
+    (request,) = explanation.requests
+    assert request.facts["context.input.amount"] == 'decimal("100.0001")'
+    assert "context.input.extra" not in request.facts
+
+
+def test_each_path_is_a_request_of_its_own():
+    call = facts("files.write", arguments={"paths": ["/a", "/var/lib/broker/x"]}, approvals=["band-elevated"])
+    requests = explain(policy_with(), call).requests
+    assert [(request.facts["context.path"], request.rules) for request in requests] == [
+        ('"/a"', ()),
+        ('"/var/lib/broker/x"', ("workspace-paths",)),
+    ]
+
+
+def test_facts_that_never_reached_cedar_are_explained_by_the_error():
+    explanation = explain(policy_with(), replace(facts("shop.refund"), input={"amount": "x"}))
+    assert (explanation.decision, explanation.errors) == ("deny", ("`input.amount` is not a number",))
+
+
+def outlooks(text, seen=(), **grant):
+    call = facts("tasks.discover", grant={"capabilities": list(ACTIONS), "tasks": ["reach"], **grant})
+    found = explain_grant(policy_with(text), CATALOG, call.chain, call.now, seen=seen)
+    return {each.tool: (each.outlook, *each.rules, *each.depends_on) for each in found}
+
+
+def test_a_grants_tools_are_allowed_denied_gated_or_depend_on_arguments():
+    for_another = forbid(
+        'context.input has revision && principal.name == "other"', 'in Action::"call"', "other"
+    )
+    assert outlooks(gate(OVER_100) + for_another, limits={"simulation_runs": 0}) == {
+        "experiments.read": ("allowed",),
+        "experiments.save": ("allowed",),
+        "files.read": ("depends", "workspace-paths"),
+        "files.write": ("gated", "band-elevated", "workspace-paths"),
+        "shop.refund": ("depends", "mine"),
+        "simulation.start": ("denied", "limit-simulation-runs"),
+        "tasks.discover": ("allowed",),
+    }
+
+
+def test_an_outlook_knows_tasks_labels_and_rules_on_results():
+    rules = forbid('context.seen.contains("private")', 'in Action::"label:outbound"') + forbid(
+        'context.tool == "experiments.read" && context.cost.transmission_bytes > 99',
+        '== Action::"release"',
+        "size",
+    )
+    found = outlooks(rules, seen=("private",), tasks=[])
+    assert found["experiments.save"] == ("denied", "task-scope")
+    assert found["shop.refund"] == ("denied", "mine")
+    assert found["experiments.read"] == ("depends", "size")
