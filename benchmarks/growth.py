@@ -73,17 +73,17 @@ async def _tenfold(dimension: str, usual: int, calls: int) -> Figure:
 async def _fill(folder: Path, operations: int) -> None:
     """History as copies of one real read, each with a UUID and an outcome receipt of its own."""
     async with local_host(folder) as host:
-        agent, core = await host.agent(), host.core
+        agent, store = await host.agent(), host.store
         read = await agent.call("experiments.read", {"revision": (await agent.prepared())["revision"]})
-        row, outcome = core.store.operations[agent.client_id, read.operation_id], host.receipts[-1]
-        result = core.store.operations.result(row.key)
+        row, outcome = store.operations[agent.client_id, read.operation_id], host.receipts[-1]
+        result = store.operations.result(row.key)
         for _ in range(0, operations, _FILLED_PER_COMMIT):
-            with core.database:
+            with store.database:
                 for _ in range(min(operations, _FILLED_PER_COMMIT)):
                     row.operation_id = str(uuid4())
-                    core.record(row, "outcome", row.created_at, facts=outcome.facts, detail=outcome.detail)
-                    core.save(row, result)
-            await core.database.durable()
+                    host.recorder.record(row, "outcome", facts=outcome.facts, detail=outcome.detail)
+                    store.operations.save(row, result)
+            await store.database.durable()
             host.receipts.clear()
             await host.host.mover.move()
 

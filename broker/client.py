@@ -159,8 +159,10 @@ class Client(_Party):
                 return tools
             body["cursor"] = page.next_cursor
 
-    def readiness(self) -> Readiness:
-        return self.connection.post("/v1/readiness", {"grant_id": self._grant_id}, Readiness)
+    def readiness(self, cursor: str | None = None) -> Readiness:
+        return self.connection.post(
+            "/v1/readiness", {"grant_id": self._grant_id, "cursor": cursor}, Readiness
+        )
 
     def ledger(
         self,

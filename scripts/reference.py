@@ -97,7 +97,7 @@ def _commands(command: click.Command, context: click.Context) -> Iterator[list[s
 def _sections(host: Host) -> Iterator[str]:
     yield _INTRODUCTION
     yield "## Tools\n"
-    for spec in (tool.spec for tool in host.core.tools.values()):
+    for spec in (tool.spec for tool in host.registry.tools.values()):
         traits = [f"Band `{spec.band}`", *["writes"] * spec.writes, *["discloses"] * spec.discloses]
         yield f"### {spec.id}\n\n{spec.description}\n"
         yield f"{', '.join(traits)}. Result: {_names(spec.output_schema) or 'empty'}.\n"
@@ -124,7 +124,7 @@ async def generate() -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     with TemporaryDirectory() as folder:
         async with open_host(Workspace.locate(folder)) as host, serving(host):
-            specs = [tool.spec for tool in host.core.tools.values()]
+            specs = [tool.spec for tool in host.registry.tools.values()]
             schemas = {
                 "tools": {
                     spec.id: {"input": spec.input_schema, "output": spec.output_schema} for spec in specs

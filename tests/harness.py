@@ -16,9 +16,9 @@ import msgspec
 
 from broker.client import Client, Owner, Person, result_of
 from broker.domain import requests as bodies
+from broker.domain.actors import OWNER, Actor
 from broker.domain.decoding import convert
 from broker.domain.operations import Operation
-from broker.state.parties import OWNER, Principal
 from broker.workspace import Workspace
 from tests import forking
 
@@ -235,12 +235,18 @@ class LocalHost:
 
     def __init__(self, host, folder, clock_time):
         self.host, self.folder, self.time = host, folder, clock_time
-        self.gate, self.core, self.workspace = host.gate, host.core, host.workspace
+        self.gate, self.store, self.workspace = host.gate, host.store, host.workspace
+        self.clock, self.bounds, self.registry, self.recorder = (
+            host.clock,
+            host.bounds,
+            host.registry,
+            host.recorder,
+        )
         self.receipts = []
-        host.core.ledger.listeners.append(self.receipts.append)
+        host.recorder.listeners.append(self.receipts.append)
 
     async def perform(self, action, arguments=None, *, person=None, request_id=None):
-        principal = Principal("person", person) if person else OWNER
+        principal = Actor("person", person) if person else OWNER
         request = bodies.OwnerRequest(
             request_id=request_id or uuid4(), action=action, arguments=arguments or {}
         )

@@ -7,19 +7,19 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import json
+from msgspec import Raw, json
 
 from broker.config.models import StrictModel, validate
-from broker.domain.errors import Failure, Refusal, SetupError, invalid, nearest, quoted
-from broker.domain.grants import Person
-from broker.domain.operations import Operation
+from broker.domain.actors import Actor
+from broker.domain.digests import fingerprint
+from broker.domain.errors import Failure, Refusal, SetupError, conflict, invalid, nearest, quoted
+from broker.domain.operations import NO_RECEIPT, Operation, Problem
 from broker.domain.receipts import Detail
 from broker.domain.requests import OwnerRequest
-from broker.gate.admission import conflict, fingerprint
 from broker.gate.gate import Gate
-from broker.gate.release import describe, problem, with_result
+from broker.gate.replies import describe, with_result
 from broker.state.operations import OperationRow
-from broker.state.parties import Principal
+from broker.state.store import Store
 
 
 @dataclass
@@ -27,23 +27,15 @@ class Act:
     """One action inside its unit of work."""
 
     gate: Gate
-    principal: Principal
+    store: Store
+    actor: Actor
     request_id: str
     now: str
-    person: Person | None
-    """None is the owner."""
     prepared: Any = None
     detail: Detail = field(default_factory=Detail)
     client_id: str | None = None
     grant_id: str | None = None
     """The client and grant that the receipt is about."""
-    undo: list[Callable[[], None]] = field(default_factory=list)
-    """Takes back what was done outside the database, if the action is not committed."""
-
-    def __post_init__(self) -> None:
-        self.core = self.gate.core
-        self.store = self.core.store
-        self.by = str(self.principal)
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,8 @@ class Action:
     owner's in one queue and people's in another, so that no answer waits behind a slow upstream."""
     private: tuple[str, ...] = ()
     """Arguments that receipts hold only as keyed digests."""
+    only_looks: bool = False
+    """It changes nothing and shows no result, so while the disk takes no receipt it is answered without."""
 
     @property
     def description(self) -> str:
@@ -82,67 +76,81 @@ def one_of(*choices: list[str]) -> dict[str, Any]:
 
 
 class Actions:
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, store: Store) -> None:
         self._gate = gate
+        self._store = store
         self._owners_turn, self._peoples_turn = asyncio.Lock(), asyncio.Lock()
         self.known: dict[str, Action] = {}
 
     def add(self, actions: Iterable[Action]) -> None:
         self.known |= {action.name: action for action in actions}
 
-    async def perform(self, principal: Principal, request: OwnerRequest) -> Operation:
-        core = self._gate.core
-        key = (str(principal), str(request.request_id))
+    async def perform(self, actor: Actor, request: OwnerRequest) -> Operation:
+        store, key = self._store, (str(actor), str(request.request_id))
         identity, _ = fingerprint(request.action, request.arguments)
+        action = self._action(actor, request.action)
         async with AsyncExitStack() as stack:
-            act = prepared = None
-            if core.store.operations.get(key) is None:
-                action = self._action(principal, request.action)
+            prepared = None
+            if store.operations.get(key) is None:
                 arguments = validate(action.arguments, request.arguments)
                 if action.prepare:
-                    turn = self._peoples_turn if action.for_people else self._owners_turn
-                    await stack.enter_async_context(turn)
+                    await stack.enter_async_context(
+                        self._peoples_turn if action.for_people else self._owners_turn
+                    )
                     try:
                         prepared = await action.prepare(arguments)
                     except (Failure, SetupError) as error:
                         prepared = error
             try:
-                with core.database:
-                    if (row := core.store.operations.get(key)) is None:
-                        act = Act(
-                            self._gate, principal, key[1], core.clock.now(), self._person(principal), prepared
+                with store.database:
+                    if (row := store.operations.get(key)) is None:
+                        operation = self._run(
+                            self._act(actor, request, prepared), action, arguments, request, identity
                         )
-                        operation = self._run(act, action, arguments, request, identity)
                     elif row.fingerprint == identity:
-                        operation = with_result(core, row)
+                        operation = with_result(store, row)
                     else:
                         raise conflict(key[1])
-                await core.database.durable()
-            except Exception:
-                _undo(act)
-                raise
+                await store.database.durable()
+            except Refusal as refusal:
+                if refusal.code != "unavailable" or not action.only_looks:
+                    raise
+                return self._unrecorded(self._act(actor, request), action, request)
         return operation
 
-    def _action(self, principal: Principal, name: str) -> Action:
-        offered = {n: a for n, a in self.known.items() if a.for_people or principal.role == "owner"}
+    def _action(self, actor: Actor, name: str) -> Action:
+        offered = {n: a for n, a in self.known.items() if a.for_people or actor.is_owner}
         if name not in offered:
             raise invalid(f"there is no action {quoted(name)} for this credential", nearest(name, offered))
         return offered[name]
 
-    def _person(self, principal: Principal) -> Person | None:
-        if principal.role == "owner":
-            return None
-        person = self._gate.core.store.people.get(principal.subject) if principal.role == "person" else None
-        if person is None:
+    def _act(self, actor: Actor, request: OwnerRequest, prepared: object = None) -> Act:
+        """A person is read again, since their groups may have changed while the action was prepared."""
+        current = self._store.people.current(actor)
+        if current is None or not (current.is_owner or current.person):
             raise Refusal("unauthenticated", "only the owner and the workspace's people have actions")
-        return person
+        return Act(
+            self._gate, self._store, current, str(request.request_id), self._gate.clock.now(), prepared
+        )
+
+    def _unrecorded(self, act: Act, action: Action, request: OwnerRequest) -> Operation:
+        result = action.handler(act, validate(action.arguments, request.arguments))
+        return Operation(
+            operation_id=act.request_id,
+            tool=action.name,
+            status="succeeded",
+            result=Raw(json.encode(result)),
+            error=None,
+            remaining=None,
+            receipt=NO_RECEIPT,
+        )
 
     def _run(
         self, act: Act, action: Action, arguments: StrictModel, request: OwnerRequest, identity: str
     ) -> Operation:
-        core = act.core
+        store = self._store
         row = OperationRow(
-            client_id=act.by,
+            client_id=str(act.actor),
             operation_id=act.request_id,
             tool=action.name,
             fingerprint=identity,
@@ -153,22 +161,20 @@ class Actions:
         try:
             if isinstance(act.prepared, Exception):
                 raise act.prepared
-            with core.database:
+            with store.database:
                 result = json.encode(action.handler(act, arguments))
         except (Failure, SetupError) as error:
-            _undo(act)
-            row.error, act.detail = problem(error), Detail()
+            row.error, act.detail = Problem.of(error), Detail()
         row.has_result = result is not None
-        row.become("failed" if row.error else "succeeded", act.now)
-        act.detail.by = act.by
+        row.become("failed" if row.error else "succeeded", self._gate.clock.now())
+        act.detail.by = str(act.actor)
         if act.detail.arguments is None:
             act.detail.arguments = {
-                name: core.keyed_digest(value) if name in action.private else value
+                name: store.keyed_digest(value) if name in action.private else value
                 for name, value in request.arguments.items()
             }
-        row.receipt = core.ledger.append(
+        row.receipt = self._gate.recorder.append(
             "owner",
-            act.now,
             client_id=act.client_id,
             grant_id=act.grant_id,
             operation_id=act.request_id,
@@ -177,10 +183,5 @@ class Actions:
             error=row.error,
             detail=act.detail,
         )
-        core.save(row, result)
-        return describe(core, row, result)
-
-
-def _undo(act: Act | None) -> None:
-    while act and act.undo:
-        act.undo.pop()()
+        store.operations.save(row, result)
+        return describe(store, row, result)

@@ -11,9 +11,9 @@ import msgspec
 from pydantic import AfterValidator, Field
 
 from broker.admin.actions import Act
+from broker.domain.actors import Actor
 from broker.domain.errors import Failure, quoted
 from broker.domain.tokens import TOKEN, new_token
-from broker.state.parties import Principal
 from broker.workspace import write_private
 
 
@@ -35,17 +35,17 @@ class _Credential(msgspec.Struct):
     request_id: str
 
 
-def issue(act: Act, principal: Principal, file: str) -> None:
+def issue(act: Act, holder: Actor, file: str) -> None:
     path = Path(file)
-    credential = _Credential(new_token(), principal.role, principal.subject, act.request_id)
+    credential = _Credential(new_token(), holder.role, holder.id, act.request_id)
     try:
         write_private(path, msgspec.json.format(msgspec.json.encode(credential)) + b"\n", replace=False)
-        act.undo.append(partial(path.unlink, missing_ok=True))
+        act.store.database.on_failure(partial(path.unlink, missing_ok=True))
     except FileExistsError:
         credential.token = _left_by_a_crash(path, credential)
     except OSError as error:
         raise Failure("credential_file", f"cannot write {quoted(file, 400)}: {error.strerror}") from None
-    act.store.credentials.issue(principal, credential.token)
+    act.store.credentials.issue(holder, credential.token)
 
 
 def _left_by_a_crash(path: Path, wanted: _Credential) -> str:

@@ -10,11 +10,11 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt, StringConstraints
 from broker.admin.actions import Act, Action, one_of
 from broker.admin.credentials import CredentialFile, issue
 from broker.config.models import WHOLE, StrictModel
+from broker.domain.actors import Actor
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
 from broker.domain.times import from_text, to_text
-from broker.state.parties import Principal
 
 Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT), WHOLE]
 Duration = Annotated[StrictInt, Field(ge=1, le=MAX_GRANT_S), WHOLE]
@@ -107,10 +107,10 @@ def _known_grant(act: Act, grant_id: UUID) -> Grant:
 def enroll(act: Act, arguments: Enroll) -> object:
     """Make a client and write its credential file. This grants nothing."""
     # The same request makes the same id, so that a retry can take up the file that a crash left.
-    client_id = str(uuid5(NAMESPACE_OID, act.core.keyed_digest(["client", act.request_id])))
+    client_id = str(uuid5(NAMESPACE_OID, act.store.keyed_digest(["client", act.request_id])))
     client = Client(client_id=client_id, name=arguments.name, read_only=arguments.read_only)
     act.store.clients.save(client)
-    issue(act, Principal("client", client_id), arguments.credential_file)
+    issue(act, Actor("client", client_id), arguments.credential_file)
     act.client_id, act.detail.client = client_id, client
     return {"client_id": client_id, "revision": client.revision}
 
@@ -132,7 +132,7 @@ def _person(act: Act, name: str) -> str:
 
 
 def _give(act: Act, grant: Grant) -> dict[str, object]:
-    act.core.add_grant(grant)
+    act.store.grants.add(grant)
     act.client_id, act.grant_id, act.detail.grant = grant.client_id, grant.grant_id, grant
     return {"grant_id": grant.grant_id, "expires_at": grant.expires_at}
 
@@ -167,10 +167,10 @@ def renew(act: Act, arguments: Renew) -> object:
     for row in [*store.operations.unfinished(old.grant_id), *denied]:
         row.earlier_grants += (old.grant_id,)
         row.grant_id = new.grant_id
-        act.core.save(row)
-        if item := store.items.get(row.key):
+        store.operations.save(row)
+        if item := store.inbox.get(row.key):
             expires_at = min(item.wanted_until, new.expires_at)
-            act.core.inbox.update(replace(item, grant_id=new.grant_id, expires_at=expires_at))
+            store.inbox.save(replace(item, grant_id=new.grant_id, expires_at=expires_at))
     end_grants(act, [old])
     return result
 
@@ -187,7 +187,7 @@ def revoke(act: Act, arguments: Revoke) -> object:
         raise Failure("stale_revision", message, "`list` shows it as it is now")
     act.detail.client = replace(client, revoked=True, revision=client.revision + 1)
     act.store.clients.save(act.detail.client)
-    act.store.credentials.withdraw(Principal("client", client.client_id))
+    act.store.credentials.withdraw(Actor("client", client.client_id))
     return {"revoked_grants": end_grants(act, act.store.grants.unrevoked(client_id=client.client_id))}
 
 
@@ -195,7 +195,7 @@ def end_grants(act: Act, grants: Iterable[Grant]) -> tuple[str, ...]:
     ended = tuple(ended for grant in grants for ended in act.store.grants.revoke_tree(grant.grant_id))
     for grant_id in ended:
         for row in act.store.operations.unfinished(grant_id):
-            act.gate.running.stop(row, act.by, "its grant was revoked")
+            act.gate.running.stop(row, act.actor, "its grant was revoked")
     act.detail.revoked_grants = ended
     return ended
 
@@ -218,7 +218,7 @@ def grant_actions(tasks: Collection[str]) -> list[Action]:
         grant = Grant(
             grant_id=str(uuid4()),
             client_id=client.client_id,
-            capabilities=expand_tools(terms.capabilities, act.core.tools),
+            capabilities=expand_tools(terms.capabilities, act.gate.registry.tools),
             tasks=tuple(dict.fromkeys(terms.tasks)),
             resources=tuple(dict.fromkeys(_resource(act, name) for name in terms.resources)),
             transmission=terms.transmission,

@@ -4,10 +4,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 
 import msgspec
+from cryptography import x509
 
 from broker.admin import identity
 from broker.audit import archive
 from broker.connection import read_token
+from broker.domain.actors import OWNER
 from broker.domain.errors import SetupError
 from broker.domain.receipts import Detail
 from broker.domain.tokens import new_token
@@ -15,7 +17,7 @@ from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
 from broker.lock import locked
 from broker.state import database
-from broker.state.parties import OWNER
+from broker.state.offline import read_state
 from broker.state.store import Store
 from broker.workspace import Workspace, write_private
 
@@ -49,7 +51,7 @@ def check_owner(workspace: Workspace, store: Store) -> None:
         raise SetupError("owner_credential", f"{path} does not hold this workspace's owner credential", hint)
 
 
-def ensure_owner(workspace: Workspace, store: Store, ledger: Recorder, now: str) -> None:
+def ensure_owner(workspace: Workspace, store: Store, recorder: Recorder) -> None:
     """Deleting owner.json is how the owner changes their token: whoever can do that owns the workspace."""
     path = workspace.owner_credential
     if path.exists() and store.credentials.fingerprint(OWNER):
@@ -60,19 +62,23 @@ def ensure_owner(workspace: Workspace, store: Store, ledger: Recorder, now: str)
     write_private(path, msgspec.json.format(msgspec.json.encode({"token": token, "role": "owner"})) + b"\n")
     with store.database:
         store.credentials.issue(OWNER, token)
-        ledger.append("system", now, detail=Detail(event="owner_credential_issued"))
+        recorder.append("system", detail=Detail(event="owner_credential_issued"))
 
 
 @asynccontextmanager
 async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
     """One change to a workspace whose host is stopped, with its receipt."""
     with locked(workspace.require()), closing(Store(workspace.state)) as store:
-        clock = Clock()
-        ledger, detail = Recorder(store, clock), Detail(event=event, by="owner")
+        recorder, detail = Recorder(store, Clock()), Detail(event=event, by=str(OWNER))
         with store.database:
             yield store, detail
-            ledger.append("system", clock.now(), detail=detail)
+            recorder.append("system", detail=detail)
         await store.database.durable()
+
+
+def current_certificate(workspace: Workspace) -> x509.Certificate:
+    with read_state(workspace) as store:
+        return identity.check(workspace, store.settings.get(identity.PIN))
 
 
 async def renew_certificate(workspace: Workspace) -> None:

@@ -11,9 +11,9 @@ from broker.admin.credentials import CredentialFile, issue
 from broker.admin.grants import Name as Name
 from broker.admin.grants import end_grants
 from broker.config.models import StrictModel
+from broker.domain.actors import Actor
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import Person
-from broker.state.parties import Principal
 
 Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
 Groups = Annotated[list[Name], Field(max_length=256)]
@@ -79,7 +79,7 @@ def add_person(act: Act, arguments: AddPerson) -> object:
         name=arguments.name, email=arguments.email, groups=_groups(arguments.groups), tenant=arguments.tenant
     )
     act.store.people.save(person)
-    issue(act, Principal("person", person.name), arguments.credential_file)
+    issue(act, Actor.of(person), arguments.credential_file)
     act.detail.person = person
     return person
 
@@ -88,7 +88,7 @@ def reissue_credential(act: Act, arguments: ReissueCredential) -> object:
     """Write a new credential file for a person. The old credential and its Workbench sign-ins end. Their
     groups, what waits for them and the grants that act for them stay."""
     person = act.detail.person = known_person(act, arguments.name)
-    issue(act, Principal("person", person.name), arguments.credential_file)
+    issue(act, Actor.of(person), arguments.credential_file)
     return person
 
 
@@ -96,7 +96,7 @@ def set_groups(act: Act, arguments: SetGroups) -> object:
     """Replace a person's groups."""
     act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
     act.store.people.save(act.detail.person)
-    act.core.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
+    act.store.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
     return act.detail.person
 
 
@@ -105,7 +105,7 @@ def remove_person(act: Act, arguments: OnePerson) -> object:
     that were for them alone are cancelled."""
     person = known_person(act, arguments.name)
     act.store.people.remove(person.name)
-    act.store.credentials.withdraw(Principal("person", person.name))
+    act.store.credentials.withdraw(Actor.of(person))
     revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
     _unassign(act, person.name)
     return {"revoked_grants": revoked}
@@ -113,29 +113,29 @@ def remove_person(act: Act, arguments: OnePerson) -> object:
 
 def _unassign(act: Act, name: str) -> None:
     """Else the tasks would pass to whoever is given the name next."""
-    for task in act.store.items.all():
+    for task in act.store.inbox.all():
         if task.kind != "task" or name not in task.assigned_people:
             continue
         others = tuple(other for other in task.assigned_people if other != name)
         if others or task.assigned_groups:
-            act.core.inbox.update(replace(task, assigned_people=others))
+            act.store.inbox.save(replace(task, assigned_people=others))
         else:
             row = act.store.operations[task.client_id, task.operation_id]
-            act.gate.running.stop(row, act.by, "its only assignee was removed")
+            act.gate.running.stop(row, act.actor, "its only assignee was removed")
 
 
 def resolve(act: Act, arguments: Resolve) -> object:
     """Approve or deny a waiting call, or decline a question or task. An approved call is decided again, and
     then runs once."""
     approvals, reason = act.gate.approvals, arguments.reason
-    call, item = approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
+    call, item = approvals.waiting(act.actor, str(arguments.client_id), str(arguments.operation_id))
     act.client_id, act.grant_id = item.client_id, item.grant_id
     reason_withheld = False
     if arguments.decision == "deny":
         refuse = approvals.deny if item.kind == "approval" else approvals.decline
-        reason_withheld = refuse(call, item, act.person, act.by, reason)
+        reason_withheld = refuse(call, item, act.actor, reason)
     elif item.kind == "approval":
-        approvals.approve(call, item, act.person, act.by, reason, arguments.extend)
+        approvals.approve(call, item, act.actor, reason, arguments.extend)
     else:
         raise Failure("not_an_approval", f"this is a {item.kind}, not a call to approve", "use `answer`")
     outcome = {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}

@@ -1,7 +1,5 @@
 """The Litestar application of the API."""
 
-import logging
-import sqlite3
 from collections.abc import Mapping
 from functools import cache
 from importlib.metadata import version
@@ -18,16 +16,14 @@ from broker.domain.decoding import convert, parse_json
 from broker.domain.errors import Refusal, nearest, quoted
 from broker.domain.operations import ErrorReply, Operation
 from broker.domain.requests import Info
+from broker.gate.gate import as_refusal
 from broker.host.host import Host
-from broker.state.database import unavailable
-
-log = logging.getLogger(__name__)
 
 _FEATURES = ["approvals", "artifacts", "conversation", "mcp-stdio", "simulation", "sub-grants", "upstreams"]
 
 
 def _handler(host: Host, route: Route) -> ASGIApp:
-    gate, bounds = host.gate, host.core.bounds
+    gate, bounds = host.gate, host.bounds
 
     async def handle(scope: Scope, receive: Receive, send: Send) -> None:
         if scope.get("method") != "POST":
@@ -35,29 +31,18 @@ def _handler(host: Host, route: Route) -> ASGIApp:
             return await send_json(send, 405, error_reply(refusal), (b"allow", b"POST"))
         try:
             token = bearer_token(scope)
-            with gate.throttle.request(gate.authenticate(token, route.role).subject):
+            with gate.throttle.request(gate.authenticate(token, route.role).id):
                 body = await read_body(receive, bounds.request_bytes)
-                principal = gate.authenticate(token, route.role)  # A body can outlast its credential.
+                actor = gate.authenticate(token, route.role)  # A body can outlast its credential.
                 request = convert(parse_json(body, bounds.nesting_depth), route.request)
-                reply = await route.answer(host, principal, request)
+                reply = await route.answer(host, actor, request)
             status = reply.http_status if isinstance(reply, Operation) else 200
         except Exception as error:
-            refusal = _as_refusal(error)
+            refusal = as_refusal(error)
             status, reply = refusal.http_status, error_reply(refusal)
         return await send_json(send, status, reply)
 
     return handle
-
-
-def _as_refusal(error: Exception) -> Refusal:
-    if isinstance(error, Refusal):
-        return error
-    if isinstance(error, sqlite3.Error):
-        return unavailable(error)
-    log.error("a request failed", exc_info=error)
-    return Refusal(
-        "unavailable", "the host failed unexpectedly", "the same request UUID is safe to send again"
-    )
 
 
 def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
@@ -90,7 +75,7 @@ def make_app(host: Host, mcp: ASGIApp | None = None) -> Litestar:
 
     @get("/v1/info")
     async def info() -> Info:
-        return Info(version=release, ready=host.core.database.fault is None, features=features)
+        return Info(version=release, ready=host.fault is None, features=features)
 
     @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"])
     async def openapi_document() -> dict[str, Any]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from broker.domain import requests as bodies
+from broker.domain.actors import Actor, Role
 from broker.domain.operations import Operation
 from broker.host.host import Host
-from broker.state.parties import Principal, Role
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Route:
     request: type[bodies.Request]
     reply: type
     summary: str
-    answer: Callable[[Host, Principal, Any], Awaitable[object]]
+    answer: Callable[[Host, Actor, Any], Awaitable[object]]
 
 
 ROUTES = [
@@ -27,7 +27,7 @@ ROUTES = [
         bodies.DiscoverRequest,
         bodies.ToolPage,
         "List the tools that a grant permits",
-        lambda host, who, request: host.gate.discover(who.subject, request),
+        lambda host, who, request: host.gate.discover(who.id, request),
     ),
     Route(
         "/v1/presence",
@@ -35,7 +35,7 @@ ROUTES = [
         bodies.PresenceRequest,
         bodies.Presence,
         "Send a heartbeat, or end a connection's presence",
-        lambda host, who, request: host.gate.presence(who.subject, request),
+        lambda host, who, request: host.gate.presence(who.id, request),
     ),
     Route(
         "/v1/execute",
@@ -43,7 +43,7 @@ ROUTES = [
         bodies.ExecuteRequest,
         Operation,
         "Call a tool; the same request UUID returns the same operation",
-        lambda host, who, request: host.gate.execute(who.subject, request),
+        lambda host, who, request: host.gate.execute(who.id, request),
     ),
     Route(
         "/v1/inspect",
@@ -51,7 +51,7 @@ ROUTES = [
         bodies.InspectRequest,
         Operation,
         "Read an operation, or wait until it ends or is approved",
-        lambda host, who, request: host.gate.inspect(who.subject, request),
+        lambda host, who, request: host.gate.inspect(who.id, request),
     ),
     Route(
         "/v1/cancel",
@@ -59,7 +59,7 @@ ROUTES = [
         bodies.CancelRequest,
         Operation,
         "Stop an operation",
-        lambda host, who, request: host.gate.cancel(who.subject, request),
+        lambda host, who, request: host.gate.cancel(who.id, request),
     ),
     Route(
         "/v1/readiness",
@@ -67,7 +67,7 @@ ROUTES = [
         bodies.ReadinessRequest,
         bodies.Readiness,
         "Show this client's grants and what is left of them",
-        lambda host, who, request: host.gate.readiness(who.subject, request),
+        lambda host, who, request: host.gate.readiness(who.id, request),
     ),
     Route(
         "/v1/ledger",
@@ -75,7 +75,7 @@ ROUTES = [
         bodies.LedgerRequest,
         bodies.Ledger,
         "List this client's latest operations",
-        lambda host, who, request: host.gate.ledger(who.subject, request),
+        lambda host, who, request: host.gate.ledger(who.id, request),
     ),
     Route(
         "/v1/owner",

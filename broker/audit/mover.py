@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from broker.audit.archive import ArchiveBusy, Archiver
 from broker.domain.errors import BrokerError, Refusal, SetupError
-from broker.gate.core import Core
+from broker.gate.recorder import Recorder
+from broker.state.store import Store
 from broker.workspace import Workspace, write_private
 
 log = logging.getLogger(__name__)
@@ -23,14 +24,15 @@ SIZE_FILE = "audit.size"
 
 
 class Mover:
-    def __init__(self, workspace: Workspace, core: Core) -> None:
+    def __init__(self, workspace: Workspace, store: Store, recorder: Recorder) -> None:
         self._archiver = Archiver(workspace)
         self._size_file = workspace.root / SIZE_FILE
-        self._core = core
+        self._store = store
+        self._recorder = recorder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
         self._wanted = asyncio.Event()
         self._problem: str | None = None
-        core.ledger.listeners.append(lambda _: self._wanted.set())
+        recorder.listeners.append(lambda _: self._wanted.set())
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         """All use of DuckDB in the host goes through here."""
@@ -42,7 +44,7 @@ class Mover:
         except ArchiveBusy:
             # An auditor's lock must neither keep the host down, nor let it start on rewound budgets.
             archived = int(self._size_file.read_text()) if self._size_file.exists() else 0
-            if (known := self._core.ledger.committed) < archived:
+            if (known := self._recorder.committed) < archived:
                 raise SetupError(
                     "state_older_than_archive",
                     f"state.sqlite is older than the archive: it knows {known:,} receipts, and the archive"
@@ -51,27 +53,30 @@ class Mover:
                 ) from None
 
     def health(self) -> dict[str, Any]:
-        ledger = self._core.ledger
-        return {"receipts": ledger.committed, "backlog": ledger.backlog, "problem": self._problem}
+        return {
+            "receipts": self._recorder.committed,
+            "backlog": self._recorder.backlog,
+            "problem": self._problem,
+        }
 
     async def run(self) -> None:
         while True:
-            if not self._core.ledger.backlog:
+            if not self._recorder.backlog:
                 self._wanted.clear()
                 await self._wanted.wait()
             await asyncio.sleep(_INTERVAL_S)
             await self.move()
 
     async def move(self) -> None:
-        core, problem = self._core, None
+        store, problem = self._store, None
         try:
             size = await self.in_thread(self._append)
-            while core.ledger.archived < size:
-                cleared = min(size, core.ledger.archived + _CLEARED_PER_COMMIT)
-                with core.database:
-                    core.store.journal.clear_before(cleared)
-                await core.database.durable()
-                core.ledger.archived = cleared
+            while self._recorder.archived < size:
+                cleared = min(size, self._recorder.archived + _CLEARED_PER_COMMIT)
+                with store.database:
+                    store.journal.clear_before(cleared)
+                await store.database.durable()
+                self._recorder.archived = cleared
         except Refusal as error:
             problem = error.message
         except (BrokerError, ArchiveBusy, OSError) as error:
@@ -91,6 +96,6 @@ class Mover:
         return size
 
     async def close(self) -> None:
-        if self._core.ledger.backlog:
+        if self._recorder.backlog:
             await self.move()
         self._thread.shutdown()

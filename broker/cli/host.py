@@ -40,10 +40,9 @@ def certificate() -> None:
 def show(workspace: Workspace) -> None:
     """Check the certificate, and print its fingerprint and expiry."""
     from broker.admin import identity
-    from broker.state.offline import read_state
+    from broker.admin.maintenance import current_certificate
 
-    with read_state(workspace) as store:
-        found = identity.check(workspace, store.settings.get(identity.PIN))
+    found = current_certificate(workspace)
     click.echo(f"file     {workspace.certificate}\nsha256   {identity.fingerprint(found)}")
     click.echo(f"expires  {found.not_valid_after_utc:%Y-%m-%d}")
 

@@ -19,6 +19,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "open": ("workbench:open_workbench", "Open the Workbench in the browser."),
         "doctor": ("doctor:doctor", "Check the workspace, and name each fix."),
         "certificate": ("host:certificate", "Show or renew the host's TLS certificate."),
+        "clock": ("clock:clock", "Return the host to true time."),
         "backup": ("host:backup", "Copy the workspace, also while the host runs."),
         "restore": ("host:restore", "Make a workspace from a backup, with every grant revoked."),
     },

@@ -1,6 +1,5 @@
 """`broker policy explain`: a past operation, an imagined call, or a grant."""
 
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from uuid import UUID
 import click
 import msgspec
 
+from broker.admin.views import Standing, read_views
 from broker.cli.bodies import parse_arguments
 from broker.cli.common import json_option, print_json, print_table, printable
 from broker.cli.lookup import pick_grant
@@ -16,15 +16,13 @@ from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_option
 from broker.cli.record import client_option, file_option, opened_record
 from broker.domain import times
 from broker.domain.errors import Refusal, invalid, quoted
-from broker.domain.facts import ChainedGrant
-from broker.domain.grants import User
+from broker.domain.grants import MAX_COUNT
 from broker.domain.receipts import Receipt
 from broker.policy.engine import Policy
 from broker.policy.rules import read_text
 from broker.review import explain as explaining
 from broker.review.explain import Explanation
 from broker.review.testing import merged, read_table
-from broker.state.offline import grant_chain, read_state
 from broker.workspace import Workspace
 
 _COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
@@ -171,31 +169,13 @@ def _now() -> str:
     return times.to_text(times.from_datetime(datetime.now(UTC)))
 
 
-def _grant_id(workspace: Workspace, wanted: str) -> str:
-    with suppress(ValueError):
-        return str(UUID(wanted))
-    now = _now()
-    with read_state(workspace) as store:
-        grants = [
-            {
-                "grant_id": grant.grant_id,
-                "client_id": grant.client_id,
-                "client_name": store.clients[grant.client_id].name,
-                "state": grant.state(now),
-            }
-            for grant in store.grants.recent(now, store.grants.count())
-        ]
-    return pick_grant(grants, wanted)
-
-
-def _live(workspace: Workspace, wanted: str) -> tuple[tuple[ChainedGrant, ...], User | None, tuple[str, ...]]:
-    """A grant's chain, the person that it acts for, and the labels that it has seen."""
-    links = grant_chain(workspace, _grant_id(workspace, wanted.strip()))
-    with read_state(workspace) as store:
-        grants = store.grants.chain(links[0].grant.grant_id)
-        person = store.people.get(name) if (name := grants[0].on_behalf_of) else None
-        user = User(id=person.name, tenant=person.tenant, groups=person.groups) if person else None
-        return links, user, store.seen.of(grants)
+def _live(workspace: Workspace, wanted: str) -> Standing:
+    with read_views(workspace) as views:
+        try:
+            grant_id = str(UUID(wanted.strip()))
+        except ValueError:
+            grant_id = pick_grant(views.grants(MAX_COUNT), wanted.strip())
+        return views.standing(grant_id)
 
 
 def _print(explanation: Explanation) -> None:

@@ -37,7 +37,7 @@ async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -
     async with AsyncExitStack() as stack:
         listeners = {}
         for address, tls in contexts.items():
-            listener = stack.enter_context(bind_remembered(host.store, "port", address, port))
+            listener = stack.enter_context(bind_remembered(host, "port", address, port))
             listeners[listener], port = tls, listener.getsockname()[1]
         mcp = None
         if http_mcp:
@@ -52,7 +52,7 @@ async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -
         write_private(host.workspace.host_file, json.encode({"url": url}) + b"\n")
         stack.callback(host.workspace.host_file.unlink, missing_ok=True)
         # Requests that wait are answered first, so that closing the servers does not cut them off.
-        stack.callback(host.core.signals.close)
+        stack.callback(host.end_waits)
         yield url
 
 

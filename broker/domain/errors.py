@@ -51,6 +51,19 @@ class OutcomeUnknown(BrokerError):
     """Something was sent, and no answer tells whether it took effect."""
 
 
+class Notice(BrokerError):
+    """Marks a failure or an unknown outcome as told in the broker's own words. It discloses nothing."""
+
+
+class Cancelled(Failure, Notice):
+    def __init__(self) -> None:
+        super().__init__("cancelled", "the operation was cancelled")
+
+
+class _Interrupted(OutcomeUnknown, Notice):
+    pass
+
+
 class SetupError(BrokerError):
     """The workspace, its configuration or its rules need the attention of whoever keeps them."""
 
@@ -59,8 +72,16 @@ def invalid(message: str, hint: str | None = None) -> Refusal:
     return Refusal("invalid_request", message, hint)
 
 
+def conflict(request_id: str) -> Refusal:
+    return Refusal(
+        "request_conflict",
+        f"the request UUID {quoted(request_id)} was used for a different request",
+        "send the original request to get its operation, or a new UUID for a new request",
+    )
+
+
 def outcome_unknown(cause: str) -> OutcomeUnknown:
-    return OutcomeUnknown(
+    return _Interrupted(
         "outcome_unknown",
         f"the call may or may not have taken effect: {cause}",
         "the broker will not send it again; check its effect before you ask for it anew",

@@ -4,9 +4,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from broker.domain.actors import Actor
 from broker.domain.facts import Rule
 from broker.domain.grants import Limits, Person, User
 
+Ending = Literal["approved", "denied", "answered", "handled", "lapsed", "cancelled"]
 EXTENDABLE_RULE = "band-elevated"
 OWNER_NAME = "owner"
 """Stands for the owner among assignees. No person can have this name."""
@@ -35,10 +37,10 @@ class Item(Struct, frozen=True, kw_only=True):
     remaining: Limits | None = None
     """The grant's budget, filled in when the item is shown."""
 
-    def rules_for(self, person: Person | None) -> tuple[Rule, ...]:
-        """The waiting rules that `person` may decide. None is the owner, who may decide all."""
-        if person is None:
-            return self.rules
+    def rules_for(self, actor: Actor) -> tuple[Rule, ...]:
+        """The waiting rules that `actor` may decide. The owner may decide all."""
+        if (person := actor.person) is None:
+            return self.rules if actor.is_owner else ()
         named, acted_for = person.name == self.person, self._acts_for(person)
         if named and acted_for:
             return tuple(rule for rule in self.rules if rule.approver == "user")
@@ -47,15 +49,15 @@ class Item(Struct, frozen=True, kw_only=True):
         groups = set(person.groups) - {"owner", "user"}
         return tuple(rule for rule in self.rules if rule.approver in groups)
 
-    def is_for(self, person: Person | None) -> bool:
-        """Whether `person` may see this. The owner sees everything, but handles only their own tasks."""
-        if person is None:
+    def is_for(self, actor: Actor) -> bool:
+        """Whether `actor` may see this. The owner sees everything, but handles only their own tasks."""
+        if actor.is_owner:
             return True
-        return bool(self.rules_for(person)) if self.kind == "approval" else self.is_assigned(person)
+        return bool(self.rules_for(actor)) if self.kind == "approval" else self.is_assigned(actor)
 
-    def is_assigned(self, person: Person | None) -> bool:
-        if person is None:
-            return OWNER_NAME in self.assigned_people
+    def is_assigned(self, actor: Actor) -> bool:
+        if (person := actor.person) is None:
+            return actor.is_owner and OWNER_NAME in self.assigned_people
         if self.kind == "question" and not self._acts_for(person):
             return False
         return person.name in self.assigned_people or not set(person.groups).isdisjoint(self.assigned_groups)

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from broker.domain.errors import BrokerError
 from broker.domain.grants import Limits
 
 Status = Literal[
@@ -27,10 +28,17 @@ class Problem(Struct, frozen=True, kw_only=True):
     message: str
     hint: str | None = None
 
+    @classmethod
+    def of(cls, error: BrokerError) -> "Problem":
+        return cls(code=error.code, message=error.message, hint=error.hint)
+
 
 class ReceiptRef(Struct, frozen=True):
     seq: int
     hash: str
+
+
+NO_RECEIPT = ReceiptRef(-1, "")
 
 
 class Progress(Struct, frozen=True):

@@ -11,6 +11,7 @@ from broker.domain.operations import Problem, Status
 RECEIPT_VERSION = 1
 
 Kind = Literal["call", "outcome", "approval", "owner", "system"]
+AttachmentKind = Literal["policy_set", "simulation_runs"]
 
 
 class EvidenceNote(Struct, frozen=True, kw_only=True):
@@ -97,5 +98,5 @@ class Attachment(Struct, frozen=True):
     """
 
     seq: int
-    kind: Literal["policy_set", "simulation_runs"]
+    kind: AttachmentKind
     content: str

@@ -64,6 +64,7 @@ class InspectRequest(CancelRequest, kw_only=True):
 
 class ReadinessRequest(Request, kw_only=True):
     grant_id: UUID | None = None
+    cursor: Annotated[UUID, Meta(description="The `next_cursor` of an earlier reply")] | None = None
 
 
 class LedgerRequest(Request, kw_only=True):
@@ -117,9 +118,10 @@ class Readiness(Struct, frozen=True, kw_only=True):
     name: str
     present: bool
     grants: list[GrantStatus]
-    """The grant that was asked for, or else every live one."""
+    """The grant that was asked for, or else a page of the live ones."""
     tools_digest: str
     """Changes when the host's tools or rules do."""
+    next_cursor: str | None = None
 
 
 class LedgerEntry(Struct, frozen=True, kw_only=True):

@@ -21,3 +21,7 @@ def from_datetime(moment: datetime) -> int:
 
 def from_text(text: str) -> int:
     return from_datetime(datetime.fromisoformat(text))
+
+
+def later(text: str, seconds: float) -> str:
+    return to_text(from_text(text) + int(seconds * 1000))

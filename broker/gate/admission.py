@@ -4,69 +4,71 @@ Nothing here yields. Between reading what a grant has spent and charging it, no 
 that is what makes limits exact. The decision, the charge, the request's identity and the receipt are
 written in one unit of work, so a crash keeps all of them or none.
 
+There are two entries, `admit_new` and `admit_approved`, and both go on through `_decide` and `_carry_out`.
 Python only gathers facts here. Whether a call may go ahead is Cedar's to say; see policies/.
 """
 
-from hashlib import sha256
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec import json, to_builtins
 from msgspec.structs import replace
 
-from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
-from broker.domain.facts import WORKSPACE, Facts, Verdict
+from broker.arguments.aliases import with_workspace_aliases
+from broker.domain.digests import digest, fingerprint
+from broker.domain.errors import Failure, Refusal, conflict, invalid, nearest, quoted
+from broker.domain.facts import WORKSPACE, Facts, Resource, Verdict
 from broker.domain.grants import Grant, User
-from broker.domain.inbox import EXTENDABLE_RULE
+from broker.domain.inbox import EXTENDABLE_RULE, Item
 from broker.domain.operations import Operation
 from broker.domain.receipts import Detail
 from broker.domain.requests import ExecuteRequest
-from broker.domain.tokens import TOKEN
-from broker.gate.call import Call
-from broker.gate.core import Core, digest
-from broker.gate.release import deliver, describe, forbidden, settle
+from broker.gate.call import Call, Calls
+from broker.gate.recorder import Recorder
+from broker.gate.registry import Registry
+from broker.gate.release import Releases
+from broker.gate.replies import describe, forbidden
 from broker.gate.running import Running, guarded
 from broker.gate.throttle import Throttle
 from broker.gate.tool import Marker, Parsed, Tool
 from broker.gate.users import FrontEnds
-from broker.state.database import unavailable
 from broker.state.operations import OperationRow, Submission
 
 
-def fingerprint(*parts: object) -> tuple[str, int]:
-    """A request's identity, whatever the order of its keys, and its size."""
-    sent = json.encode(parts, order="sorted")
-    if b"brk_" in sent and TOKEN.search(sent.decode()):
-        raise invalid("the request holds a broker token", "a token goes only in the Authorization header")
-    return sha256(sent).hexdigest()[:32], len(sent)
-
-
-def conflict(request_id: str) -> Refusal:
-    return Refusal(
-        "request_conflict",
-        f"the request UUID {quoted(request_id)} was used for a different request",
-        "send the original request to get its operation, or a new UUID for a new request",
-    )
-
-
-def _under_another_grant(request_id: str, row: OperationRow) -> Refusal:
-    """Most likely a retry after a renewal, which must not be told to take a new UUID."""
-    return Refusal(
-        "request_conflict",
-        f"the request UUID {quoted(request_id)} was used for this call"
-        f" under another grant, {quoted(row.grant_id)}",
-        f"inspect the operation {quoted(row.operation_id)}; a new UUID would make the call again",
-    )
+class _Decided(NamedTuple):
+    tool: Tool
+    parsed: Parsed
+    facts: Facts
+    verdict: Verdict
+    redacted: dict[str, str]
+    failure: Failure | None
+    """From looking up what the call names. The agent learns of it only if the call is allowed."""
 
 
 class Admission:
-    def __init__(self, core: Core, running: Running, throttle: Throttle, front_ends: FrontEnds) -> None:
-        self._core = core
+    def __init__(
+        self,
+        calls: Calls,
+        registry: Registry,
+        recorder: Recorder,
+        releases: Releases,
+        running: Running,
+        throttle: Throttle,
+        front_ends: FrontEnds,
+        workspace_folder: str,
+    ) -> None:
+        self._calls = calls
+        self._store = calls.store
+        self._registry = registry
+        self._recorder = recorder
+        self._releases = releases
         self._running = running
         self._throttle = throttle
         self._front_ends = front_ends
+        self._workspace_folder = workspace_folder
 
-    def submit(self, client_id: str, request: ExecuteRequest) -> Operation:
-        core, store = self._core, self._core.store
+    def admit_new(self, client_id: str, request: ExecuteRequest) -> Operation:
+        store = self._store
         request_id, grant_id = to_builtins((request.request_id, request.grant_id))  # Quicker than `str`.
 
         # 1. Recognise.
@@ -76,33 +78,31 @@ class Admission:
             if first_identity != identity:
                 raise conflict(request_id)
             if request.user_context:
-                user = self._front_ends.user(request.user_context, client_id, may_have_expired=True)
-                if not user.same_as(row.user):
+                signed = self._front_ends.user(request.user_context, client_id, may_have_expired=True)
+                if not signed.same_as(row.user):
                     raise conflict(request_id)
             if grant_id not in (row.grant_id, *row.earlier_grants):
                 raise _under_another_grant(request_id, row)
-            return deliver(core, row)
+            return self._releases.deliver(self._calls.on(row))
 
         # 2. Validate.
         self._throttle.require_time(client_id)
-        grant = core.grant_of(client_id, grant_id)
-        if (tool := core.tools.get(request.tool)) is None:
+        grant = store.grants.of_client(client_id, grant_id)
+        if (tool := self._registry.tools.get(request.tool)) is None:
             message = f"there is no tool {quoted(request.tool)}"
             raise Refusal("unknown_tool", message, nearest(request.tool, grant.capabilities))
         arguments = _with_revision(tool, request)
         parsed = tool.parse(arguments)
-        acts_for = self._user(grant, request.user_context)
-        now = core.clock.now()
+        user, now = self._user(grant, request.user_context), self._calls.clock.now()
 
         if store.holds.may_exist(grant_id) and (
-            earlier_id := store.holds.operation_id(grant_id, _call_digest(tool, parsed, acts_for), now)
+            earlier_id := store.holds.operation_id(grant_id, _call_digest(tool, parsed, user), now)
         ):
             self._throttle.spend(client_id)
             earlier = store.operations[client_id, earlier_id]
             store.operations.add_alias(request_id, identity, earlier)
-            return deliver(core, earlier)
-        if core.ledger.backlog >= core.bounds.archive_backlog:
-            raise unavailable(f"{core.ledger.backlog} receipts are waiting for audit.duckdb")
+            return self._releases.deliver(self._calls.on(earlier, now))
+        self._recorder.require_room(self._calls.bounds.archive_backlog)
 
         row = OperationRow(
             client_id=client_id,
@@ -111,7 +111,7 @@ class Admission:
             fingerprint=identity,
             created_at=now,
             grant_id=grant_id,
-            user=acts_for,
+            user=user,
             discloses=tool.spec.discloses,
             submission=Submission(
                 arguments=arguments,
@@ -120,76 +120,34 @@ class Admission:
                 outside=tool.work is not None and tool.effect == "outside",
             ),
         )
-        return describe(core, row, self.decide(Call(core, row, now), tool, parsed, size))
+        call = self._calls.on(row, now)
+        decided = self._decide(call, tool, parsed)
+        if (decision := decided.verdict.decision) != "allow":
+            self._throttle.spend(client_id, size, waits=decision == "pending")
+        return describe(store, row, self._carry_out(call, decided))
 
-    def decide(self, call: Call, tool: Tool, parsed: Parsed, size: int | None = None) -> bytes | None:
-        """Decides a new call of `size` bytes, or an approved one again. Returns a result that is ready."""
-        core, row, submission = self._core, call.row, call.row.submission
-        assert submission is not None
+    def admit_approved(self, call: Call, item: Item) -> None:
+        """An approval is of the very call that the person saw, and everything else is decided anew."""
+        tool = self._registry.tools.get(item.tool)
+        if tool is None or tool.definition != call.submission.definition:
+            raise Refusal("tool_changed", "the tool's definition changed while the call waited")
+        parsed = tool.parse(call.submission.arguments)
+        if json.encode(parsed.input, order="sorted") != json.encode(item.arguments, order="sorted"):
+            raise Refusal("tool_changed", "a path that the call names now leads elsewhere")
+        self._carry_out(call, self._decide(call, tool, parsed))
 
-        # 3. Decide.
-        failure = None
+    def _decide(self, call: Call, tool: Tool, parsed: Parsed) -> _Decided:
+        """Step 3. It writes nothing."""
+        store, row, failure = self._store, call.row, None
         try:
             row.resources = tuple(tool.names(call, parsed.value))
         except Failure as error:
-            failure = error
-        facts, redacted = self._facts(call, tool, parsed, submission)
-        verdict = core.policy.decide(facts)
-        decision = verdict.decision
-        if size is not None and decision != "allow":
-            self._throttle.spend(row.client_id, size, waits=decision == "pending")
-        receipt: dict[str, Any] = {
-            "decision": decision,
-            "rules": verdict.rule_ids,
-            "shadow": verdict.shadow,
-            "policy_digest": core.policy.digest,
-            "facts": facts,
-            "detail": Detail(redacted=redacted) if redacted else None,
-        }
-        if decision == "deny":
-            row.error = forbidden("denied", verdict)
-            row.become("denied", call.now)
-            core.record(row, "call", call.now, error=row.error, **receipt)
-            core.save(row)
-            return None
-        if decision == "pending":
-            self._park(call, tool, parsed, verdict, submission)
-            core.record(row, "call", call.now, **receipt)
-            core.save(row)
-            return None
-
-        # 4. Admit.
-        if size is not None and tool.work is not None:
-            self._require_room(row.client_id)
-        submission.reserved = facts.cost
-        submission.reserved_from = tuple([grant.grant_id for grant in call.chain])
-        row.become("running", call.now)
-        core.record(
-            row, "call", call.now, charges=dict.fromkeys(submission.reserved_from, facts.cost), **receipt
-        )
-        if labels := tool.spec.labels:
-            row.labels = labels
-            core.store.seen.add(call.chain, labels)
-
-        # 5 and 6, at once for a tool that touches only the state.
-        call.facts = facts
-        outcome = failure or (guarded(call, tool.begin, parsed.value) if tool.begin else Marker.LATER)
-        if outcome is not Marker.LATER:
-            return settle(call, outcome)
-        core.save(row)
-        if tool.work is not None:
-            self._running.start(row, tool, parsed.value)
-        return None
-
-    def _facts(
-        self, call: Call, tool: Tool, parsed: Parsed, submission: Submission
-    ) -> tuple[Facts, dict[str, str]]:
-        core, store, row = self._core, call.store, call.row
+            failure = error.with_traceback(None)
         visible, redacted = parsed.input, {}
         if hidden := tool.spec.redact:
-            redacted = {name: core.keyed_digest(visible[name]) for name in hidden if name in visible}
+            redacted = {name: store.keyed_digest(visible[name]) for name in hidden if name in visible}
             visible = {name: value for name, value in visible.items() if name not in hidden}
-        approvals = submission.approvals
+        approvals = call.submission.approvals
         if tool.spec.band == "elevated" and store.standing.has(
             call.grant.grant_id, row.tool, tool.definition, row.user
         ):
@@ -200,22 +158,66 @@ class Admission:
             now=call.now,
             chain=store.grants.links(call.chain),
             resources=row.resources or (WORKSPACE,),
-            present=submission.present,
+            present=call.submission.present,
             cost=tool.cost(call, parsed.value),
             input=visible,
-            paths=parsed.paths,
-            workspace=core.workspace_folder if parsed.paths else None,
+            paths=parsed.paths and with_workspace_aliases(parsed.paths, self._workspace_folder),
+            workspace=self._workspace_folder if parsed.paths else None,
             approvals=approvals,
             seen=store.seen.of(call.chain),
-            user=row.user,
+            user=call.user,
         )
-        return facts, redacted
+        return _Decided(tool, parsed, facts, self._registry.policy.decide(facts), redacted, failure)
 
-    def _park(self, call: Call, tool: Tool, parsed: Parsed, verdict: Verdict, submission: Submission) -> None:
-        call.row.become("pending_approval", call.now)
-        self._core.inbox.open(replace(call.item("approval", parsed.input), rules=verdict.rules))
-        submission.call_digest = submission.call_digest or _call_digest(tool, parsed, call.row.user)
-        call.store.holds.place(call.grant.grant_id, submission.call_digest, call.row.operation_id)
+    def _carry_out(self, call: Call, decided: _Decided) -> bytes | None:
+        """Denies the call, puts it before people, or admits it. Returns a result that is ready."""
+        store, row, submission = self._store, call.row, call.submission
+        tool, parsed, facts, verdict, redacted, failure = decided
+        charges = None
+        if verdict.decision == "deny":
+            row.error = forbidden("denied", verdict)
+            row.become("denied", call.now)
+        elif verdict.decision == "pending":
+            row.become("pending_approval", call.now)
+            call.put_to_people(replace(call.item("approval", parsed.input), rules=verdict.rules))
+            submission.call_digest = submission.call_digest or _call_digest(tool, parsed, row.user)
+            store.holds.place(call.grant.grant_id, submission.call_digest, row.operation_id)
+        else:
+            # 4. Admit.
+            if tool.work is not None:
+                self._running.require_room(row.client_id)
+            row.become("running", call.now)
+            submission.reserved = facts.cost
+            submission.reserved_from = tuple([grant.grant_id for grant in call.chain])
+            charges = dict.fromkeys(submission.reserved_from, facts.cost)
+            if labels := tool.spec.labels:
+                row.labels = labels
+                store.seen.add(call.chain, labels)
+        self._recorder.record(
+            row,
+            "call",
+            decision=verdict.decision,
+            rules=verdict.rule_ids,
+            shadow=verdict.shadow,
+            policy_digest=self._registry.policy.digest,
+            facts=facts,
+            charges=charges,
+            error=row.error,
+            detail=Detail(redacted=redacted) if redacted else None,
+        )
+        if verdict.decision == "allow":
+            # 5 and 6, at once for a tool that touches only the state.
+            call.facts, call.may_name = facts, partial(self._would_allow, facts)
+            outcome = failure or (guarded(call, tool.begin, parsed.value) if tool.begin else Marker.LATER)
+            if outcome is not Marker.LATER:
+                return self._releases.settle(call, outcome)
+            if tool.work is not None:
+                self._running.start(row, tool, parsed.value)
+        store.operations.save(row)
+        return None
+
+    def _would_allow(self, facts: Facts, resource: Resource) -> bool:
+        return self._registry.policy.decide(replace(facts, resources=(resource,))).decision == "allow"
 
     def _user(self, grant: Grant, signed: str | None) -> User | None:
         if grant.on_behalf_of is None:
@@ -223,15 +225,17 @@ class Admission:
         if signed:
             message = f"this grant acts for {quoted(grant.on_behalf_of)}, and takes no `user_context`"
             raise invalid(message, "leave it out")
-        # A removed person's grants are revoked, and the denial should still say whom the call was for.
-        if (person := self._core.store.people.get(grant.on_behalf_of)) is None:
-            return User(id=grant.on_behalf_of)
-        return User(id=person.name, tenant=person.tenant, groups=person.groups)
+        return self._store.people.as_user(grant.on_behalf_of)
 
-    def _require_room(self, client_id: str) -> None:
-        if self._running.count(client_id) >= (bound := self._core.bounds.running_per_client):
-            message = f"{bound} operations of this client are already running"
-            raise Refusal("rate_limited", message, "send it again when one has finished")
+
+def _under_another_grant(request_id: str, row: OperationRow) -> Refusal:
+    """Most likely a retry after a renewal, which must not be told to take a new UUID."""
+    return Refusal(
+        "request_conflict",
+        f"the request UUID {quoted(request_id)} was used for this call"
+        f" under another grant, {quoted(row.grant_id)}",
+        f"inspect the operation {quoted(row.operation_id)}; a new UUID would make the call again",
+    )
 
 
 def _call_digest(tool: Tool, parsed: Parsed, user: User | None) -> str:

@@ -1,35 +1,52 @@
 """What a tool's handlers are given."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from broker.domain.errors import Failure, quoted
+from broker.domain.bounds import Bounds
+from broker.domain.errors import Failure, Refusal, quoted
 from broker.domain.facts import Facts, Resource
-from broker.domain.grants import NOTHING, Grant, Usage, grant_scope
+from broker.domain.grants import NOTHING, Grant, Usage, User, grant_scope
 from broker.domain.inbox import Item
 from broker.domain.operations import Progress
 from broker.domain.receipts import Detail
-from broker.gate.core import Core
-from broker.state.operations import Key, OperationRow
-from broker.state.records import Record, RecordKind
+from broker.domain.records import Record, RecordKind
+from broker.domain.times import later
+from broker.gate.clock import Clock
+from broker.state.operations import Key, OperationRow, Submission
+from broker.state.store import Store
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Takes operations up, so that a step can work on them."""
+
+    store: Store
+    clock: Clock
+    bounds: Bounds
+
+    def on(self, row: OperationRow, now: str | None = None) -> "Call":
+        return Call(self.store, self.bounds, row, now or self.clock.now())
 
 
 class Call:
     """One operation inside a unit of work. What a handler writes commits with the receipt, or not at all."""
 
-    def __init__(self, core: Core, row: OperationRow, now: str) -> None:
-        self.core = core
-        self.store = core.store
+    def __init__(self, store: Store, bounds: Bounds, row: OperationRow, now: str) -> None:
+        self.store = store
+        self.bounds = bounds
         self.row = row
         self.now = now
-        self.chain: list[Grant] = core.store.grants.chain(row.grant_id)
+        self.chain: list[Grant] = store.grants.chain(row.grant_id)
         self.facts: Facts | None = None
         """What the call was admitted on. Only set while `begin` runs."""
+        self.may_name: Callable[[Resource], bool] = _never
+        """While `begin` runs: whether Cedar would have allowed this call, had it named that resource."""
         self.detail = Detail()
         """Goes into the outcome's receipt."""
         self.returned: Usage = NOTHING
@@ -42,6 +59,21 @@ class Call:
     @property
     def grant(self) -> Grant:
         return self.chain[0]
+
+    @property
+    def submission(self) -> Submission:
+        assert self.row.submission is not None, "only an unfinished operation has one"
+        return self.row.submission
+
+    @property
+    def user(self) -> User | None:
+        """For rules. A person's groups are those of this moment, whatever they were when the call came."""
+        user, name = self.row.user, self.grant.on_behalf_of
+        return replace(user, groups=self.store.people.as_user(name).groups) if user and name else user
+
+    @property
+    def is_present(self) -> bool:
+        return self.store.presence.spell(self.row.client_id, self.now) is not None
 
     def record(self, handle: str, kind: RecordKind | None = None) -> Record:
         record = self._resolved.get(handle) or self.store.records.by_handle(self.row.client_id, handle)
@@ -67,15 +99,9 @@ class Call:
         scopes = [grant_scope(grant.grant_id) for grant in self.chain]
         return self.store.records.add(kind, body, parent=parent, task=task, scopes=scopes, now=self.now)
 
-    def may_name(self, resource: Resource) -> bool:
-        """Whether Cedar would have allowed this call, had it named `resource`. Lists are filtered by it."""
-        if self.facts is None:
-            return False
-        return self.core.policy.decide(replace(self.facts, resources=(resource,))).decision == "allow"
-
     def listable(self, records: Iterable[Record]) -> tuple[list[Record], bool]:
         """A page of the records that this call may name, and whether more follow."""
-        size = self.core.bounds.page_items
+        size = self.bounds.page_items
         page = list(islice((record for record in records if self.may_name(record.resource)), size + 1))
         return page[:size], len(page) > size
 
@@ -90,8 +116,8 @@ class Call:
     ) -> Item:
         """This operation, as it is put before people."""
         row = self.row
-        person = self.core.person_for(row.user)
-        until = until or self.core.clock.after(self.core.bounds.approval_wait_s)
+        person = self.store.people.matching(row.user)
+        until = until or later(self.now, self.bounds.approval_wait_s)
         return Item(
             kind=kind,
             client_id=row.client_id,
@@ -109,18 +135,31 @@ class Call:
             expires_at=min(until, self.grant.expires_at),
         )
 
+    def put_to_people(self, item: Item) -> None:
+        if self.store.inbox.count(item.client_id) >= (bound := self.bounds.waiting_per_client):
+            message = f"{bound} operations of this client already wait for a person"
+            raise Refusal("rate_limited", message, "wait until some are settled, or cancel them")
+        self.store.inbox.open(item)
+
+
+def _never(_: Resource) -> bool:
+    return False
+
 
 @dataclass
 class Work:
     """One operation while its tool runs outside any transaction."""
 
-    core: Core
+    store: Store
+    bounds: Bounds
     key: Key
     stop: asyncio.Event = field(default_factory=asyncio.Event)
+    unsent: bool = False
+    """An outside tool sets this while its effect has certainly not begun, so that a cancel is clean."""
 
     @property
     def client_id(self) -> str:
         return self.key[0]
 
     def report(self, done: int, total: int) -> None:
-        self.core.progress[self.key] = Progress(done, total)
+        self.store.operations.progress[self.key] = Progress(done, total)

@@ -1,4 +1,4 @@
-"""The host's time, which never runs backwards."""
+"""The host's time, which runs backwards only at the owner's word."""
 
 import time
 from collections.abc import Callable
@@ -13,14 +13,24 @@ class Clock:
         self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic
     ) -> None:
         self._wall = wall
-        self._monotonic = monotonic
-        self._offset_s = wall() - monotonic()
+        self.elapsed_s = monotonic
+        """For spans that no setting of the time should change."""
+        self.on_reset: list[Callable[[], None]] = []
+        self.reset()
+
+    def reset(self) -> None:
+        self._offset_s = self._wall() - self.elapsed_s()
+        for listener in self.on_reset:
+            listener()
+
+    def wall_ms(self) -> int:
+        return int(self._wall() * 1000)
 
     def never_before(self, instant_ms: int) -> None:
-        self._offset_s = max(self._offset_s, (instant_ms + 1) / 1000 - self._monotonic())
+        self._offset_s = max(self._offset_s, (instant_ms + 1) / 1000 - self.elapsed_s())
 
     def now_ms(self) -> int:
-        wall, elapsed = self._wall(), self._monotonic()
+        wall, elapsed = self._wall(), self.elapsed_s()
         self._offset_s = max(self._offset_s, wall - elapsed)
         return int((elapsed + self._offset_s) * 1000)
 

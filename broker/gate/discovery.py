@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable
 from itertools import islice
 
+from broker.domain.digests import digest
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.facts import Facts
 from broker.domain.grants import Grant, User
@@ -19,11 +20,13 @@ from broker.domain.requests import (
     ToolPage,
 )
 from broker.domain.tools import ToolSpec
-from broker.gate.core import Core, digest
+from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.state.operations import OperationRow
+from broker.state.store import Store
 
 _DECISIONS_PER_TURN = 16
+_GRANTS_ON_A_PAGE = 100
 _LEDGER_REACH = 5000
 """How far back one user's operations are looked for, since every other call waits meanwhile."""
 
@@ -41,26 +44,27 @@ def describe_tool(spec: ToolSpec) -> ToolDescription:
     )
 
 
-async def discover(core: Core, client_id: str, request: DiscoverRequest) -> ToolPage:
-    grant = core.grant_of(client_id, str(request.grant_id))
-    policy, now = core.policy, core.clock.now()
-    chain = core.store.grants.links(core.store.grants.chain(grant.grant_id))
-    candidates = [tool for tool in core.tools.values() if request.domain in (None, tool.spec.domain)]
+async def discover(
+    store: Store, registry: Registry, now: str, size: int, client_id: str, request: DiscoverRequest
+) -> ToolPage:
+    grant = store.grants.of_client(client_id, str(request.grant_id))
+    policy = registry.policy
+    chain = store.grants.links(store.grants.chain(grant.grant_id))
+    candidates = [tool for tool in registry.tools.values() if request.domain in (None, tool.spec.domain)]
     if request.domain is not None and not candidates:
         domains = {capability.partition(".")[0] for capability in grant.capabilities}
         raise invalid(f"there is no domain {quoted(request.domain)}", nearest(request.domain, domains))
-    await core.database.durable()
+    await store.database.durable()
 
     selection: list[Tool] = []
     for count, tool in enumerate(candidates, 1):
         facts = Facts(action="call", tool=tool.spec.id, now=now, chain=chain, present=True)
-        if tool.spec.id not in core.held_back and policy.visible(facts):
+        if tool.spec.id not in registry.held_back and policy.visible(facts):
             selection.append(tool)
         if count % _DECISIONS_PER_TURN == 0:
             await asyncio.sleep(0)
 
     stamp = digest([grant.grant_id, request.domain, [tool.definition for tool in selection]])
-    size = core.bounds.page_items
     starts = {f"{stamp}.{start}": start for start in range(size, len(selection), size)}
     if request.cursor is not None and request.cursor not in starts:
         raise invalid("the `cursor` is void: the selection of tools has changed", "start again without it")
@@ -70,9 +74,9 @@ async def discover(core: Core, client_id: str, request: DiscoverRequest) -> Tool
     return ToolPage(page, following if following in starts else None)
 
 
-def readiness(core: Core, client_id: str, request: ReadinessRequest) -> Readiness:
-    store, now = core.store, core.clock.now()
-
+def readiness(
+    store: Store, registry: Registry, now: str, client_id: str, request: ReadinessRequest
+) -> Readiness:
     def status(grant: Grant) -> GrantStatus:
         return GrantStatus(
             grant_id=grant.grant_id,
@@ -86,24 +90,28 @@ def readiness(core: Core, client_id: str, request: ReadinessRequest) -> Readines
             on_behalf_of=grant.on_behalf_of,
         )
 
-    wanted = request.grant_id
-    grants = [core.grant_of(client_id, str(wanted))] if wanted else store.grants.live(client_id, now)
+    if request.grant_id:
+        ids = [str(request.grant_id)]
+    else:
+        ids = store.grants.live_ids(client_id, now, _GRANTS_ON_A_PAGE + 1, str(request.cursor or ""))
+    page = ids[:_GRANTS_ON_A_PAGE]
     return Readiness(
         client_id=client_id,
         name=store.clients[client_id].name,
         present=store.presence.spell(client_id, now) is not None,
-        grants=[status(grant) for grant in grants],
-        tools_digest=core.tools_digest,
+        grants=[status(store.grants.of_client(client_id, grant_id)) for grant_id in page],
+        next_cursor=page[-1] if page != ids else None,
+        tools_digest=registry.digest,
     )
 
 
-def ledger(core: Core, client_id: str, request: LedgerRequest, user: User | None) -> Ledger:
+def ledger(store: Store, client_id: str, request: LedgerRequest, user: User | None) -> Ledger:
     """Statuses only: results and error texts are disclosure, and come through `inspect`."""
-    rows = (row for row in _listed(core, client_id, request) if user is None or user.same_as(row.user))
+    rows = (row for row in _listed(store, client_id, request) if user is None or user.same_as(row.user))
     entries = []
     for row in islice(rows, request.limit):
         assert row.status is not None
-        item = None if row.finished else core.store.items.get(row.key)
+        item = None if row.finished else store.inbox.get(row.key)
         entries.append(
             LedgerEntry(
                 operation_id=row.operation_id,
@@ -118,8 +126,8 @@ def ledger(core: Core, client_id: str, request: LedgerRequest, user: User | None
     return Ledger(entries)
 
 
-def _listed(core: Core, client_id: str, request: LedgerRequest) -> Iterable[OperationRow]:
-    operations, items = core.store.operations, core.store.items
+def _listed(store: Store, client_id: str, request: LedgerRequest) -> Iterable[OperationRow]:
+    operations, items = store.operations, store.inbox
     if request.operation_id:
         found = operations.find((client_id, str(request.operation_id)))
         return [found[0]] if found and (not request.waiting or items.get(found[0].key)) else []

@@ -4,11 +4,15 @@ Each method answers only when what it tells of is on disk. An operation's `resul
 """
 
 import asyncio
+import logging
+import sqlite3
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from time import monotonic
+from typing import TypeVar
 
-from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S
+from broker.domain.actors import Actor, Role
+from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, Bounds
 from broker.domain.errors import Refusal
 from broker.domain.grants import User
 from broker.domain.operations import Operation
@@ -25,16 +29,28 @@ from broker.domain.requests import (
     ReadinessRequest,
     ToolPage,
 )
+from broker.domain.times import later
 from broker.gate import discovery
 from broker.gate.admission import Admission
 from broker.gate.approvals import Approvals
-from broker.gate.core import PRESENCE_CHANGED, Core
-from broker.gate.release import deliver
+from broker.gate.call import Calls
+from broker.gate.clock import Clock
+from broker.gate.recorder import Recorder
+from broker.gate.registry import Registry
+from broker.gate.release import Releases
 from broker.gate.running import Running
 from broker.gate.throttle import Throttle
+from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
+from broker.policy.engine import Policy
+from broker.state.database import unavailable
 from broker.state.operations import Key, OperationRow
-from broker.state.parties import Principal, Role
+from broker.state.signals import TOOLS
+from broker.state.store import Store
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _PENALTY_S = 0.1
 """A rate-limited client waits this long for its answer, which slows a tight loop."""
@@ -42,25 +58,54 @@ _AFTER_APPROVAL_S = 0.05
 """A quick tool that was just approved is given this long, so that one reply brings its result too."""
 
 
-class Gate:
-    def __init__(self, core: Core, front_ends: FrontEnds) -> None:
-        self.core = core
-        self._front_ends = front_ends
-        self.throttle = Throttle(core.bounds, core.clock)
-        self.running = Running(core)
-        self._admission = Admission(core, self.running, self.throttle, front_ends)
-        self.approvals = Approvals(core, self._admission)
+def as_refusal(error: Exception) -> Refusal:
+    """What a transport answers when a request ends in `error`."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, sqlite3.Error):
+        return unavailable(error)
+    log.error("a request failed", exc_info=error)
+    return Refusal(
+        "unavailable", "the host failed unexpectedly", "the same request UUID is safe to send again"
+    )
 
-    def authenticate(self, token: str, role: Role) -> Principal:
-        principal = self.core.store.credentials.holder(token)
-        if principal is None or principal.role != role:
+
+class Gate:
+    """Puts the steps together, and hands each what it uses."""
+
+    def __init__(
+        self,
+        store: Store,
+        clock: Clock,
+        bounds: Bounds,
+        policy: Policy,
+        tools: Mapping[str, Tool],
+        front_ends: FrontEnds,
+        workspace_folder: str,
+    ) -> None:
+        self._store, self.clock, self.bounds = store, clock, bounds
+        self._front_ends = front_ends
+        self._calls = calls = Calls(store, clock, bounds)
+        self.recorder = recorder = Recorder(store, clock)
+        self.registry = registry = Registry(store.database, recorder, policy, tools)
+        self.releases = releases = Releases(registry, recorder)
+        self.throttle = Throttle(bounds, clock)
+        self.running = Running(calls, registry, recorder, releases)
+        self._admission = Admission(
+            calls, registry, recorder, releases, self.running, self.throttle, front_ends, workspace_folder
+        )
+        self.approvals = Approvals(calls, registry, recorder, releases, self._admission)
+
+    def authenticate(self, token: str, role: Role) -> Actor:
+        actor = self._store.credentials.holder(token)
+        if actor is None or actor.role != role:
             raise Refusal(
                 "unauthenticated",
                 f"this route needs {'the' if role == 'owner' else 'a'} {role}'s credential",
                 "use a current one (over HTTP, as `Authorization: Bearer TOKEN`);"
                 " one that was revoked or reissued no longer works",
             )
-        return principal
+        return actor
 
     async def execute(
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
@@ -68,8 +113,8 @@ class Gate:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
         started = monotonic()
         try:
-            with self.core.database:
-                operation = self._admission.submit(client_id, request)
+            with self._store.database:
+                operation = self._admission.admit_new(client_id, request)
         except Refusal as refusal:
             if refusal.code != "unavailable":
                 self.throttle.spend_time(client_id, monotonic() - started)
@@ -79,56 +124,67 @@ class Gate:
         if operation.status in ("denied", "pending_approval"):  # These cost the grant nothing either.
             self.throttle.spend_time(client_id, monotonic() - started)
         elif operation.status == "running" and wait_s is None:
-            tool = self.core.tools.get(operation.tool)
+            tool = self.registry.tools.get(operation.tool)
             wait_s = tool.answer_within_s if tool and tool.work else 0
         return await self._follow((client_id, operation.operation_id), operation, wait_s or 0)
 
     async def inspect(self, client_id: str, request: InspectRequest) -> Operation:
-        with self.core.database:
+        with self._store.database:
             row = self._own_operation(client_id, request)
-            operation = deliver(self.core, row)
+            operation = self._deliver(row)
         return await self._follow(row.key, operation, request.wait_seconds or 0)
 
     async def cancel(self, client_id: str, request: CancelRequest) -> Operation:
-        with self.core.database:
+        with self._store.database:
             row = self._own_operation(client_id, request)
-            self.running.stop(row, "client")
-            operation = deliver(self.core, row)
-        await self.core.database.durable()
-        return operation
+            self.running.stop(row, Actor("client", client_id))
+            operation = self._deliver(row)
+        return await self._once_durable(operation)
 
     async def presence(self, client_id: str, request: PresenceRequest) -> Presence:
-        core, connection = self.core, request.connection or "default"
-        with core.database:
-            now = core.clock.now()
+        presence, connection, now = self._store.presence, request.connection or "default", self.clock.now()
+        with self._store.database:
             if request.active:
-                lapses_at = core.clock.after(PRESENCE_LAPSE_S)
-                core.store.presence.beat(
-                    client_id, connection, now, lapses_at, core.bounds.connections_per_client
-                )
+                lapses_at = later(now, PRESENCE_LAPSE_S)
+                presence.beat(client_id, connection, now, lapses_at, self.bounds.connections_per_client)
             else:
-                core.store.presence.end(client_id, connection)
-                core.database.after_commit(partial(core.signals.send, PRESENCE_CHANGED))
-            active = core.store.presence.spell(client_id, now) is not None
-        await core.database.durable()
-        return Presence(active, HEARTBEAT_S, PRESENCE_LAPSE_S)
+                presence.end(client_id, connection)
+            active = presence.spell(client_id, now) is not None
+        return await self._once_durable(Presence(active, HEARTBEAT_S, PRESENCE_LAPSE_S))
 
     async def discover(self, client_id: str, request: DiscoverRequest) -> ToolPage:
-        return await discovery.discover(self.core, client_id, request)
+        now, size = self.clock.now(), self.bounds.page_items
+        return await discovery.discover(self._store, self.registry, now, size, client_id, request)
 
     async def readiness(self, client_id: str, request: ReadinessRequest) -> Readiness:
-        reply = discovery.readiness(self.core, client_id, request)
-        await self.core.database.durable()
-        return reply
+        reply = discovery.readiness(self._store, self.registry, self.clock.now(), client_id, request)
+        return await self._once_durable(reply)
+
+    async def live_grants(self, client_id: str, limit: int) -> list[str]:
+        live = self._store.grants.live_ids(client_id, self.clock.now(), limit)
+        # A single one is only used in a call, whose own reply waits for the disk.
+        return live if len(live) == 1 else await self._once_durable(live)
 
     async def ledger(self, client_id: str, request: LedgerRequest) -> Ledger:
-        reply = discovery.ledger(self.core, client_id, request, self._asking_for(client_id, request))
-        await self.core.database.durable()
+        user = self._asking_for(client_id, request)
+        return await self._once_durable(discovery.ledger(self._store, client_id, request, user))
+
+    async def wait_for_tools(self, timeout_s: float) -> bool:
+        """Until the tools or the rules change. False once the host is stopping."""
+        await self._store.signals.wait(TOOLS, timeout_s)
+        return not self._store.signals.closed
+
+    async def _once_durable(self, reply: T) -> T:
+        await self._store.database.durable()
         return reply
 
+    def _deliver(self, row: OperationRow) -> Operation:
+        return self.releases.deliver(self._calls.on(row))
+
     def _own_operation(self, client_id: str, request: CancelRequest) -> OperationRow:
-        self.core.grant_of(client_id, str(request.grant_id))
-        return self.core.operation(client_id, str(request.operation_id), self._asking_for(client_id, request))
+        self._store.grants.of_client(client_id, str(request.grant_id))
+        user = self._asking_for(client_id, request)
+        return self._store.operations.of_client(client_id, str(request.operation_id), user)
 
     def _asking_for(self, client_id: str, request: CancelRequest | LedgerRequest) -> User | None:
         """Here a context only narrows what the client reaches, so one that has expired will do."""
@@ -138,22 +194,21 @@ class Gate:
 
     async def _follow(self, key: Key, operation: Operation, wait_s: float) -> Operation:
         """Waits until the operation ends or is approved, for `wait_s` at most."""
-        core = self.core
+        store = self._store
         if operation.finished or wait_s <= 0:
-            await core.database.durable()
+            await store.database.durable()
             return operation
-        deadline = monotonic() + min(wait_s, core.bounds.wait_s)
+        deadline = monotonic() + min(wait_s, self.bounds.wait_s)
         change = await self._next_change(key, deadline)
         # It is admitted, so whatever goes wrong from here, the answer is the operation as last committed.
         with suppress(Refusal):
             while not isinstance(change, Operation):
-                with core.database:
-                    latest = deliver(core, core.store.operations[key])
+                with store.database:
+                    latest = self._deliver(store.operations[key])
                 if operation.status == "pending_approval" != latest.status:
                     deadline = min(deadline, monotonic() + _AFTER_APPROVAL_S)
-                if latest.finished or monotonic() >= deadline or core.signals.closed:
-                    await core.database.durable()
-                    return latest
+                if latest.finished or monotonic() >= deadline or store.signals.closed:
+                    return await self._once_durable(latest)
                 change = await self._next_change(key, deadline)
                 operation = latest
             return change
@@ -161,6 +216,6 @@ class Gate:
 
     async def _next_change(self, key: Key, deadline: float) -> object:
         """Listens from the moment that the operation was read, and first waits until that is on disk."""
-        with self.core.signals.listening(key, deadline - monotonic()) as change:
-            await self.core.database.durable()
+        with self._store.signals.listening(key, deadline - monotonic()) as change:
+            await self._store.database.durable()
             return await change

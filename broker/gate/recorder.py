@@ -9,9 +9,10 @@ from msgspec import json
 
 from broker.domain.merkle import Frontier, leaf_hash
 from broker.domain.operations import ReceiptRef
-from broker.domain.receipts import RECEIPT_VERSION, Kind, Receipt
+from broker.domain.receipts import RECEIPT_VERSION, Attachment, AttachmentKind, Kind, Receipt
 from broker.gate.clock import Clock
-from broker.state.database import Staged
+from broker.state.database import Staged, unavailable
+from broker.state.operations import OperationRow
 from broker.state.store import Store
 
 log = logging.getLogger(__name__)
@@ -37,23 +38,39 @@ class Recorder:
     def backlog(self) -> int:
         return self.committed - self.archived
 
-    @property
-    def next_seq(self) -> int:
-        return self._tree().size + len(self._database.staged)
+    def require_room(self, most_waiting: int) -> None:
+        if self.backlog >= most_waiting:
+            raise unavailable(f"{self.backlog} receipts are waiting for audit.duckdb")
 
-    def append(self, kind: Kind, now: str, **fields: Any) -> ReceiptRef:
-        return self.add(
-            Receipt(version=RECEIPT_VERSION, seq=self.next_seq, recorded_at=now, kind=kind, **fields)
+    def record(self, row: OperationRow, kind: Kind, **fields: Any) -> None:
+        """Writes a receipt of the operation as it now stands."""
+        row.receipt = self.append(
+            kind,
+            client_id=row.client_id,
+            grant_id=row.grant_id,
+            operation_id=row.operation_id,
+            tool=row.tool,
+            status=row.status,
+            **fields,
         )
 
-    def add(self, receipt: Receipt) -> ReceiptRef:
-        """Usage changes only here, so a grant's counters are always the sum of its receipts."""
+    def append(self, kind: Kind, **fields: Any) -> ReceiptRef:
+        """Usage changes only here, so a grant's counters are always the sum of its receipts.
+
+        The time is read here too, so that it follows the order of the receipts.
+        """
+        staged = self._database.staged
+        seq, now = self._tree().size + len(staged), self._clock.now()
+        receipt = Receipt(version=RECEIPT_VERSION, seq=seq, recorded_at=now, kind=kind, **fields)
         body = json.encode(receipt)
         leaf = leaf_hash(body)
-        self._database.staged.append(Staged(receipt, body, leaf))
+        staged.append(Staged(receipt, body, leaf))
         if receipt.charges:
             self._store.grants.charge(receipt.charges)
-        return ReceiptRef(receipt.seq, leaf.hex())
+        return ReceiptRef(seq, leaf.hex())
+
+    def attach(self, receipt: ReceiptRef, kind: AttachmentKind, content: str) -> None:
+        self._store.journal.attach(Attachment(receipt.seq, kind, content))
 
     def _tree(self) -> Frontier:
         """Without the staged receipts."""

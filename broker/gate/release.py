@@ -1,101 +1,143 @@
-"""Step 6: settle an operation, and decide each delivery of its result."""
+"""Step 6: settle an operation, and decide each delivery of what it has to tell.
 
-from functools import partial
+A result, a tool's own words about a failure and a person's reason for a denial are all disclosure.
+`Releases.decide` is the one place where Cedar is asked whether any of them may go to the agent.
+"""
+
 from hashlib import sha256
+from typing import Any, NamedTuple
 
-from msgspec import Raw, json
+from msgspec import json
 
-from broker.domain.errors import BrokerError, Failure, OutcomeUnknown
-from broker.domain.facts import WORKSPACE, Facts, Verdict
+from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown
+from broker.domain.facts import WORKSPACE, Facts
 from broker.domain.grants import NOTHING, Usage
-from broker.domain.operations import Operation, Problem, Status, Waiting
-from broker.domain.receipts import Attachment, Detail
+from broker.domain.operations import Operation, Problem, Status
+from broker.domain.receipts import Detail
 from broker.gate.call import Call
-from broker.gate.core import Core
+from broker.gate.recorder import Recorder
+from broker.gate.registry import Registry
+from broker.gate.replies import describe, forbidden, with_result
 from broker.gate.tool import ONE_CALL, Marker, ToolError
-from broker.state.operations import OperationRow
 
 _NO_DETAIL = Detail()
 
 
-def problem(error: BrokerError) -> Problem:
-    return Problem(code=error.code, message=error.message, hint=error.hint)
+class Release(NamedTuple):
+    withheld: Problem | None
+    """Why not, if it may not go."""
+    receipt: dict[str, Any]
+    """The fields that record the decision."""
+    charges: dict[str, Usage]
 
 
-def forbidden(code: str, verdict: Verdict) -> Problem:
-    """Names every rule that applied."""
-    messages = [rule.message for rule in verdict.rules]
-    hints = [rule.hint for rule in verdict.rules if rule.hint]
-    if verdict.errors:
-        code = "policy_error" if code == "denied" else code
-        messages += [f"a rule could not be evaluated: {error}" for error in verdict.errors]
-        hints.append("ask the owner to run `broker policy explain` on this operation")
-    return Problem(
-        code=code,
-        rules=verdict.rule_ids,
-        message="; ".join(messages) or "no rule permits this",
-        hint="; ".join(dict.fromkeys(hints)) or "do not send the same call again; tell your user",
-    )
+_NOTHING_TO_RELEASE = Release(None, {}, {})
 
 
-def settle(call: Call, outcome: object, *, cancelled: bool = False) -> bytes | None:
-    """Ends an admitted operation with a result or an error. Returns the result, if it may be delivered."""
-    core, row = call.core, call.row
-    status: Status = "cancelled" if cancelled else "succeeded"
-    value = outcome
-    if isinstance(outcome, BrokerError):
-        status = "unknown" if isinstance(outcome, OutcomeUnknown) else "cancelled" if cancelled else "failed"
-        row.error = problem(outcome)
-        value = outcome.result if isinstance(outcome, ToolError) else None
-    result = None if value is None or value is Marker.TOO_LARGE else json.encode(value)
-    if value is Marker.TOO_LARGE or (result is not None and len(result) > core.bounds.result_bytes):
-        result = None
-        row.error = Problem(
-            code="withheld",
-            message=f"the result is larger than {core.bounds.result_bytes} bytes",
-            hint="the call was carried out; ask for less at a time",
+class Releases:
+    def __init__(self, registry: Registry, recorder: Recorder) -> None:
+        self._registry = registry
+        self._recorder = recorder
+
+    def decide(self, call: Call, size_bytes: int) -> Release:
+        """`size_bytes` is 0 for what was paid for before. The caller records the answer."""
+        store, row, policy = call.store, call.row, self._registry.policy
+        facts = Facts(
+            action="release",
+            tool=row.tool,
+            now=call.now,
+            chain=store.grants.links(call.chain),
+            resources=row.resources or (WORKSPACE,),
+            present=call.facts.present if call.facts else call.is_present,
+            cost=Usage(transmission_bytes=size_bytes),
+            seen=store.seen.of(call.chain),
+            user=call.user,
         )
+        verdict = policy.decide(facts)
+        receipt: dict[str, Any] = {
+            "facts": facts,
+            "release": verdict.decision,
+            "rules": verdict.rule_ids,
+            "shadow": verdict.shadow,
+            "policy_digest": policy.digest,
+        }
+        if verdict.decision != "allow":
+            return Release(forbidden("withheld", verdict), receipt, {})
+        if row.labels and row.discloses:
+            store.seen.add(call.chain, row.labels)
+        receipt["transmitted_bytes"] = size_bytes
+        return Release(None, receipt, {grant.grant_id: facts.cost for grant in call.chain})
 
-    charges = _returns(call, outcome)
-    if call.named:
-        row.resources = tuple({**{r.id: r for r in row.resources}, **call.named}.values())
-    size = len(result or b"") + (_text_bytes(row.error) if status == "failed" else 0)
-    facts = verdict = None
-    if row.discloses and size:
-        facts = release_facts(call, Usage(transmission_bytes=size))
-        verdict = core.policy.decide(facts)
-        if verdict.decision == "allow":
-            for grant in call.chain:
-                charges[grant.grant_id] = charges.get(grant.grant_id, NOTHING) + facts.cost
-            if row.labels:
-                core.store.seen.add(call.chain, row.labels)
-        else:
-            result, row.error = None, forbidden("withheld", verdict)
-    if result is not None:
-        call.detail.result_sha256 = sha256(result).hexdigest()
-        call.detail.records = tuple(call.named)
+    def settle(self, call: Call, outcome: object, *, cancelled: bool = False) -> bytes | None:
+        """Ends an admitted operation with a result or an error. Returns the result, if it may be sent."""
+        store, row = call.store, call.row
+        status: Status = "cancelled" if cancelled else "succeeded"
+        value, text = outcome, ""
+        if isinstance(outcome, BrokerError):
+            status = (
+                "unknown" if isinstance(outcome, OutcomeUnknown) else "cancelled" if cancelled else "failed"
+            )
+            row.error = Problem.of(outcome)
+            value = outcome.result if isinstance(outcome, ToolError) else None
+            text = "" if isinstance(outcome, Notice) else outcome.message + (outcome.hint or "")
+        result = None if value is None or value is Marker.TOO_LARGE else json.encode(value)
+        if value is Marker.TOO_LARGE or (result is not None and len(result) > call.bounds.result_bytes):
+            result, text, row.error = None, "", _too_large(call.bounds.result_bytes)
+        if call.named:
+            row.resources = tuple({**{r.id: r for r in row.resources}, **call.named}.values())
 
-    row.has_result = result is not None
-    row.become(status, call.now)
-    core.record(
-        row,
-        "outcome",
-        call.now,
-        charges=charges or None,
-        error=_for_the_record(row),
-        detail=None if call.detail == _NO_DETAIL else call.detail,
-        transmitted_bytes=size if verdict and verdict.decision == "allow" else 0,
-        **(judgement(core, facts, verdict) if facts and verdict else {}),
-    )
-    if call.runs_file:
-        core.store.journal.attach(Attachment(row.receipt.seq, "simulation_runs", call.runs_file))
-    if row.discloses and row.key in core.signals:
-        # Whoever waits is answered on this decision. Any later delivery has one of its own.
-        core.database.after_commit(partial(core.signals.send, row.key, describe(core, row, result)))
-    core.save(row, result)
-    if row.key in core.progress:
-        core.database.after_commit(partial(core.progress.pop, row.key, None))
-    return result
+        size = len(result or b"") + len(text.encode())
+        release = self.decide(call, size) if row.discloses and size else _NOTHING_TO_RELEASE
+        if release.withheld:
+            result, row.error = None, release.withheld
+        row.has_result = result is not None
+        row.has_reason = bool(text and row.discloses and not release.withheld)
+        if result is not None:
+            call.detail.result_sha256 = sha256(result).hexdigest()
+            call.detail.records = tuple(call.named)
+
+        charges = _returns(call, outcome)
+        for grant_id, cost in release.charges.items():
+            charges[grant_id] = charges.get(grant_id, NOTHING) + cost
+        row.become(status, call.now)
+        self._recorder.record(
+            row,
+            "outcome",
+            charges=charges or None,
+            error=_for_the_record(row.error),
+            detail=None if call.detail == _NO_DETAIL else call.detail,
+            **release.receipt,
+        )
+        if call.runs_file:
+            self._recorder.attach(row.receipt, "simulation_runs", call.runs_file)
+        if row.discloses and row.key in store.signals:
+            # Whoever waits is answered on this decision. Any later delivery has one of its own.
+            store.database.notify(row.key, describe(store, row, result))
+        store.operations.save(row, result)
+        return result
+
+    def deliver(self, call: Call) -> Operation:
+        """The operation for its client, on any occasion but the one on which it was settled."""
+        store, row = call.store, call.row
+        # A failure stored by 0.1.0 quotes its tool without `has_reason`.
+        failed = row.discloses and row.status == "failed" and row.error and row.error.code != "withheld"
+        if not (row.has_result or row.has_reason or failed):
+            return describe(store, row)
+        release = self.decide(call, 0)
+        if not release.withheld:
+            return with_result(store, row)
+        # Reading is free, so only the first refusal is recorded: polling must not fill the disk.
+        if not row.withholding_recorded:
+            row.withholding_recorded = True
+            detail = Detail(event="delivery_withheld")
+            self._recorder.record(row, "system", error=release.withheld, detail=detail, **release.receipt)
+            store.operations.save(row)
+        return describe(store, row, error=release.withheld)
+
+
+def _too_large(bound_bytes: int) -> Problem:
+    message = f"the result is larger than {bound_bytes} bytes"
+    return Problem(code="withheld", message=message, hint="the call was carried out; ask for less at a time")
 
 
 def _returns(call: Call, outcome: object) -> dict[str, Usage]:
@@ -107,104 +149,8 @@ def _returns(call: Call, outcome: object) -> dict[str, Usage]:
     return {} if returned == NOTHING else dict.fromkeys(submission.reserved_from, -returned)
 
 
-def _text_bytes(error: Problem | None) -> int:
-    return (
-        0 if error is None or error.code == "withheld" else len((error.message + (error.hint or "")).encode())
-    )
-
-
-def _for_the_record(row: OperationRow) -> Problem | None:
+def _for_the_record(error: Problem | None) -> Problem | None:
     """A tool's own error text may quote the data that it guards, which the record must not hold."""
-    if row.error and row.error.code == "tool_error":
+    if error and error.code == "tool_error":
         return Problem(code="tool_error", message="the tool reported an error")
-    return row.error
-
-
-def release_facts(call: Call, cost: Usage) -> Facts:
-    store = call.store
-    return Facts(
-        action="release",
-        tool=call.row.tool,
-        now=call.now,
-        chain=store.grants.links(call.chain),
-        resources=call.row.resources or (WORKSPACE,),
-        present=call.facts.present
-        if call.facts
-        else bool(store.presence.spell(call.row.client_id, call.now)),
-        cost=cost,
-        seen=store.seen.of(call.chain),
-        user=call.row.user,
-    )
-
-
-def judgement(core: Core, facts: Facts, verdict: Verdict) -> dict[str, object]:
-    return {
-        "facts": facts,
-        "release": verdict.decision,
-        "rules": verdict.rule_ids,
-        "shadow": verdict.shadow,
-        "policy_digest": core.policy.digest,
-    }
-
-
-def deliver(core: Core, row: OperationRow) -> Operation:
-    """The operation for its client, on any occasion but the one on which it was settled."""
-    has_error_text = row.discloses and row.status == "failed" and _text_bytes(row.error)
-    if not (row.has_result or has_error_text or row.has_reason):
-        return describe(core, row)
-    call = Call(core, row, core.clock.now())
-    facts = release_facts(call, NOTHING)
-    verdict = core.policy.decide(facts)
-    if verdict.decision == "allow":
-        if row.discloses:
-            core.store.seen.add(call.chain, row.labels)
-        return with_result(core, row)
-    withheld = forbidden("withheld", verdict)
-    # Reading is free, so only the first refusal is recorded: polling must not fill the disk.
-    if not row.withholding_recorded:
-        row.withholding_recorded = True
-        detail = Detail(event="delivery_withheld")
-        core.record(row, "system", call.now, error=withheld, detail=detail, **judgement(core, facts, verdict))
-        core.save(row)
-    return describe(core, row, error=withheld)
-
-
-def with_result(core: Core, row: OperationRow) -> Operation:
-    """The operation with its stored result, for a caller that has the right to it."""
-    result = core.store.operations.result(row.key) if row.has_result else None
-    if row.has_result and result is None:
-        expired = Problem(
-            code="result_expired",
-            message=f"the result was kept for {core.bounds.result_retention_s} seconds, and is gone",
-            hint="the status is true, and this request UUID will never run again",
-        )
-        return describe(core, row, error=row.error or expired)
-    return describe(core, row, result)
-
-
-def describe(
-    core: Core, row: OperationRow, result: bytes | None = None, error: Problem | None = None
-) -> Operation:
-    assert row.status is not None
-    return Operation(
-        operation_id=row.operation_id,
-        tool=row.tool,
-        status=row.status,
-        result=None if result is None else Raw(result),
-        error=error or row.error,
-        remaining=core.store.grants.remaining(row.grant_id) if row.grant_id else None,
-        receipt=row.receipt,
-        progress=None if row.finished else core.progress.get(row.key),
-        waiting=None if row.finished else _waiting(core, row),
-    )
-
-
-def _waiting(core: Core, row: OperationRow) -> Waiting | None:
-    if (item := core.store.items.get(row.key)) is None:
-        return None
-    return Waiting(
-        rules=tuple(rule.id for rule in item.rules),
-        message="; ".join(rule.message for rule in item.rules) or f"the {item.kind} is with a person",
-        hint="do not send it again; tell your user, and inspect this operation to learn the outcome",
-        expires_at=item.expires_at,
-    )
+    return error

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, outcome_unknown
+from broker.domain.actors import HOST, Actor
+from broker.domain.errors import BrokerError, Cancelled, Failure, OutcomeUnknown, Refusal, outcome_unknown
 from broker.domain.receipts import Detail
-from broker.gate.call import Call, Work
-from broker.gate.core import Core
-from broker.gate.release import settle
+from broker.gate.call import Call, Calls, Work
+from broker.gate.recorder import Recorder
+from broker.gate.registry import Registry
+from broker.gate.release import Releases
 from broker.gate.tool import Marker, Stopped, Tool
 from broker.state.operations import Key, OperationRow
 
@@ -33,10 +35,6 @@ class _Job:
     working: bool = False
 
 
-def _cancelled() -> Failure:
-    return Failure("cancelled", "the operation was cancelled")
-
-
 def _unexpected() -> Failure:
     return Failure("tool_error", "the tool failed unexpectedly", "the host's log has the cause")
 
@@ -46,19 +44,19 @@ def _mishap(tool: Tool) -> Failure | OutcomeUnknown:
     return outcome_unknown("the tool failed unexpectedly") if tool.effect == "outside" else _unexpected()
 
 
-def _withdraw(call: Call, by: str) -> bool:
+def _withdraw(call: Call, by: Actor) -> bool:
     """Takes an operation out of the inbox. Says whether it was there."""
     row = call.row
     # Once a call is approved, a hold on the same call is another operation's.
-    if row.status == "pending_approval" and row.submission:
-        call.store.holds.lift(call.grant.grant_id, row.submission.call_digest)
-    return call.core.inbox.close(row.key, "cancelled", by) is not None
+    if row.status == "pending_approval":
+        call.store.holds.lift(call.grant.grant_id, call.submission.call_digest)
+    return call.store.inbox.close(row.key, "cancelled", by) is not None
 
 
 def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None = None) -> object:
     """Runs a tool's handler under a savepoint, so that one that fails leaves nothing behind."""
     try:
-        with call.core.database:
+        with call.store.database:
             return step(call, *arguments)
     except Refusal:
         raise
@@ -73,8 +71,12 @@ def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None =
 
 
 class Running:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, calls: Calls, registry: Registry, recorder: Recorder, releases: Releases) -> None:
+        self._calls = calls
+        self._store = calls.store
+        self._registry = registry
+        self._recorder = recorder
+        self._settle = releases.settle
         self._jobs: dict[Key, _Job] = {}
         self._counts: Counter[str] = Counter()
         self._closing = False
@@ -86,56 +88,62 @@ class Running:
         """Includes the operations whose admission is not on disk yet."""
         return self._counts[client_id]
 
+    def require_room(self, client_id: str) -> None:
+        if self._counts[client_id] >= (bound := self._calls.bounds.running_per_client):
+            message = f"{bound} operations of this client are already running"
+            raise Refusal("rate_limited", message, "try again when one has finished")
+
     def start(self, row: OperationRow, tool: Tool, arguments: Any) -> None:
         """No effect starts before its admission is on disk."""
         self._counts[row.client_id] += 1
-        self._core.database.after_commit(
-            partial(self._launch, _Job(Work(self._core, row.key), tool, arguments)),
+        self._store.database.after_commit(
+            partial(self._launch, _Job(Work(self._store, self._calls.bounds, row.key), tool, arguments)),
             otherwise=partial(self._counts.subtract, [row.client_id]),
         )
 
-    def stop(self, row: OperationRow, by: str, reason: str | None = None) -> None:
+    def stop(self, row: OperationRow, by: Actor, reason: str | None = None) -> None:
         """An operation that only waits is cancelled at once; one at work, when the work has ceased."""
-        core = self._core
+        store = self._store
         if row.finished or row.status == "cancelling":
             return
-        call = Call(core, row, core.clock.now())
+        call = self._calls.on(row)
         if _withdraw(call, by):
-            call.detail = Detail(by=by, reason=reason)
-            settle(call, _cancelled(), cancelled=True)
+            call.detail = Detail(by=str(by), reason=reason)
+            self._settle(call, Cancelled(), cancelled=True)
             return
         row.become("cancelling", call.now)
-        core.record(row, "system", call.now, detail=Detail(event="cancel_requested", by=by, reason=reason))
-        core.save(row)
-        core.database.after_commit(partial(self._interrupt, row.key))
+        detail = Detail(event="cancel_requested", by=str(by), reason=reason)
+        self._recorder.record(row, "system", detail=detail)
+        store.operations.save(row)
+        store.database.after_commit(partial(self._interrupt, row.key))
 
     def recover(self) -> None:
         """Takes up what the last run of the host left unfinished."""
-        core = self._core
-        if core.store.settings.get(RESTORED):
+        store = self._store
+        if store.settings.get(RESTORED):
             self._abandon_all()
-            core.store.settings.set(RESTORED, "")
-        for row in core.store.operations.unfinished():
-            if row.submission is None or core.store.items.get(row.key):
+            store.settings.set(RESTORED, "")
+        for row in store.operations.unfinished():
+            if row.submission is None or store.inbox.get(row.key):
                 continue
-            call = Call(core, row, core.clock.now())
+            call = self._calls.on(row)
             if row.submission.outside:
-                settle(call, outcome_unknown("the host stopped while it ran"))
+                self._settle(call, outcome_unknown("the host stopped while it ran"))
                 continue
             try:
-                tool = core.tools[row.tool]
+                tool = self._registry.tools[row.tool]
                 arguments = tool.parse(row.submission.arguments).value
             except (KeyError, Refusal):
-                settle(call, Failure("tool_changed", "the tool changed while the host was stopped"))
+                self._settle(call, Failure("tool_changed", "the tool changed while the host was stopped"))
                 continue
             self.start(row, tool, arguments)
             if row.status == "cancelling":
-                core.database.after_commit(partial(self._interrupt, row.key))
+                store.database.after_commit(partial(self._interrupt, row.key))
             elif any(grant.state(call.now) != "live" for grant in call.chain):
-                self.stop(row, "host", "its grant has ended, so it does not resume")
+                self.stop(row, HOST, "its grant has ended, so it does not resume")
             else:
-                core.record(row, "system", call.now, detail=Detail(event="resumed"))
-                core.save(row)
+                self._recorder.record(row, "system", detail=Detail(event="resumed"))
+                store.operations.save(row)
 
     async def close(self) -> None:
         """Outside effects get a moment to answer. All other work is left to resume."""
@@ -151,11 +159,11 @@ class Running:
 
     def _abandon_all(self) -> None:
         """What was unfinished in a backup may since have been approved, answered or carried out."""
-        core = self._core
-        for row in core.store.operations.unfinished():
-            call = Call(core, row, core.clock.now())
-            _withdraw(call, "host")
-            settle(
+        store = self._store
+        for row in store.operations.unfinished():
+            call = self._calls.on(row)
+            _withdraw(call, HOST)
+            self._settle(
                 call, outcome_unknown("it was unfinished in the backup that this workspace was restored from")
             )
 
@@ -183,13 +191,14 @@ class Running:
     def _end(self, job: _Job) -> None:
         if self._jobs.pop(job.work.key, None):
             self._counts[job.work.client_id] -= 1
+            self._store.operations.progress.pop(job.work.key, None)
 
     async def _perform(self, job: _Job) -> object:
         tool = job.tool
         assert tool.work is not None
         assert job.task is not None
         if job.work.stop.is_set() and tool.effect != "resumable":
-            return Stopped(_cancelled())
+            return Stopped(Cancelled())
         job.working = True
         try:
             return await tool.work(job.work, job.arguments)
@@ -199,8 +208,11 @@ class Running:
             if self._closing and tool.effect != "outside":
                 raise
             job.task.uncancel()
-            cause = "the host stopped while it ran" if self._closing else "it was cancelled while it ran"
-            return outcome_unknown(cause) if tool.effect == "outside" else Stopped(_cancelled())
+            if tool.effect != "outside" or job.work.unsent:
+                return Stopped(Cancelled())
+            return outcome_unknown(
+                "the host stopped while it ran" if self._closing else "it was cancelled while it ran"
+            )
         except Exception:
             log.exception("%s failed", tool.spec.id)
             return _mishap(tool)
@@ -213,19 +225,19 @@ class Running:
             await asyncio.sleep(_RETRY_S)
 
     async def _record(self, job: _Job, outcome: object) -> bool:
-        core = self._core
+        store = self._store
         cancelled = isinstance(outcome, Stopped)
         value = outcome.value if isinstance(outcome, Stopped) else outcome
         try:
-            with core.database:
-                row = core.store.operations[job.work.key]
+            with store.database:
+                row = store.operations[job.work.key]
                 if not row.finished:
-                    call = Call(core, row, core.clock.now())
+                    call = self._calls.on(row)
                     if job.tool.finish and not isinstance(value, Exception | Marker):
                         value = guarded(call, job.tool.finish, job.arguments, value, mishap=_mishap(job.tool))
-                    settle(call, value, cancelled=cancelled)
-                core.database.after_commit(partial(self._end, job))  # Before anyone is told that it ended.
-            await core.database.durable()
+                    self._settle(call, value, cancelled=cancelled)
+                store.database.after_commit(partial(self._end, job))  # Before anyone is told that it ended.
+            await store.database.durable()
         except Refusal as refusal:
             if refusal.code != "unavailable":
                 raise

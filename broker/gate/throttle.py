@@ -37,8 +37,11 @@ class Throttle:
         self._repaid_at_ms: dict[str, float] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, int]] = {}
 
+    def _now_ms(self) -> int:
+        return int(self._clock.elapsed_s() * 1000)
+
     def require_time(self, client_id: str) -> None:
-        if client_id in self._repaid_at_ms and self._repaid_at_ms[client_id] > self._clock.now_ms() + 60_000:
+        if client_id in self._repaid_at_ms and self._repaid_at_ms[client_id] > self._now_ms() + 60_000:
             raise Refusal(
                 "rate_limited",
                 "checking this client's refused calls has taken too much of the host's time",
@@ -48,7 +51,7 @@ class Throttle:
     def spend_time(self, client_id: str, spent_s: float) -> None:
         """Pays for a refused call that kept all others waiting, such as a hard case for a tool's schema."""
         if spent_s > _SLOW_S:
-            since_ms = max(self._repaid_at_ms.get(client_id, 0), self._clock.now_ms())
+            since_ms = max(self._repaid_at_ms.get(client_id, 0), self._now_ms())
             self._repaid_at_ms[client_id] = since_ms + spent_s / self._bounds.refusal_time_s * 60_000
 
     def request(self, subject: str) -> OpenRequests:
@@ -59,7 +62,7 @@ class Throttle:
 
         Each kind has an allowance of its own, so that denials do not keep a call from its approver.
         """
-        bounds, now_ms = self._bounds, self._clock.now_ms()
+        bounds, now_ms = self._bounds, self._now_ms()
         burst = bounds.refusal_burst + (bounds.waiting_per_client if waits else 0)
         allowance, since_ms = self._allowances.get((client_id, waits), (burst, now_ms))
         allowance = min(burst, allowance + (now_ms - since_ms) / 60_000 * bounds.refusals_per_minute)

@@ -11,12 +11,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from broker.domain.decoding import convert
+from broker.domain.digests import digest
 from broker.domain.errors import Failure, invalid, quoted
 from broker.domain.facts import Resource
 from broker.domain.grants import Usage
 from broker.domain.tools import Band, ToolSpec
 from broker.gate.call import Call, Work
-from broker.gate.core import digest
 
 ONE_CALL = Usage(tool_calls=1)
 

@@ -9,16 +9,18 @@ from broker.config import Config, load_config
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import BANDS, Catalog
 from broker.gate.tool import Tool
-from broker.host.people import people_tools
 from broker.simulation.experiment import SimulationError
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task, builtin_tasks, own_task
 from broker.state.offline import read_state
+from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools
 from broker.tools.grants import DELEGATE
+from broker.tools.people import PEOPLE_TOOLS
+from broker.tools.plugins import plugin_tools
 from broker.tools.simulation import simulation_tools
-from broker.upstream.servers import OutsideTools
+from broker.upstream.servers import Servers
 from broker.workspace import Workspace, expand_home
 
 
@@ -38,15 +40,17 @@ def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, 
     return tasks
 
 
-def builtin_tools(
+def fixed_tools(
     workspace: Workspace, config: Config, tasks: Mapping[str, Task], runner: Runner
 ) -> list[Tool]:
+    """The built-in tools and the plug-ins', which stay the same while a host runs."""
     defined = [
         *experiment_tools(tasks),
         *simulation_tools(workspace, tasks, runner),
         *evidence_tools(workspace, runner),
         DELEGATE,
-        *people_tools(),
+        *PEOPLE_TOOLS,
+        *CONVERSATION_TOOLS,
     ]
     tools = {tool.spec.id: tool for tool in defined}
     for name, settings in config.tools.items():
@@ -60,7 +64,7 @@ def builtin_tools(
         if BANDS.index(band) < BANDS.index(spec.band):
             raise SetupError("invalid_config", f"{place} cannot lower {quoted(name)} below `{spec.band}`")
         tools[name] = replace(tools[name], spec=structs.replace(spec, band=band, labels=settings.labels))
-    return list(tools.values())
+    return [*tools.values(), *plugin_tools(config.plugins, config.upstreams)]
 
 
 def catalog_of(tools: Iterable[Tool], tasks: Iterable[str], groups: Iterable[str]) -> Catalog:
@@ -70,7 +74,7 @@ def catalog_of(tools: Iterable[Tool], tasks: Iterable[str], groups: Iterable[str
 def load_catalog(workspace: Workspace) -> Catalog:
     config = load_config(workspace)
     tasks = load_tasks(workspace, config)
-    tools = [*builtin_tools(workspace, config, tasks, Runner(1)), *OutsideTools(workspace, config).tools()]
+    tools = Servers(workspace, config, fixed_tools(workspace, config, tasks, Runner(1))).tools()
     groups: tuple[str, ...] = ()
     if workspace.state.exists():
         with read_state(workspace) as store:

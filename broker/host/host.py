@@ -1,15 +1,18 @@
 """A running broker, less its transports."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from functools import partial
 from typing import Any
 
 from broker.admin import maintenance
 from broker.admin.actions import Act, Action, Actions, NoArguments
+from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.grants import grant_actions
 from broker.admin.oversight import oversight_actions
 from broker.admin.people import PEOPLE_ACTIONS
+from broker.admin.views import Views
 from broker.admin.watching import Watching
 from broker.audit.mover import Mover
 from broker.config import Config, load_config
@@ -17,20 +20,23 @@ from broker.config.secrets import read_secret
 from broker.domain.errors import quoted
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
-from broker.gate.core import Core
 from broker.gate.gate import Gate
 from broker.gate.housekeeping import Housekeeping
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
-from broker.host.catalog import builtin_tools, catalog_of, load_tasks
-from broker.host.people import attach_people
+from broker.host.catalog import catalog_of, fixed_tools, load_tasks
 from broker.lock import locked
+from broker.people.answers import answer_action, post_if_unhandled
+from broker.people.conversations import Conversations
+from broker.people.messages import CONVERSATION_ACTIONS
+from broker.people.sign_ins import SignIns
+from broker.people.webhooks import RetryWebhooks, Webhooks
 from broker.policy.engine import Policy, load_policy
 from broker.policy.rules import InvalidPolicy
 from broker.simulation.runner import Runner
 from broker.state.store import Store
 from broker.tools.experiments import experiment_actions
-from broker.upstream.servers import OutsideTools
+from broker.upstream.servers import Servers
 from broker.workspace import Workspace
 
 
@@ -43,47 +49,72 @@ class Host:
         self.store = store
         self.tasks = load_tasks(workspace, config)
         self.runner = Runner(config.simulation.workers, config.simulation.scheduler)
-        self.fixed_tools = [*builtin_tools(workspace, config, self.tasks, self.runner), *extra_tools]
-        """The tools that stay the same while the host runs."""
-        self.outside = OutsideTools(workspace, config)
-        tools = {tool.spec.id: tool for tool in [*self.fixed_tools, *self.outside.tools()]}
+        self.clock = clock
+        self.bounds = bounds = config.bounds
+        fixed = [*fixed_tools(workspace, config, self.tasks, self.runner), *extra_tools]
+        self.servers = Servers(workspace, config, fixed)
+        tools = {tool.spec.id: tool for tool in self.servers.tools()}
         policy = self._first_policy(tools.values())
-        self.core = Core(store, clock, config.bounds, policy, tools, str(workspace.root))
-        self.gate = Gate(self.core, self._front_ends())
-        self.watching = Watching(self.core)
-        self.housekeeping = Housekeeping(self.core, self.gate.approvals)
-        self.mover = Mover(workspace, self.core)
-        self.health_checks: dict[str, Callable[[], object]] = {
-            "archive": self.mover.health,
-            "state": lambda: {"problem": store.database.fault},
-            "policy_digest": lambda: self.core.policy.digest,
-            "running": lambda: len(self.gate.running),
-            "waiting": store.items.count,
-        }
-        """What the owner's `status` shows, by name."""
-        self.actions = Actions(self.gate)
-        self.actions.add(grant_actions(self.tasks))
-        self.actions.add(oversight_actions(self.actions, self.tasks, self.health))
-        self.actions.add([*PEOPLE_ACTIONS, *experiment_actions(self.tasks)])
-        self.actions.add([Action("reload_policy", NoArguments, _reload_policy, prepare=self._read_policy)])
+        self.gate = gate = Gate(store, clock, bounds, policy, tools, self._front_ends(), str(workspace.root))
+        self.registry, self.recorder = gate.registry, gate.recorder
+        self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals)
+        self.mover = Mover(workspace, store, gate.recorder)
+        self.views = Views(store, clock)
+        self.watching = Watching(store, self.views, gate.recorder, bounds.wait_s)
+        self.conversations = Conversations(store, bounds, clock.now)
+        self.sign_ins = SignIns(store, clock, config.workbench.session_s)
+        self.webhooks = Webhooks(workspace, config, store, clock)
+        store.inbox.on_closed.append(partial(post_if_unhandled, self.conversations))
+        self.actions = Actions(gate, store)
+        self.actions.add(
+            [
+                *grant_actions(self.tasks),
+                *oversight_actions(self.actions, self.views, self.tasks, self.health),
+                *PEOPLE_ACTIONS,
+                *experiment_actions(self.tasks),
+                Action("reload_policy", NoArguments, _reload_policy, prepare=self._read_policy),
+                RESET_CLOCK,
+                answer_action(store),
+                *CONVERSATION_ACTIONS,
+                Action("retry_webhooks", RetryWebhooks, self.webhooks.retry),
+            ]
+        )
 
     def catalog(self, tools: Iterable[Tool]) -> Catalog:
         return catalog_of(tools, self.tasks, self.store.people.groups())
 
     def health(self) -> dict[str, Any]:
-        return {name: check() for name, check in self.health_checks.items()}
+        """What the owner's `status` shows."""
+        return {
+            "archive": self.mover.health(),
+            "state": {"problem": self.fault},
+            "clock": clock_health(self.clock),
+            "policy_digest": self.registry.policy.digest,
+            "running": len(self.gate.running),
+            "waiting": self.store.inbox.count(),
+            "webhooks": self.webhooks.health(),
+            "upstreams": self.servers.health(),
+        }
+
+    @property
+    def fault(self) -> str | None:
+        """Why the state cannot be written, if so."""
+        return self.store.database.fault
+
+    def end_waits(self) -> None:
+        self.store.signals.close()
 
     def _first_policy(self, tools: Iterable[Tool]) -> Policy:
         try:
             return load_policy(self.workspace.policies, self.catalog(tools))
         except InvalidPolicy as error:
-            for name, health in self.outside.health().items():
+            for name, health in self.servers.health().items():
                 if health["state"] == "not accepted" and f"{name}." in error.message:
                     error.hint = f"its tools exist only after `broker upstream accept {name}`"
             raise
 
     async def _read_policy(self, _: NoArguments) -> Policy:
-        catalog = self.catalog(self.core.tools.values())
+        catalog = self.catalog(self.registry.tools.values())
         return await asyncio.to_thread(load_policy, self.workspace.policies, catalog)
 
     def _front_ends(self) -> FrontEnds:
@@ -96,8 +127,8 @@ class Host:
 
 def _reload_policy(act: Act, _: NoArguments) -> object:
     """Swap in the rules that are in the workspace now. A set with a fault changes nothing."""
-    previous, policy = act.core.policy, act.prepared
-    act.core.adopt(policy, act.core.tools, "policy_reloaded")
+    previous, policy = act.gate.registry.policy, act.prepared
+    act.gate.registry.adopt(policy, act.gate.registry.tools, "policy_reloaded")
     return {"policy_digest": policy.digest, "previous_digest": previous.digest, "rules": len(policy.rules)}
 
 
@@ -124,21 +155,23 @@ async def open_host(
         store = stack.enter_context(closing(Store(workspace.state)))
         maintenance.check_identity(workspace, store)
         host = Host(workspace, config, store, clock or Clock(), extra_tools)
-        core = host.core
         await host.mover.check()
 
         stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)
-        maintenance.ensure_owner(workspace, store, core.ledger, core.clock.now())
-        await core.database.durable()
-        await stack.enter_async_context(attach_people(host))
-        await stack.enter_async_context(host.outside.attach(host))
+        maintenance.ensure_owner(workspace, store, host.recorder)
+        host.webhooks.listen()
+        await store.database.durable()
+        for receiver in host.webhooks.receivers:
+            await stack.enter_async_context(background(receiver.run()))
+        await stack.enter_async_context(background(host.conversations.lapse_claims()))
+        await stack.enter_async_context(host.servers.attach(host.actions, host.registry, host.catalog))
         stack.push_async_callback(host.gate.running.close)
-        with core.database:
-            core.adopt(core.policy, core.tools, "started")
+        with store.database:
+            host.registry.adopt(host.registry.policy, host.registry.tools, "started")
             host.gate.running.recover()
-        await core.database.durable()
+        await store.database.durable()
         await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))
-        stack.callback(core.signals.close)
+        stack.callback(host.end_waits)
         yield host

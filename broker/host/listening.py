@@ -15,7 +15,7 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from broker.domain.errors import SetupError
-from broker.state.store import Store
+from broker.host.host import Host
 
 PEM_HINT = "give a PEM chain with the server's certificate first, and its PEM key with no passphrase"
 
@@ -29,9 +29,9 @@ def bind(address: str, port: int) -> socket.socket:
         raise SetupError("cannot_listen", message, "choose another port, or 0 for a free one") from None
 
 
-def bind_remembered(store: Store, setting: str, address: str, port: int) -> socket.socket:
+def bind_remembered(host: Host, setting: str, address: str, port: int) -> socket.socket:
     """Port 0 is the last one if that is still free, so that saved addresses outlive a restart."""
-    listener = None
+    store, listener = host.store, None
     if not port and (last := store.settings.get(setting)):
         with suppress(SetupError):
             listener = bind(address, int(last))

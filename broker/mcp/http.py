@@ -1,6 +1,5 @@
 """Streamable HTTP at /mcp. It has no sessions, so every request is judged by its own credential."""
 
-import sqlite3
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cache, lru_cache
@@ -17,6 +16,7 @@ from broker.api.wire import bearer_token, read_body, send_json
 from broker.domain.decoding import convert
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.requests import Short
+from broker.gate.gate import as_refusal
 from broker.host.host import Host
 from broker.mcp.agent import Agent
 from broker.mcp.local import LocalBackend
@@ -24,7 +24,6 @@ from broker.mcp.messages import error_message, parse_message
 from broker.mcp.names import mcp_name
 from broker.mcp.plain import plain_call
 from broker.mcp.server import Context, make_server
-from broker.state.database import unavailable
 
 _AGENT = "broker.agent"
 _REMEMBERED_AGENTS = 1024
@@ -38,7 +37,7 @@ class _Query(Struct, forbid_unknown_fields=True):
 
 class McpEndpoint:
     def __init__(self, host: Host, port: int) -> None:
-        self._gate, self._core = host.gate, host.core
+        self._gate = host.gate
         self._authorities = _authorities(host, port)
         self._origins = {b"https://" + authority for authority in self._authorities}
         self._backend = cache(lambda client_id: LocalBackend(host.gate, client_id))
@@ -49,15 +48,15 @@ class McpEndpoint:
         self._server_info = server.server_info_stamp
         # With event streams, a client that disconnects would cancel its request.
         self.manager = StreamableHTTPSessionManager(
-            server, stateless=True, json_response=True, max_request_body_size=host.core.bounds.request_bytes
+            server, stateless=True, json_response=True, max_request_body_size=host.bounds.request_bytes
         )
 
     async def handle(self, scope: Any, receive: Any, send: Any) -> None:
-        bounds, body = self._core.bounds, b""
+        bounds, body = self._gate.bounds, b""
         try:
             self._check_addresses(scope)
             token = bearer_token(scope)
-            client_id = self._gate.authenticate(token, "client").subject
+            client_id = self._gate.authenticate(token, "client").id
             with self._gate.throttle.request(client_id):
                 agent = self._agent(client_id, scope["query_string"])
                 body = (await read_body(receive, bounds.request_bytes)).removeprefix(b"\xef\xbb\xbf")
@@ -71,8 +70,8 @@ class McpEndpoint:
                     await self.manager.handle_request(
                         scope | {_AGENT: agent}, _replaying(body, receive), send
                     )
-        except (Refusal, sqlite3.Error) as error:
-            refusal = error if isinstance(error, Refusal) else unavailable(error)
+        except Exception as error:
+            refusal = as_refusal(error)
             await send_json(
                 send, _STATUS.get(refusal.code, refusal.http_status), error_message(refusal, body)
             )
@@ -96,10 +95,10 @@ class McpEndpoint:
 
     def _mirroring_schema(self, name: str) -> dict[str, Any] | None:
         """The schema of a tool that mirrors arguments in headers, for the SDK to check that the two agree."""
-        if self._mirroring[0] != self._core.tools_digest:
-            specs = [tool.spec for tool in self._core.tools.values()]
+        if self._mirroring[0] != self._gate.registry.digest:
+            specs = [tool.spec for tool in self._gate.registry.tools.values()]
             schemas = {mcp_name(s.id): s.input_schema for s in specs if x_mcp_header_map(s.input_schema)}
-            self._mirroring = self._core.tools_digest, schemas
+            self._mirroring = self._gate.registry.digest, schemas
         return self._mirroring[1].get(name)
 
 

@@ -6,24 +6,23 @@ from broker.domain import requests as bodies
 from broker.domain.bounds import HEARTBEAT_S
 from broker.domain.errors import Refusal
 from broker.domain.operations import Operation
-from broker.gate.core import TOOLS_CHANGED
 from broker.gate.gate import Gate
 from broker.mcp.backend import WATCH_S
 
+_GRANTS_NAMED = 100
 _PRESENT = bodies.PresenceRequest(active=True, connection="mcp-http")
 
 
 class LocalBackend:
     def __init__(self, gate: Gate, client_id: str) -> None:
         self._gate = gate
-        self._core = gate.core
         self._client_id = client_id
         self._beat_at_ms = 0
 
     async def keep_presence(self) -> None:
         """A heartbeat is a commit, so it is not spent on every request."""
-        now_ms = self._core.clock.now_ms()
-        if now_ms - self._beat_at_ms >= HEARTBEAT_S * 1000:
+        now_ms = self._gate.clock.now_ms()
+        if abs(now_ms - self._beat_at_ms) >= HEARTBEAT_S * 1000:
             self._beat_at_ms = now_ms
             try:
                 await self._gate.presence(self._client_id, _PRESENT)
@@ -31,10 +30,7 @@ class LocalBackend:
                 self._beat_at_ms = 0
 
     async def live_grants(self) -> list[str]:
-        live = self._core.store.grants.live_ids(self._client_id, self._core.clock.now())
-        if len(live) != 1:
-            await self._core.database.durable()  # The client will be told of this.
-        return live
+        return await self._gate.live_grants(self._client_id, _GRANTS_NAMED)
 
     async def readiness(self, request: bodies.ReadinessRequest) -> bodies.Readiness:
         return await self._gate.readiness(self._client_id, request)
@@ -55,8 +51,7 @@ class LocalBackend:
         return await self._gate.ledger(self._client_id, request)
 
     async def pause(self) -> bool:
-        await self._core.signals.wait(TOOLS_CHANGED, WATCH_S)
-        return not self._core.signals.closed
+        return await self._gate.wait_for_tools(WATCH_S)
 
 
 def _decoded(operation: Operation) -> Operation:

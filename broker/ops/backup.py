@@ -12,11 +12,11 @@ from broker.admin.maintenance import maintenance
 from broker.audit.archive import Archiver
 from broker.audit.mover import SIZE_FILE
 from broker.audit.snapshot import export_for_backup
+from broker.domain.actors import Actor
 from broker.domain.errors import SetupError, quoted
 from broker.gate.running import RESTORED
 from broker.state.database import check_integrity
 from broker.state.offline import copy_state
-from broker.state.parties import Principal
 from broker.workspace import Workspace, sync_folder
 
 _NOT_COPIED = ("state.*", "audit.duckdb*", SIZE_FILE, "host.json", "host.lock", "owner.json")
@@ -96,7 +96,7 @@ async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
             )
             # A client can do nothing without a grant. A person who was removed since could approve calls.
             for person in store.people.all():
-                store.credentials.withdraw(Principal("person", person.name))
+                store.credentials.withdraw(Actor("person", person.name))
             store.settings.set(RESTORED, "yes")
         Archiver(restored).check()
     return detail.revoked_grants

@@ -14,6 +14,7 @@ import httpx2
 from cryptography import x509
 
 from broker.admin import identity
+from broker.admin.clock import SLACK_MS
 from broker.admin.maintenance import check_owner
 from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
@@ -21,7 +22,6 @@ from broker.client import Owner, result_of
 from broker.config import Config, load_config
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, SetupError
-from broker.domain.times import to_text
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.host.catalog import load_catalog
@@ -33,7 +33,6 @@ from broker.ops.health import problems
 from broker.ops.outside_checks import check_upstream, unreadable_secrets
 from broker.ops.permissions import permission_faults
 from broker.ops.telemetry import check_telemetry
-from broker.people.webhooks import Webhooks
 from broker.policy.engine import load_policy
 from broker.review.check import check as review_rules
 from broker.state.database import check_integrity
@@ -44,7 +43,6 @@ Diagnoses = Iterator[Diagnosis]
 
 _RENEW_WITHIN = timedelta(days=30)
 _LOW_DISK_BYTES = 512 << 20
-_CLOCK_SLACK_MS = 5000
 _ANSWER_WITHIN_S = 5
 _ARCHIVE_WAIT_S = 2
 _RESTORE = "keep the folder as evidence, and go on from a backup with `broker restore`"
@@ -173,11 +171,10 @@ class _Doctor:
         self._after("state")
         with read_state(self._workspace) as store:
             *_, recorded_ms = store.journal.tree()
-        if (ahead_ms := recorded_ms - int(time.time() * 1000)) > _CLOCK_SLACK_MS:
+        if (ahead_ms := recorded_ms - int(time.time() * 1000)) > SLACK_MS:
             yield warning(
                 f"the workspace's clock is {timedelta(seconds=ahead_ms // 1000)} ahead of this machine's",
-                "if the machine's time is wrong, set it; else keep the host stopped until "
-                f"{to_text(recorded_ms)}, or accept times that are ahead: the host's clock never goes back",
+                "if the machine's time is wrong, set it; else run `broker clock reset`",
             )
         else:
             yield ok("the workspace's clock is not ahead of this machine's")
@@ -270,7 +267,7 @@ class _Doctor:
             self._after("state", "policies")
             with read_state(self._workspace) as store:
                 # Making these reads and checks every key, and writes nothing.
-                Webhooks(self._workspace, config, Host(self._workspace, config, store, Clock(), ()).core)
+                Host(self._workspace, config, store, Clock(), ())
             yield ok("those of the front ends and webhooks can be used")
 
 

@@ -56,11 +56,11 @@ class Metrics:
         )
         for name, (unit, description, read) in _LEVELS.items():
             meter.create_observable_gauge(name, [self._observer(read)], unit, description)
-        host.core.ledger.listeners.append(self._count)
+        host.recorder.listeners.append(self._count)
 
     def close(self) -> None:
         self._closed = True
-        self._host.core.ledger.listeners.remove(self._count)
+        self._host.recorder.listeners.remove(self._count)
 
     def answered(self, duration_s: float, attributes: Mapping[str, str | int]) -> None:
         self._request_s.record(duration_s, attributes)

@@ -35,7 +35,7 @@ async def observed(host: "Host", app: "Litestar") -> AsyncIterator["ASGIApp"]:
     settings = host.config.telemetry
     check_telemetry(settings)
     if settings.log_level == "debug":
-        host.core.ledger.listeners.append(logs.log_receipt)
+        host.recorder.listeners.append(logs.log_receipt)
     if settings.endpoint is None:
         yield app
         return

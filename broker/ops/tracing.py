@@ -62,7 +62,7 @@ class Tracing:
         self._app, self._tracer, self._metrics = app, tracer, metrics
         self._routes = frozenset(route.path for route in app.routes)
         self._deciding: dict[tuple[str | None, str | None], _Exchange] = {}
-        host.core.ledger.listeners.append(self._note_decision)
+        host.recorder.listeners.append(self._note_decision)
         for name in ("execute", "inspect", "cancel"):
             setattr(host.gate, name, self._noting(getattr(host.gate, name)))
         host.actions.perform = self._noting(host.actions.perform)  # type: ignore[method-assign,assignment]

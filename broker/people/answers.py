@@ -8,16 +8,14 @@ from pydantic import ConfigDict, Field, model_validator
 
 from broker.admin.actions import Act, Action, one_of
 from broker.admin.people import OneOperation
+from broker.domain.actors import Actor
 from broker.domain.errors import Failure, invalid, nearest, quoted
-from broker.domain.inbox import OWNER_NAME, Item
+from broker.domain.inbox import OWNER_NAME, Ending, Item
 from broker.domain.receipts import Detail
-from broker.gate.core import Core
-from broker.gate.inbox import Ending
-from broker.gate.release import settle
 from broker.people import forms
 from broker.people.conversations import Conversations
-from broker.tools.conversation import TEXT_CHARACTERS, require_small
-from broker.tools.people import Answered, Handled
+from broker.people.texts import TEXT_CHARACTERS, Answered, Handled, require_small
+from broker.state.store import Store
 
 Choice = Annotated[str, Field(min_length=1, max_length=256)]
 
@@ -53,8 +51,8 @@ def _form_to_fill(item: Item, answer: Answer) -> dict[str, Any] | None:
     return None if skipped else item.arguments["form"]
 
 
-async def _check_form(core: Core, answer: Answer) -> forms.Checked | None:
-    item = core.store.items.get((str(answer.client_id), str(answer.operation_id)))
+async def _check_form(store: Store, answer: Answer) -> forms.Checked | None:
+    item = store.inbox.get((str(answer.client_id), str(answer.operation_id)))
     if item is None or (form := _form_to_fill(item, answer)) is None:
         return None
     return await asyncio.to_thread(forms.check, form, answer.data or {})
@@ -72,7 +70,7 @@ def _answered(act: Act, item: Item, answer: Answer) -> Answered:
         _require_offered("option", answer.option_id, item.arguments["options"])
     elif not item.arguments["allow_freeform"]:
         raise invalid("this question takes no free text", "choose one of its options")
-    stands_in = act.person is None and item.user is not None
+    stands_in = act.actor.is_owner and item.user is not None
     return Answered(answer.option_id, answer.text, OWNER_NAME if stands_in else None)
 
 
@@ -95,42 +93,40 @@ def _handled(act: Act, item: Item, answer: Answer) -> Handled:
         raise invalid(
             "the form is not filled in correctly: " + "; ".join(quoted(f, 320) for f in checked.faults)
         )
-    return Handled(answer.action, answer.data or {}, act.person.name if act.person else OWNER_NAME)
+    return Handled(answer.action, answer.data or {}, act.actor.id)
 
 
 def answer(act: Act, arguments: Answer) -> object:
     """Answer a question, or handle a task. The agent pays for what it is told in transmission bytes."""
-    core = act.core
-    call, item = act.gate.approvals.waiting(act.person, str(arguments.client_id), str(arguments.operation_id))
+    call, item = act.gate.approvals.waiting(act.actor, str(arguments.client_id), str(arguments.operation_id))
     act.client_id, act.grant_id = item.client_id, item.grant_id
     if item.kind == "approval":
         raise Failure("not_a_question", "this is a call that waits for approval", "approve or deny it")
     result = _handled(act, item, arguments) if item.kind == "task" else _answered(act, item, arguments)
     ending: Ending = "handled" if item.kind == "task" else "answered"
-    core.inbox.close(call.row.key, ending, act.by)
-    core.record(call.row, "approval", call.now, detail=Detail(event=ending, by=act.by))
-    released = settle(call, result) is not None
+    act.store.inbox.close(call.row.key, ending, act.actor)
+    act.gate.recorder.record(call.row, "approval", detail=Detail(event=ending, by=str(act.actor)))
+    released = act.gate.releases.settle(call, result) is not None
     if isinstance(result, Handled):
         # What the rules withheld from the result must not reach the agent by way of the conversation.
-        outcome = {"action": result.action, "data": result.data, "by": act.by} if released else {}
-        _post(core, item, ending, **outcome)
+        outcome = {"action": result.action, "data": result.data, "by": str(act.actor)} if released else {}
+        _post(Conversations.during(call), item, ending, **outcome)
     return {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
 
 
-def post_if_unhandled(core: Core, item: Item, ending: Ending, by: str | None) -> None:
+def post_if_unhandled(conversations: Conversations, item: Item, ending: Ending, by: Actor) -> None:
     if item.kind == "task" and ending != "handled":
-        _post(core, item, ending, by=by)
+        _post(conversations, item, ending, by=None if ending == "lapsed" else str(by))
 
 
-def _post(core: Core, task: Item, ending: Ending, **outcome: Any) -> None:
+def _post(conversations: Conversations, task: Item, ending: Ending, **outcome: Any) -> None:
     if session_id := task.arguments["session_id"]:
-        conversations = Conversations(core)
         session = conversations.current(conversations.get(session_id, task.user))
         conversations.add(session, "task_ended", operation_id=task.operation_id, ending=ending, **outcome)
 
 
-def answer_action(core: Core) -> Action:
+def answer_action(store: Store) -> Action:
     private = ("option_id", "text", "action", "data")
     return Action(
-        "answer", Answer, answer, for_people=True, prepare=partial(_check_form, core), private=private
+        "answer", Answer, answer, for_people=True, prepare=partial(_check_form, store), private=private
     )

@@ -10,7 +10,7 @@ from broker.domain.conversation import Report
 from broker.domain.errors import Failure, quoted
 from broker.domain.grants import MAX_COUNT
 from broker.people.conversations import PAGE_EVENTS, Conversations
-from broker.tools.conversation import TEXT_CHARACTERS
+from broker.people.texts import TEXT_CHARACTERS
 
 
 class ListSessions(StrictModel):
@@ -35,36 +35,40 @@ class ReportDelivery(OneSession):
     state: Report
 
 
+def _conversations(act: Act) -> Conversations:
+    return Conversations(act.store, act.gate.bounds, act.gate.clock.now)
+
+
 def list_sessions(act: Act, arguments: ListSessions) -> object:
     """Show your conversations, the latest first. The owner sees everyone's."""
-    return {"sessions": Conversations(act.core).summaries(act.person, arguments.limit)}
+    return {"sessions": _conversations(act).summaries(act.actor, arguments.limit)}
 
 
 def read_session(act: Act, arguments: ReadSession) -> object:
     """Show a conversation's holder and a page of its events."""
-    return Conversations(act.core).transcript(act.person, arguments.session_id, arguments.after, PAGE_EVENTS)
+    return _conversations(act).transcript(act.actor, arguments.session_id, arguments.after, PAGE_EVENTS)
 
 
 def say(act: Act, arguments: Say) -> object:
     """Write into a conversation. An agent that reads it pays in transmission bytes."""
-    conversations = Conversations(act.core)
-    session = conversations.open_to(arguments.session_id, act.person)
-    session = conversations.add(session, "message", role="user", by=act.by, text=arguments.text)
+    conversations = _conversations(act)
+    session = conversations.open_to(arguments.session_id, act.actor)
+    session = conversations.add(session, "message", role="user", by=str(act.actor), text=arguments.text)
     return {"seq": session.position, "held": session.holder is not None}
 
 
 def report_delivery(act: Act, arguments: ReportDelivery) -> object:
     """Say that an agent's message was displayed to you, handed to a screen reader, or acknowledged."""
-    conversations, seq = Conversations(act.core), arguments.seq
-    session = conversations.open_to(arguments.session_id, act.person)
-    if not conversations.is_with(session, act.person):
+    conversations, seq = _conversations(act), arguments.seq
+    session = conversations.open_to(arguments.session_id, act.actor)
+    if not conversations.is_with(session, act.actor):
         raise Failure("not_yours", "only the person whom a session is with can report a delivery in it")
-    found = conversations.stored.events(session.session_id, seq - 1, 1)
+    found = act.store.sessions.events(session.session_id, seq - 1, 1)
     if not any(event.seq == seq and event.is_agents_message for event in found):
         raise Failure("not_a_message", f"{quoted(session.session_id)} has no message of an agent at {seq}")
-    known = conversations.stored.reports(session.session_id, seq)
+    known = act.store.sessions.reports(session.session_id, seq)
     if arguments.state not in known:
-        conversations.add(session, "delivery", message_seq=seq, state=arguments.state, by=act.by)
+        conversations.add(session, "delivery", message_seq=seq, state=arguments.state, by=str(act.actor))
         known.append(arguments.state)
     return {"seq": seq, "delivery": ["stored", *known]}
 

@@ -10,7 +10,6 @@ import random
 from base64 import b64decode
 from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 import httpx2
@@ -22,11 +21,12 @@ from broker.admin.actions import Act
 from broker.config import Config, Webhook
 from broker.config.models import StrictModel
 from broker.config.secrets import read_secret
+from broker.domain.actors import Actor
 from broker.domain.errors import Refusal, SetupError
-from broker.domain.inbox import Item
+from broker.domain.inbox import Ending, Item
 from broker.domain.times import from_text
-from broker.gate.core import Core
-from broker.gate.inbox import Ending
+from broker.gate.clock import Clock
+from broker.state.store import Store
 from broker.state.webhooks import Message, Queue, keep_only
 from broker.workspace import Workspace
 
@@ -48,48 +48,51 @@ class RetryWebhooks(StrictModel):
 
 
 class _Receiver:
-    def __init__(self, number: int, settings: Webhook, workspace: Workspace, core: Core) -> None:
-        self._core = core
+    def __init__(
+        self, number: int, settings: Webhook, workspace: Workspace, store: Store, clock: Clock
+    ) -> None:
+        self._store = store
+        self._clock = clock
         self._url = str(settings.url)
         # The rest of the URL is often a secret.
         self.name = f"webhook {number} ({settings.url.host}:{settings.url.port})"
         self._signer = _signer(read_secret(settings.secret, workspace, self.name), self.name)
-        self.queue = Queue(core.database, core.keyed_digest(self._url))
+        self.queue = Queue(store.database, store.keyed_digest(self._url))
 
     async def run(self) -> None:
-        core = self._core
+        store = self._store
         # One transport alone: it follows no redirect, and takes no proxy or cookie.
         async with httpx2.AsyncHTTPTransport() as transport:
-            while not core.signals.closed:
+            while not store.signals.closed:
                 pause_s = 1.0
                 try:
                     with suppress(Refusal):
                         pause_s = await self._send_what_is_due(transport)
                 except Exception:
                     log.exception("%s failed", self.name)
-                await core.signals.wait(QUEUED, pause_s)
+                await store.signals.wait(QUEUED, pause_s)
 
     async def _send_what_is_due(self, transport: httpx2.AsyncHTTPTransport) -> float:
         """Returns how long to sleep, with no await after the last look at the queue."""
-        core = self._core
+        store = self._store
         while message := self.queue.first():
-            if (wait_ms := from_text(message.due_at) - core.clock.now_ms()) > 0:
+            if (wait_ms := from_text(message.due_at) - self._clock.now_ms()) > 0:
                 return min(wait_ms / 1000, _LONGEST_SLEEP_S)
-            await core.database.durable()
+            await store.database.durable()
             error = await self._post(transport, message)
-            with core.database:
+            with store.database:
                 if error is None:
                     self.queue.delivered(message)
                 else:
                     self.queue.failed(message, error, self._next_attempt(message, error))
-            await core.database.durable()
+            await store.database.durable()
         return _UNTIL_WOKEN_S
 
     def _next_attempt(self, message: Message, error: str) -> str | None:
         if message.attempts >= len(RETRY_AFTER_S):
             log.warning("%s: gave up on %s: %s", self.name, message.message_id, error)
             return None
-        return self._core.clock.after(RETRY_AFTER_S[message.attempts] * random.uniform(0.8, 1))
+        return self._clock.after(RETRY_AFTER_S[message.attempts] * random.uniform(0.8, 1))
 
     async def _post(self, transport: httpx2.AsyncHTTPTransport, message: Message) -> str | None:
         """Why the message was not taken, if it was not. The reply's body is never read."""
@@ -139,23 +142,26 @@ def _signer(secret: str, name: str) -> standardwebhooks.Webhook:
 
 
 class Webhooks:
-    def __init__(self, workspace: Workspace, config: Config, core: Core) -> None:
-        self._core = core
+    def __init__(self, workspace: Workspace, config: Config, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
         self._public_url = config.workbench.public_url
         if len({hook.url for hook in config.webhooks}) < len(config.webhooks):
             raise SetupError("invalid_config", f"{workspace.config}: two `webhooks` have the same `url`")
         if any(hook.url.username or hook.url.password for hook in config.webhooks):
             message = f"{workspace.config}: the `url` of a webhook holds a user name or password"
             raise SetupError("invalid_config", message, "the receiver should check the signature instead")
-        self.receivers = [_Receiver(n, hook, workspace, core) for n, hook in enumerate(config.webhooks, 1)]
+        self.receivers = [
+            _Receiver(n, hook, workspace, store, clock) for n, hook in enumerate(config.webhooks, 1)
+        ]
 
     def listen(self) -> None:
-        core = self._core
-        with core.database:
-            keep_only(core.database, [receiver.queue.endpoint for receiver in self.receivers])
+        store = self._store
+        with store.database:
+            keep_only(store.database, [receiver.queue.endpoint for receiver in self.receivers])
         if self.receivers:
-            core.inbox.on_opened.append(self._announce)
-            core.inbox.on_closed.append(self._announce)
+            store.inbox.on_opened.append(self._announce)
+            store.inbox.on_closed.append(self._announce)
 
     def health(self) -> dict[str, Any]:
         endpoints = [receiver.health() for receiver in self.receivers]
@@ -168,8 +174,8 @@ class Webhooks:
         self._wake()
         return {"messages": sum(receiver.queue.start_over(due_at) for receiver in self.receivers)}
 
-    def _announce(self, item: Item, ending: Ending | None = None, by: str | None = None) -> None:
-        now = self._core.clock.now()
+    def _announce(self, item: Item, ending: Ending | None = None, by: Actor | None = None) -> None:
+        now = self._clock.now()
         data = {
             "kind": item.kind,
             "client_id": item.client_id,
@@ -178,11 +184,13 @@ class Webhooks:
             "tool": item.tool,
             "user": item.user and {"id": item.user.id, "tenant": item.user.tenant},
             "rules": [{"id": rule.id, "approver": rule.approver} for rule in item.rules],
-            "for_people": [person.name for person in self._core.store.people.all() if item.is_for(person)],
+            "for_people": [
+                person.name for person in self._store.people.all() if item.is_for(Actor.of(person))
+            ],
             "priority": item.arguments["priority"] if item.kind == "task" else None,
             "expires_at": item.expires_at,
             "url": self._link(item),
-            "by": by,
+            "by": str(by) if by and ending != "lapsed" else None,
         }
         body = json.encode({"type": f"{item.kind}.{ending or 'waiting'}", "timestamp": now, "data": data})
         for receiver in self.receivers:
@@ -195,4 +203,4 @@ class Webhooks:
         return f"{str(self._public_url).rstrip('/')}/inbox/{item.client_id}/{item.operation_id}"
 
     def _wake(self) -> None:
-        self._core.database.after_commit(partial(self._core.signals.send, QUEUED))
+        self._store.database.notify(QUEUED)

@@ -12,8 +12,9 @@ import asyncio
 import logging
 import secrets
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from types import TracebackType
@@ -23,6 +24,7 @@ from msgspec import Struct
 from broker.domain.errors import Refusal, SetupError, quoted
 from broker.domain.receipts import Receipt
 from broker.shipped import SCHEMAS
+from broker.state.signals import DEADLINES, Signals
 from broker.workspace import sync_folder
 
 FORMAT_VERSION = 1
@@ -119,9 +121,12 @@ class _Sequel(Struct):
 
 
 def _take_back(sequels: list[_Sequel]) -> None:
-    for sequel in sequels:
-        if sequel.rolled_back:
-            sequel.rolled_back()
+    for sequel in reversed(sequels):
+        try:
+            if sequel.rolled_back:
+                sequel.rolled_back()
+        except Exception:
+            log.exception("a step could not be taken back")
 
 
 class Database:
@@ -131,6 +136,7 @@ class Database:
         self._connection = connection
         self.execute = connection.execute
         self.execute_many = connection.executemany
+        self.signals = Signals()
         self.staged: list[Staged] = []
         """The receipts of the open transaction. A unit that is rolled back takes its own away."""
         self.before_commit: list[Callable[[], None]] = []
@@ -138,7 +144,6 @@ class Database:
         """Whoever caches rows forgets them here."""
         self.fault: str | None = None
         """Why the latest write failed, until one succeeds."""
-        self.on_fault: list[Callable[[], None]] = []
         self._unshared_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self._after_commit: list[_Sequel] = []
@@ -187,6 +192,14 @@ class Database:
     ) -> None:
         """Runs once the current unit is on disk. If it is rolled back, `otherwise` runs instead."""
         self._after_commit.append(_Sequel(callback, otherwise))
+
+    def on_failure(self, callback: Callable[[], object]) -> None:
+        """Takes back something done outside the database, if the current unit is not committed."""
+        self.after_commit(lambda: None, otherwise=callback)
+
+    def notify(self, topic: Hashable, value: object = True) -> None:
+        """Wakes those who wait on `topic`, once the current unit is on disk."""
+        self.after_commit(partial(self.signals.send, topic, value))
 
     async def durable(self) -> None:
         """Returns when all that has been written, and so all that has been read, is on disk."""
@@ -239,8 +252,7 @@ class Database:
         """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
         if self.fault is None:
             log.error("the state cannot be written: %s", error)
-            for listener in self.on_fault:
-                listener()
+            self.signals.send(DEADLINES)  # Housekeeping then watches for the disk to come back.
         self.fault, self._unshared_until = str(error), monotonic() + _UNSHARED_S
         with suppress(sqlite3.Error):
             self._connection.rollback()

@@ -6,11 +6,13 @@ from functools import lru_cache
 from msgspec import json
 from msgspec.structs import replace
 
+from broker.domain.errors import Refusal, quoted
 from broker.domain.facts import ChainedGrant, GrantFacts, grant_facts
-from broker.domain.grants import NOTHING, Grant, Limits, Usage, remaining
+from broker.domain.grants import MAX_COUNT, NOTHING, Grant, Limits, Usage, remaining
 from broker.state.database import Database
 from broker.state.memo import Memo
 from broker.state.parties import Clients
+from broker.state.signals import DEADLINES
 
 _CACHED_GRANTS = 12_000
 
@@ -42,6 +44,18 @@ class Grants:
                 json.encode(grant),
             ),
         )
+        self._database.notify(DEADLINES)
+
+    def of_client(self, client_id: str, grant_id: str) -> Grant:
+        """Another client's grant looks the same as one that does not exist."""
+        grant = self._grants[grant_id]
+        if grant is None or grant.client_id != client_id:
+            raise Refusal(
+                "unknown_grant",
+                f"this client has no grant {quoted(grant_id)}",
+                "use the `grant_id` that was delegated to this credential's client",
+            )
+        return grant
 
     def get(self, grant_id: str) -> Grant | None:
         return self._grants[grant_id]
@@ -118,9 +132,17 @@ class Grants:
     def live(self, client_id: str, now: str) -> list[Grant]:
         return [self.chain(grant_id)[0] for grant_id in self.live_ids(client_id, now)]
 
-    def live_ids(self, client_id: str, now: str) -> list[str]:
-        query = "SELECT grant_id FROM grants WHERE client_id = ? AND expires_at > ? AND NOT revoked"
-        return [grant_id for (grant_id,) in self._execute(query, (client_id, now))]
+    def live_ids(
+        self, client_id: str, now: str, limit: int = MAX_COUNT, after: str | None = None
+    ) -> list[str]:
+        """In the order in which they end, starting past the grant `after`."""
+        last = self.of_client(client_id, after) if after else None
+        start = (last.expires_at, last.grant_id) if last and last.expires_at > now else (now, "~")
+        query = (
+            "SELECT grant_id FROM grants WHERE client_id = ? AND (expires_at, grant_id) > (?, ?)"
+            " AND NOT revoked ORDER BY expires_at, grant_id LIMIT ?"
+        )
+        return [grant_id for (grant_id,) in self._execute(query, (client_id, *start, limit))]
 
     def unrevoked(self, client_id: str | None = None, person: str | None = None) -> list[Grant]:
         """Expired ones too, since those can be renewed."""

@@ -1,17 +1,33 @@
 """What waits for people, and what they have already said."""
 
+import time
+from collections.abc import Callable
+
 from msgspec import json
 
+from broker.domain.actors import Actor
 from broker.domain.grants import User
-from broker.domain.inbox import Item
+from broker.domain.inbox import Ending, Item
 from broker.state.database import Database
 from broker.state.memo import Memo
 from broker.state.operations import Key
+from broker.state.signals import DEADLINES, INBOX
 
 
-class Items:
+class Inbox:
     def __init__(self, database: Database) -> None:
+        self._database = database
         self._execute = database.execute
+        self.position = time.time_ns() // 10**6
+        """Grows with every change. It starts from the time, so that it differs after a restart."""
+        self.on_opened: list[Callable[[Item], None]] = []
+        self.on_closed: list[Callable[[Item, Ending, Actor], None]] = []
+        """Listeners run inside the transaction, so what they write commits with the change."""
+
+    def open(self, item: Item) -> None:
+        self.save(item)
+        for listener in self.on_opened:
+            listener(item)
 
     def save(self, item: Item) -> None:
         self._execute(
@@ -19,9 +35,23 @@ class Items:
             " DO UPDATE SET expires_at = excluded.expires_at, data = excluded.data",
             (item.client_id, item.operation_id, item.expires_at, json.encode(item)),
         )
+        self.tell_watchers()
 
-    def remove(self, key: Key) -> None:
-        self._execute("DELETE FROM inbox WHERE client_id = ? AND operation_id = ?", key)
+    def close(self, key: Key, ending: Ending, by: Actor) -> Item | None:
+        if item := self.get(key):
+            self._execute("DELETE FROM inbox WHERE client_id = ? AND operation_id = ?", key)
+            self.tell_watchers()
+            for listener in self.on_closed:
+                listener(item, ending, by)
+        return item
+
+    def tell_watchers(self) -> None:
+        self._database.after_commit(self._changed)
+
+    def _changed(self) -> None:
+        self.position += 1
+        self._database.signals.send(INBOX)
+        self._database.signals.send(DEADLINES)
 
     def get(self, key: Key) -> Item | None:
         return next(iter(self._select("client_id = ? AND operation_id = ?", *key)), None)

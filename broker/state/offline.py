@@ -4,8 +4,6 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from broker.domain.errors import Refusal, quoted
-from broker.domain.facts import ChainedGrant
 from broker.state.database import connect
 from broker.state.store import Store
 from broker.workspace import Workspace
@@ -13,13 +11,6 @@ from broker.workspace import Workspace
 
 def read_state(workspace: Workspace) -> closing[Store]:
     return closing(Store(workspace.require().state, read_only=True))
-
-
-def grant_chain(workspace: Workspace, grant_id: str) -> tuple[ChainedGrant, ...]:
-    with read_state(workspace) as store:
-        if (grant := store.grants.get(grant_id.lower())) is None:
-            raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "see `broker grants`")
-        return store.grants.links(store.grants.chain(grant.grant_id))
 
 
 def copy_state(workspace: Workspace, target: Path) -> None:

@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec import Struct, json
 
+from broker.domain.errors import Refusal, quoted
 from broker.domain.facts import Resource
 from broker.domain.grants import NOTHING, Usage, User
-from broker.domain.operations import TRANSITIONS, Problem, ReceiptRef, Status
+from broker.domain.operations import NO_RECEIPT, TRANSITIONS, Problem, Progress, ReceiptRef, Status
 from broker.state.database import Database
 
 Key = tuple[str, str]
@@ -43,10 +44,10 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
     status: Status | None = None
     finished_at: str | None = None
     error: Problem | None = None
-    receipt: ReceiptRef = ReceiptRef(-1, "")
+    receipt: ReceiptRef = NO_RECEIPT
     has_result: bool = False
     has_reason: bool = False
-    """The error quotes a person, so each delivery of it is decided."""
+    """The error quotes a person or a tool, so each delivery of it is decided."""
     resources: tuple[Resource, ...] = ()
     """What the call and its result name, for deciding each release."""
     labels: tuple[str, ...] = ()
@@ -75,7 +76,10 @@ _decode = json.Decoder(OperationRow).decode
 
 class Operations:
     def __init__(self, database: Database) -> None:
+        self._database = database
         self._execute = database.execute
+        self.progress: dict[Key, Progress] = {}
+        """Of those that run. It is not stored, since their work reports it again after a restart."""
 
     def save(self, row: OperationRow, result: bytes | None = None) -> None:
         self._execute(
@@ -83,6 +87,19 @@ class Operations:
             " SET grant_id = excluded.grant_id, finished_at = excluded.finished_at, data = excluded.data,"
             " result = coalesce(excluded.result, result)",
             (row.client_id, row.operation_id, row.grant_id, row.finished_at, json.encode(row), result),
+        )
+        if row.key in self._database.signals:
+            self._database.notify(row.key)
+
+    def of_client(self, client_id: str, operation_id: str, user: User | None = None) -> OperationRow:
+        """Given a `user`, anyone else's operation looks the same as one that does not exist."""
+        found = self.find((client_id, operation_id))
+        if found and (user is None or user.same_as(found[0].user)):
+            return found[0]
+        raise Refusal(
+            "unknown_operation",
+            f"there is no operation {quoted(operation_id)} of this client{' for this user' if user else ''}",
+            "an operation's id is its request's UUID; a request that left none can be sent again",
         )
 
     def get(self, key: Key) -> OperationRow | None:

@@ -1,56 +1,47 @@
 """Credentials, clients, people and presence."""
 
-from typing import Literal, NamedTuple
 from uuid import uuid4
 
 from msgspec import json
 
-from broker.domain.grants import Client, Person
+from broker.domain.actors import Actor
+from broker.domain.grants import Client, Person, User
+from broker.domain.inbox import is_user
 from broker.domain.tokens import token_digest
 from broker.state.database import Database
 from broker.state.memo import Memo
-
-Role = Literal["owner", "client", "person"]
-
-
-class Principal(NamedTuple):
-    role: Role
-    subject: str
-
-    def __str__(self) -> str:
-        return "owner" if self.role == "owner" else f"{self.role}:{self.subject}"
-
-
-OWNER = Principal("owner", "owner")
+from broker.state.signals import PRESENCE
 
 
 class Credentials:
     """Only digests are stored."""
 
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, people: "People") -> None:
         self._execute = database.execute
+        self._people = people
         self._holders = Memo(database, self._load)
 
-    def issue(self, principal: Principal, token: str) -> None:
-        self.withdraw(principal)
-        self._execute("INSERT INTO credentials VALUES (?, ?, ?)", (token_digest(token), *principal))
+    def issue(self, actor: Actor, token: str) -> None:
+        self.withdraw(actor)
+        self._execute("INSERT INTO credentials VALUES (?, ?, ?)", (token_digest(token), actor.role, actor.id))
 
-    def withdraw(self, principal: Principal) -> None:
-        self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", principal)
+    def withdraw(self, actor: Actor) -> None:
+        self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", (actor.role, actor.id))
         self._holders.clear()
 
-    def holder(self, token: str) -> Principal | None:
-        return self._holders[token_digest(token)]
+    def holder(self, token: str) -> Actor | None:
+        actor = self._holders[token_digest(token)]
+        return actor and self._people.current(actor)
 
-    def _load(self, digest: bytes) -> Principal | None:
+    def _load(self, digest: bytes) -> Actor | None:
         query = "SELECT role, subject FROM credentials WHERE token_sha256 = ?"
         row = self._execute(query, (digest,)).fetchone()
-        return Principal(*row) if row else None
+        return Actor(*row) if row else None
 
-    def fingerprint(self, principal: Principal) -> bytes | None:
+    def fingerprint(self, actor: Actor) -> bytes | None:
         """Changes when the credential does, so that whatever rests on the old one can end."""
         query = "SELECT token_sha256 FROM credentials WHERE role = ? AND subject = ?"
-        row = self._execute(query, principal).fetchone()
+        row = self._execute(query, (actor.role, actor.id)).fetchone()
         return row[0] if row else None
 
 
@@ -97,6 +88,20 @@ class People:
         row = self._execute("SELECT data FROM people WHERE name = ?", (name,)).fetchone()
         return json.decode(row[0], type=Person) if row else None
 
+    def current(self, actor: Actor) -> Actor | None:
+        """A person with the groups that they have now, or None once removed. Any other actor as it is."""
+        if actor.role != "person":
+            return actor
+        return Actor.of(person) if (person := self.get(actor.id)) else None
+
+    def as_user(self, name: str) -> User:
+        """A removed person's grants are revoked, and the denial should still say whom the call was for."""
+        person = self.get(name) or Person(name=name)
+        return User(id=name, tenant=person.tenant, groups=person.groups)
+
+    def matching(self, user: User | None) -> Person | None:
+        return next((person for person in self.all() if is_user(person, user)), None) if user else None
+
     def find(self, name_or_email: str) -> Person | None:
         wanted = name_or_email.strip().casefold()
         matches = (p for p in self.all() if wanted in (p.name.casefold(), (p.email or p.name).casefold()))
@@ -115,6 +120,8 @@ class Presences:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
         self._latest = Memo(database, self._load)
+        self._notify = database.notify
+        self.forget = self._latest.clear
 
     def spell(self, client_id: str, now: str) -> str | None:
         """An id of the client's unbroken presence up to now, or None if it is absent."""
@@ -138,3 +145,4 @@ class Presences:
     def end(self, client_id: str, connection: str) -> None:
         self._execute("DELETE FROM presence WHERE client_id = ? AND connection = ?", (client_id, connection))
         self._latest.pop(client_id, None)
+        self._notify(PRESENCE)

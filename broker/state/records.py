@@ -2,32 +2,14 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 from uuid import uuid4
 
-from msgspec import Struct, json
+from msgspec import json
 
-from broker.domain.facts import Resource
+from broker.domain.records import Record, RecordKind
 from broker.state.database import Database
 from broker.state.memo import Memo
-
-RecordKind = Literal["experiment", "revision", "preparation", "evidence", "artifact"]
-
-
-class Record(Struct, frozen=True, kw_only=True):
-    record_id: str
-    kind: RecordKind
-    experiment_id: str
-    parent_id: str | None
-    task: str
-    scopes: tuple[str, ...]
-    created_at: str
-    body: dict[str, Any]
-
-    @property
-    def resource(self) -> Resource:
-        return Resource("Record", self.record_id, self.task, self.kind, self.scopes)
-
 
 _decode = json.Decoder(Record).decode
 

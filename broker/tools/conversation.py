@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from broker.domain.conversation import Event, Holder, Session
@@ -12,16 +12,9 @@ from broker.domain.grants import MAX_COUNT
 from broker.domain.requests import Short, WaitSeconds
 from broker.gate.call import Call, Work
 from broker.gate.tool import Marker, define
-from broker.people.conversations import CLAIM_TOOL, PAGE_EVENTS, Conversations
+from broker.people.conversations import CLAIM_TOOL, PAGE_EVENTS, Conversations, wait_for_event
+from broker.people.texts import TEXT_CHARACTERS, require_small
 from broker.tools.experiments import Arguments
-
-TEXT_CHARACTERS = 16_000
-DATA_BYTES = 32 * 1024
-
-
-def require_small(name: str, value: object, limit: int = DATA_BYTES) -> None:
-    if (size := len(json.encode(value))) > limit:
-        raise ValueError(f"`{name}` is {size} bytes of JSON, and may be {limit} at most")
 
 
 class InSession(Arguments, kw_only=True):
@@ -77,11 +70,11 @@ class Events(Struct, omit_defaults=True):
 
 
 def _names(call: Call, arguments: InSession) -> list[Resource]:
-    return [Conversations(call.core).get(arguments.session_id, call.row.user).resource]
+    return [Conversations.during(call).get(arguments.session_id, call.row.user).resource]
 
 
 def _session(call: Call, arguments: InSession) -> tuple[Conversations, Session]:
-    conversations = Conversations(call.core)
+    conversations = Conversations.during(call)
     return conversations, conversations.current(conversations.get(arguments.session_id, call.row.user))
 
 
@@ -165,8 +158,8 @@ def _page_if_ready(call: Call, arguments: Get) -> Events | Marker:
 
 async def _wait(work: Work, arguments: Get) -> None:
     # It ends just before the host would answer `running`, so that one request is enough.
-    wait_s = min(arguments.wait_seconds, work.core.bounds.wait_s - 0.5)
-    await Conversations(work.core).wait(arguments.session_id, arguments.after, wait_s)
+    wait_s = min(arguments.wait_seconds, work.bounds.wait_s - 0.5)
+    await wait_for_event(work.store, arguments.session_id, arguments.after, wait_s)
 
 
 CONVERSATION_TOOLS = [

@@ -9,11 +9,11 @@ from msgspec import Meta, Struct
 
 from broker.domain.errors import Failure
 from broker.domain.facts import Resource
+from broker.domain.records import Record
 from broker.gate.call import Call, Work
 from broker.gate.tool import Tool, define
 from broker.simulation.results import Comparison, Evidence
 from broker.simulation.runner import Runner
-from broker.state.records import Record
 from broker.tools.experiments import Arguments, Handle, as_failure
 from broker.workspace import Workspace
 
@@ -126,7 +126,7 @@ def _name_both(call: Call, arguments: Compare, comparison: Comparison) -> Compar
 
 def evidence_tools(workspace: Workspace, runner: Runner) -> list[Tool]:
     async def compare(work: Work, arguments: Compare) -> Comparison:
-        records = (work.core.store.records.by_handle(work.client_id, h) for h in (arguments.a, arguments.b))
+        records = (work.store.records.by_handle(work.client_id, h) for h in (arguments.a, arguments.b))
         with as_failure():
             return await runner.compare(
                 *(workspace.root / record.body["folder"] for record in records if record)

@@ -13,11 +13,12 @@ from broker.config.models import StrictModel
 from broker.domain.decoding import convert
 from broker.domain.errors import Failure, invalid, nearest, quoted
 from broker.domain.facts import Resource
+from broker.domain.records import Record, RecordKind
 from broker.gate.call import Call
 from broker.gate.tool import Tool, define, object_schema
 from broker.simulation.experiment import Experiment, SimulationError, TaskInfo
 from broker.simulation.tasks import Task
-from broker.state.records import Record, RecordKind, Records
+from broker.state.records import Records
 
 Handle = Annotated[str, Meta(min_length=1, max_length=256, description="A handle from an earlier result")]
 

@@ -87,7 +87,7 @@ def _delegate(call: Call, arguments: Delegate) -> Delegated:
     recipient = call.store.clients.get(str(arguments.client_id))
     if recipient is None or recipient.revoked:
         raise Failure("unknown_client", f"{quoted(arguments.client_id)} is not an enrolled client")
-    if len(call.chain) > (depth := call.core.bounds.delegation_depth):
+    if len(call.chain) > (depth := call.bounds.delegation_depth):
         raise Failure("too_deep", f"sub-grants go {depth} levels deep at most", "ask the owner for a grant")
     shared = {handle: call.record(handle) for handle in terms.resources}
     child = Grant(
@@ -106,7 +106,7 @@ def _delegate(call: Call, arguments: Delegate) -> Delegated:
         expires_at=min(parent.expires_at, to_text(from_text(call.now) + terms.duration_seconds * 1000)),
     )
     _require_narrower(child, parent, terms.duration_seconds)
-    call.core.add_grant(child)
+    call.store.grants.add(child)
     call.detail.grant = child
     handles = {h: records.handle(recipient.client_id, r.record_id, r.kind) for h, r in shared.items()}
     return Delegated(child.grant_id, child.expires_at, handles)

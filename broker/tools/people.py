@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, to_builtins
+from msgspec import Meta, to_builtins
 
+from broker.domain.actors import OWNER, Actor
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.conversation import Session
 from broker.domain.errors import Failure, quoted
@@ -17,7 +18,7 @@ from broker.gate.call import Call
 from broker.gate.tool import Marker, define
 from broker.people import forms
 from broker.people.conversations import Conversations
-from broker.tools.conversation import require_small
+from broker.people.texts import Answered, Handled, require_small
 from broker.tools.experiments import Arguments
 
 Line = Annotated[str, Meta(min_length=1, max_length=500)]
@@ -85,18 +86,6 @@ class Task(Arguments, kw_only=True):
             forms.require_bounded(self.form)
 
 
-class Answered(Struct, omit_defaults=True):
-    option_id: str | None = None
-    text: str | None = None
-    answered_by: Annotated[str | None, Meta(description="`owner`, if not your own user")] = None
-
-
-class Handled(Struct):
-    action: str
-    data: dict[str, Any]
-    handled_by: str
-
-
 def _require_distinct(name: str, options: Iterable[Option]) -> None:
     ids = [option.id for option in options]
     if repeated := [one for one in ids if ids.count(one) > 1]:
@@ -104,15 +93,15 @@ def _require_distinct(name: str, options: Iterable[Option]) -> None:
 
 
 def _ask(call: Call, question: Question) -> Marker:
-    person = call.core.person_for(call.row.user)
+    person = call.store.people.matching(call.row.user)
     item = call.item("question", to_builtins(question), people=[person.name if person else OWNER_NAME])
-    call.core.inbox.open(item)
+    call.put_to_people(item)
     return Marker.LATER
 
 
 def _origin(call: Call, task: Task) -> Session | None:
     """The session that the task names, or else the only one that the client holds with this user."""
-    conversations, user = Conversations(call.core), call.row.user
+    conversations, user = Conversations.during(call), call.row.user
     if task.session_id:
         return conversations.get(task.session_id, user)
     return conversations.only_one_held(call.row.client_id, user)
@@ -142,7 +131,7 @@ def _until(call: Call, deadline: datetime | None) -> str | None:
 
 
 def _create(call: Call, task: Task) -> Marker:
-    core, row = call.core, call.row
+    row = call.row
     people = dict.fromkeys(_assignee(call, name) for name in task.assign_to.users)
     groups = dict.fromkeys(task.assign_to.groups)
     if empty := sorted(set(groups) - set(call.store.people.groups())):
@@ -154,17 +143,19 @@ def _create(call: Call, task: Task) -> Marker:
     session = _origin(call, task)
     arguments = to_builtins(task) | {"session_id": session and session.session_id}
     item = call.item("task", arguments, people=people, groups=groups, until=_until(call, task.deadline))
-    own_person = core.person_for(row.user)
-    for_own_user = item.is_assigned(own_person) and (own_person is not None or row.user is None)
+    own_person = call.store.people.matching(row.user)
+    for_own_user = (
+        item.is_assigned(Actor.of(own_person)) if own_person else row.user is None and item.is_assigned(OWNER)
+    )
     if not for_own_user and not (task.delegation_reason or "").strip():
         raise Failure(
             "delegation_reason_required",
             "your own user is not among the assignees, so the task needs a `delegation_reason`",
             "say why this goes to someone else",
         )
-    core.inbox.open(item)
+    call.put_to_people(item)
     if session:
-        conversations = Conversations(core)
+        conversations = Conversations.during(call)
         conversations.add(
             conversations.current(session), "task_created", operation_id=row.operation_id, text=task.title
         )

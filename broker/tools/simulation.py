@@ -13,6 +13,7 @@ from msgspec import Struct
 from broker.domain.errors import Failure
 from broker.domain.grants import Usage
 from broker.domain.receipts import EvidenceNote
+from broker.domain.records import Record
 from broker.gate.call import Call, Work
 from broker.gate.tool import Marker, Stopped, Tool, define
 from broker.simulation.experiment import Experiment, Job, Runs, Seed, Sweep
@@ -21,7 +22,7 @@ from broker.simulation.results import RUNS_JSONL, Evidence
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task
 from broker.state.operations import Key
-from broker.state.records import Record, Records
+from broker.state.records import Records
 from broker.tools.experiments import Arguments, Handle, as_failure, known_task
 from broker.workspace import Workspace
 
@@ -80,7 +81,7 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
         return Marker.LATER
 
     async def work(work: Work, arguments: Start) -> Evidence | Stopped:
-        records = work.core.store.records
+        records = work.store.records
         preparation = records.by_handle(work.client_id, arguments.preparation)
         assert preparation is not None
         job = _job(records, preparation, arguments)
@@ -143,7 +144,7 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
             summary=summary,
         )
         if evidence.runs < job.runs:
-            call.core.database.after_commit(partial(_drop_chunks_soon, folder_of(call.row.key)))
+            call.store.database.after_commit(partial(_drop_chunks_soon, folder_of(call.row.key)))
         return Started(call.handle(record))
 
     return [

@@ -4,7 +4,7 @@ import shutil
 from dataclasses import dataclass
 
 from broker.config.upstreams import Upstream, check_name
-from broker.gate.core import digest
+from broker.domain.digests import digest
 from broker.gate.tool import Tool
 from broker.upstream.address import folder_of
 from broker.upstream.pins import Definitions, Pins, pins_file, read_pins, secrets_folder

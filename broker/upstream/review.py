@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from broker.arguments.schemas import Arguments
 from broker.config.upstreams import Upstream, UpstreamTool
-from broker.gate.core import digest
+from broker.domain.digests import digest
 from broker.upstream.pins import Definitions, Pins
 from broker.upstream.tools import holds_paths, unusable
 

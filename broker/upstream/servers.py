@@ -1,31 +1,29 @@
-"""Connects upstream servers and plug-ins to a host."""
+"""A workspace's upstream servers: their tools, their health, and the owner's changes to them."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from broker.admin.actions import Act, Action
+from broker.admin.actions import Act, Action, Actions
 from broker.config import Config, load_config
 from broker.config.models import StrictModel
 from broker.config.upstreams import Upstream, UpstreamTool, check_name
+from broker.domain.digests import digest
 from broker.domain.errors import SetupError, quoted
-from broker.gate.core import digest
+from broker.domain.tools import Catalog
+from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.policy.engine import Policy
 from broker.policy.rules import InvalidPolicy, read_files
-from broker.tools.plugins import plugin_tools
 from broker.upstream.changes import Change, Served, served
 from broker.upstream.pins import Definitions, Pins, read_pins
 from broker.upstream.review import Review, review
 from broker.upstream.settings import configured
 from broker.upstream.supervisor import Supervisor, load_sdk
 from broker.workspace import Workspace
-
-if TYPE_CHECKING:
-    from broker.host.host import Host
 
 log = logging.getLogger("broker.upstream")
 
@@ -51,12 +49,11 @@ class _Prepared(NamedTuple):
     tools: list[Tool]
 
 
-class OutsideTools:
-    """The tools that are not built in. Making one connects to nothing."""
+class Servers:
+    """Making this connects to nothing."""
 
-    def __init__(self, workspace: Workspace, config: Config) -> None:
-        self._workspace, self._config = workspace, config
-        self._plugins = plugin_tools(config.plugins, config.upstreams)
+    def __init__(self, workspace: Workspace, config: Config, other_tools: list[Tool]) -> None:
+        self._workspace, self._config, self._other_tools = workspace, config, other_tools
         self._served = {
             check_name(name): served(
                 workspace, self._link(name, upstream), upstream, read_pins(workspace, name)
@@ -65,22 +62,25 @@ class OutsideTools:
         }
         self._reviewed: dict[str, Definitions] = {}
         self._closing: set[asyncio.Task[None]] = set()
-        self._host: Host
+        self._registry: Registry
+        self._catalog_of: Callable[[list[Tool]], Catalog]
 
     def tools(self) -> list[Tool]:
+        """The other tools, and then the servers'."""
         return self._tools_of(self._served)
 
     def _tools_of(self, upstreams: dict[str, Served]) -> list[Tool]:
-        return [*self._plugins, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
+        return [*self._other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
 
     def _link(self, name: str, upstream: Upstream) -> Supervisor:
         return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes)
 
     @asynccontextmanager
-    async def attach(self, host: "Host") -> AsyncIterator[None]:
-        self._host = host
-        host.health_checks["upstreams"] = self.health
-        host.actions.add(
+    async def attach(
+        self, actions: Actions, registry: Registry, catalog_of: Callable[[list[Tool]], Catalog]
+    ) -> AsyncIterator[None]:
+        self._registry, self._catalog_of = registry, catalog_of
+        actions.add(
             [
                 Action("review_upstream", Named, _report, prepare=self._review),
                 Action("accept_upstream", Acceptance, self._accept, prepare=self._prepare_accept),
@@ -118,8 +118,8 @@ class OutsideTools:
 
     def _hide_held_back(self) -> None:
         ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
-        if ids != self._host.core.held_back:
-            self._host.core.hold_back(ids)
+        if ids != self._registry.held_back:
+            self._registry.hold_back(ids)
             if ids:
                 log.warning("tools held back: %d; see `broker upstream diff`", len(ids))
 
@@ -148,7 +148,7 @@ class OutsideTools:
             raise SetupError("stale_review", message, f"run `broker upstream accept {name}` again")
         change = Change(self._workspace, name)
         upstream, running = configured(change.settings.config, name), self._served.get(name)
-        _check_domain_is_free(name, self._plugins)
+        _check_domain_is_free(name, self._other_tools)
         if running and running.link.serves(upstream) and running.link.offered == offered:
             link = running.link
         else:
@@ -163,9 +163,9 @@ class OutsideTools:
         return await self._prepare(change)
 
     async def _prepare(self, change: Change) -> _Prepared:
-        tools = [*self._host.fixed_tools, *self._tools_of(self._after(change))]
+        tools = self._tools_of(self._after(change))
         try:
-            policy = await asyncio.to_thread(self._host.core.policy.with_catalog, self._host.catalog(tools))
+            policy = await asyncio.to_thread(self._registry.policy.with_catalog, self._catalog_of(tools))
         except InvalidPolicy as error:
             raise breaks_rules(error) from None
         return _Prepared(change, policy, tools)
@@ -178,7 +178,7 @@ class OutsideTools:
         """Pin the tools that `review_upstream` last showed, and apply the upstream's table in broker.toml."""
         self._adopt(act)
         try:
-            rules_differ = read_files(self._workspace.policies) != act.core.policy.files
+            rules_differ = read_files(self._workspace.policies) != self._registry.policy.files
         except SetupError:
             rules_differ = True
         tools = [tool.spec.id for tool in act.prepared.change.after.tools]
@@ -195,9 +195,9 @@ class OutsideTools:
             change.write()
         except OSError as error:
             raise SetupError("not_written", f"cannot write {error.filename}: {error.strerror}") from None
-        act.undo.append(change.undo)
-        act.core.adopt(policy, {tool.spec.id: tool for tool in tools}, "tools_changed")
-        act.core.database.after_commit(partial(self._switch, change))
+        act.store.database.on_failure(change.undo)
+        self._registry.adopt(policy, {tool.spec.id: tool for tool in tools}, "tools_changed")
+        act.store.database.after_commit(partial(self._switch, change))
 
     def _switch(self, change: Change) -> None:
         before, self._served = self._served.get(change.name), self._after(change)
@@ -246,8 +246,8 @@ def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Defi
     return review(name, upstream, read_pins(workspace, name) or Pins(), offered, rules)
 
 
-def _check_domain_is_free(name: str, plugins: list[Tool]) -> None:
-    if any(tool.spec.domain == name for tool in plugins):
+def _check_domain_is_free(name: str, others: list[Tool]) -> None:
+    if any(tool.spec.domain == name for tool in others):
         raise SetupError("invalid_config", f"a plug-in has the domain {quoted(name)}", "rename the upstream")
 
 

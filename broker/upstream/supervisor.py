@@ -9,8 +9,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from broker.config.upstreams import Upstream
+from broker.domain.digests import digest
 from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
-from broker.gate.core import digest
 from broker.upstream.address import Address, read_address
 from broker.upstream.faults import NotSent, TurnedAway, Unanswered, UpstreamFault
 from broker.upstream.pins import Definitions, by_name

@@ -7,10 +7,10 @@ from typing import Any
 from broker.arguments.paths import resolve_arguments
 from broker.arguments.schemas import Arguments, schema_fault
 from broker.config.upstreams import Upstream, UpstreamTool
+from broker.domain.digests import digest
 from broker.domain.errors import Refusal, SetupError, nearest, quoted
 from broker.domain.tools import ToolSpec
 from broker.gate.call import Work
-from broker.gate.core import digest
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
 from broker.upstream.faults import Oversized
 from broker.upstream.pins import Pins

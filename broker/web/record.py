@@ -44,7 +44,7 @@ class RecordReader:
         return await self._host.mover.in_thread(work)
 
     async def lines(self, wanted: Filter, before: int | None, limit: int) -> Found:
-        end = self._host.core.ledger.committed if before is None else before
+        end = self._host.recorder.committed if before is None else before
         lines, first = await self._from_outbox(lambda box: (box.lines(wanted, end, limit), box.first))
         missing, end = limit - len(lines), min(end, first)
         if missing and end:
@@ -55,7 +55,7 @@ class RecordReader:
         return Found(lines)
 
     async def timeline(self, seq: int, limit: int) -> Timeline:
-        size = self._host.core.ledger.committed
+        size = self._host.recorder.committed
         if not 0 <= seq < size:
             raise Refusal("not_found", f"there is no receipt {seq}", f"the record has {size:,}, from 0")
         return await self._host.mover.in_thread(partial(browsing.timeline, self._host.workspace, seq, limit))

@@ -40,7 +40,7 @@ async def serve_workbench(host: Host) -> AsyncIterator[None]:
             logging_config=None,
         )
         port = host.config.workbench.port
-        listener = stack.enter_context(bind_remembered(host.store, "workbench_port", "127.0.0.1", port))
+        listener = stack.enter_context(bind_remembered(host, "workbench_port", "127.0.0.1", port))
         local = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", public=False)
         await stack.enter_async_context(listening(local.guarded(app), listener, None))
         public_url = None
@@ -48,5 +48,5 @@ async def serve_workbench(host: Host) -> AsyncIterator[None]:
             site, tls, listener = public
             await stack.enter_async_context(listening(site.guarded(app), stack.enter_context(listener), tls))
             public_url = site.url
-        host.actions.add([bench.sessions.action(local.url, public_url)])
+        host.actions.add([host.sign_ins.action(local.url, public_url)])
         yield

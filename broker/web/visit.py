@@ -16,14 +16,13 @@ from litestar.datastructures import MultiDict
 from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 
+from broker.admin.views import Views
+from broker.domain.actors import Actor
 from broker.domain.errors import BrokerError, Failure, Refusal, SetupError, invalid, quoted
-from broker.domain.grants import Person
 from broker.domain.requests import OwnerRequest
-from broker.gate.core import Core
 from broker.host.host import Host
-from broker.people.sign_ins import SignIn, SignIns
+from broker.people.sign_ins import SignIn
 from broker.policy.engine import Policy
-from broker.state.store import Store
 from broker.web.drawing import Plotter
 from broker.web.record import RecordReader
 from broker.web.rendering import make_environment
@@ -45,7 +44,6 @@ class Workbench:
 
     def __init__(self, host: Host) -> None:
         self.host = host
-        self.sessions = SignIns(host.core, host.config.workbench.session_s)
         self.record = RecordReader(host)
         self.plotter = Plotter()
         self.templates = make_environment()
@@ -66,8 +64,7 @@ class Visit:
     def __init__(self, request: Request[Any, Any, Any]) -> None:
         self.bench: Workbench = request.app.state.bench
         self.host: Host = self.bench.host
-        self.core: Core = self.host.core
-        self.store: Store = self.host.store
+        self.views: Views = self.host.views
         self.site: Site = request.state.site
         self.base: str = request.state.base
         self.path: str = request.scope["path"]
@@ -75,24 +72,18 @@ class Visit:
         self.form: MultiDict[str] = MultiDict()
         self._request = request
         secret = request.cookies.get(self.site.cookie, "")
-        self._session: SignIn | None = self.bench.sessions.find(secret, self.base)
+        self._sign_in: SignIn | None = self.host.sign_ins.find(secret, self.base)
 
     @property
-    def session(self) -> SignIn:
-        """Checked at each use, since it may end while a request waits."""
-        if self._session is None or not self.bench.sessions.stands(self._session):
-            raise Refusal("unauthenticated", "you are not signed in, or your session has ended")
-        return self._session
+    def actor(self) -> Actor:
+        """Checked at each use, since the sign-in may end while a request waits."""
+        return self.host.sign_ins.signed_in(self._sign_in)
 
     @property
-    def person(self) -> Person | None:
-        """None is the owner."""
-        principal = self.session.principal
-        if principal.role == "owner":
-            return None
-        person = self.store.people.get(principal.subject)
-        assert person is not None, "a session ends with its person"
-        return person
+    def sign_in(self) -> SignIn:
+        self.host.sign_ins.signed_in(self._sign_in)
+        assert self._sign_in is not None
+        return self._sign_in
 
     @property
     def from_script(self) -> bool:
@@ -118,32 +109,31 @@ class Visit:
         except ValueError:
             raise invalid("the form has no request UUID", "load the page again") from None
         request = OwnerRequest(request_id=request_id, action=action, arguments=arguments)
-        operation = await self.host.actions.perform(self.session.principal, request)
+        operation = await self.host.actions.perform(self.actor, request)
         if error := operation.error:
             raise Failure(error.code, error.message, error.hint)
         return msgspec.json.decode(msgspec.json.encode(operation.result))
 
     def go(self, path: str, notice: str | None = None, tone: str = "good") -> Reply:
         if notice:
-            self.session.notice = tone, notice
+            self.sign_in.notice = tone, notice
         return Response(b"", status_code=303, headers={"location": self.base + path}, media_type="text/plain")
 
     async def show(self, template: str, *, status_code: int = 200, **values: object) -> Reply:
-        session, person, notice = self.session, self.person, None
+        sign_in, actor, notice = self.sign_in, self.actor, None
         if "live" not in self.query:
-            notice, session.notice = session.notice, None
-        waiting = self.store.items.count() if person is None else len(self.core.inbox.items_for(person))
-        frame = {"person": person, "csrf": session.csrf, "notice": notice, "waiting": waiting}
+            notice, sign_in.notice = sign_in.notice, None
+        frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": self.views.waiting(actor)}
         return await self.show_to_anyone(template, status_code=status_code, **frame, **values)
 
     async def show_to_anyone(self, template: str, *, status_code: int, **values: object) -> Reply:
-        await self.core.database.durable()  # No page tells of anything that is not yet on disk.
-        values |= {"base": self.base, "path": self.path, "now": self.core.clock.now()}
+        await self.views.durable()
+        values |= {"base": self.base, "path": self.path, "now": self.host.clock.now()}
         html = await self.bench.off_loop(lambda: self.bench.templates.get_template(template).render(values))
         return Response(html, status_code=status_code, media_type="text/html")
 
     async def admit(self, audience: Audience) -> None:
-        if audience != "anyone" and self.person is not None and audience == "owner":
+        if audience != "anyone" and not self.actor.is_owner and audience == "owner":
             raise Refusal("forbidden", "this page is the owner's", "your inbox holds what is yours")
         if self._request.method != "POST":
             return
@@ -157,7 +147,7 @@ class Visit:
                 "too_large", f"a form may hold {FORM_BYTES:,} bytes", "go back, and send less"
             ) from None
         sent = self.typed("csrf").encode()
-        if audience != "anyone" and not hmac.compare_digest(sent, self.session.csrf.encode()):
+        if audience != "anyone" and not hmac.compare_digest(sent, self.sign_in.csrf.encode()):
             raise Refusal("forbidden", "this form is not from your session", "load the page again")
 
     async def explain(self, error: BrokerError) -> Reply:
@@ -172,7 +162,7 @@ class Visit:
                 return Response(str(refusal), status_code=refusal.http_status, media_type="text/plain")
             if self._request.method == "GET":
                 return await self.ask_to_sign_in(None, self.path)
-            unsent = None if self._session else "Your session had ended, so nothing was done."
+            unsent = None if self._sign_in else "Your session had ended, so nothing was done."
             return await self.ask_to_sign_in(unsent, "/")
 
     async def ask_to_sign_in(self, problem: str | None, then: str) -> Reply:

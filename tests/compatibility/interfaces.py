@@ -28,7 +28,7 @@ _OPAQUE = (plugin.Tool,)
 def snapshots(folder):
     """Each snapshot's text, by file name. Makes an empty workspace in `folder`."""
     with served(Workspace.locate(folder)) as host:
-        specs, actions = [tool.spec for tool in host.core.tools.values()], host.actions.known
+        specs, actions = [tool.spec for tool in host.registry.tools.values()], host.actions.known
 
     documents = {
         "openapi.json": openapi.document(),
@@ -41,7 +41,7 @@ def snapshots(folder):
         "cli.json": dict(commands(main, "broker")),
         "python.json": _python(),
         "names.json": {
-            "rules": sorted(rule.id for rule in host.core.policy.rules),
+            "rules": sorted(rule.id for rule in host.registry.policy.rules),
             "columns": _audit_columns(),
         },
     }

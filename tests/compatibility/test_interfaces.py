@@ -1,14 +1,13 @@
 """What was written against a release keeps working."""
 
 import json
-from importlib.metadata import version
 
 import click
 import pytest
 
 from tests.compatibility import interfaces
 from tests.compatibility.promises import broken
-from tests.compatibility.stored import RELEASES, STORY, WORKSPACE, releases
+from tests.compatibility.stored import STORY, WORKSPACE, releases
 
 SNAPSHOTS = [path for r in releases() for path in sorted(r.iterdir()) if path.name not in (STORY, WORKSPACE)]
 
@@ -23,9 +22,9 @@ def test_nothing_was_removed_or_newly_required(current, snapshot):
     assert broken(snapshot.name, snapshot.read_text("utf-8"), current[snapshot.name]) == []
 
 
-def test_this_version_has_every_snapshot(current):
-    kept = {path.name for path in (RELEASES / version("broker")).glob("*")}
-    assert kept == {*current, STORY, WORKSPACE}, "run `python -m scripts.make_fixture`"
+def test_each_release_has_every_snapshot(current):
+    for release in releases():
+        assert {path.name for path in release.iterdir()} == {*current, STORY, WORKSPACE}
 
 
 GONE = object()

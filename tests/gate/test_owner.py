@@ -24,7 +24,7 @@ async def test_enrolling_writes_a_private_file_and_grants_nothing(local):
     file = Path(local.new_file())
     client_id = (await local.act("enroll", name="a", credential_file=str(file)))["client_id"]
     assert file.stat().st_mode & 0o777 == 0o600
-    assert local.gate.authenticate(json.loads(file.read_text())["token"], "client").subject == client_id
+    assert local.gate.authenticate(json.loads(file.read_text())["token"], "client").id == client_id
     assert (await local.gate.readiness(client_id, ReadinessRequest())).grants == []
 
 
@@ -141,7 +141,7 @@ async def test_renewals_do_not_make_a_grant_grow_and_lose_no_record(local):
         agent = agent.under((await local.act("renew", grant_id=agent.grant_id))["grant_id"])
         update = {"experiment": saved["experiment"], "expected_revision": revisions[-1]}
         revisions.append((await agent.result("experiments.save", GOAL | update))["revision"])
-    assert local.core.store.grants.get(agent.grant_id).resources == (f"grant:{first.grant_id}",)
+    assert local.store.grants.get(agent.grant_id).resources == (f"grant:{first.grant_id}",)
     for revision in revisions:
         assert (await agent.result("experiments.read", {"revision": revision}))["revision"] == revision
 

@@ -28,8 +28,8 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
     random, path = Random(seed), tmp_path / "state.sqlite"
     database.create(path)
     store = Store(path)
-    ledger, kept, announced = Recorder(store, Clock()), [], []
-    ledger.listeners.append(lambda receipt: announced.append(receipt.seq))
+    recorder, kept, announced = Recorder(store, Clock()), [], []
+    recorder.listeners.append(lambda receipt: announced.append(receipt.seq))
 
     def unit(depth):
         before = len(kept)
@@ -39,7 +39,7 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
                     unit(depth - 1)
                     continue
                 charges = {name: Usage(1, random.randrange(99)) for name in random.sample(GRANTS, 2)}
-                kept.append((ledger.append("system", "now", charges=charges), charges))
+                kept.append((recorder.append("system", charges=charges), charges))
                 name = random.choice(GRANTS)
                 assert store.grants.used(name) == spent(kept, name)
             if random.random() < 0.3:
@@ -58,8 +58,8 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
         await store.database.durable()
     store.close()
 
-    assert [ref.seq for ref, _ in kept] == announced == list(range(ledger.committed))
-    assert ledger.committed > 20
+    assert [ref.seq for ref, _ in kept] == announced == list(range(recorder.committed))
+    assert recorder.committed > 20
     with closing(Store(path)) as reopened, read_outbox(path) as outbox:
         assert all(reopened.grants.used(name) == spent(kept, name) for name in GRANTS)
         leaves = [leaf_hash(body) for lines in outbox.batches(0) for body in lines.split(b"\n")]
@@ -74,12 +74,12 @@ async def test_nothing_is_stored_of_a_transaction_that_sqlite_rolled_back_itself
     path = tmp_path / "state.sqlite"
     database.create(path)
     with closing(Store(path)) as store:
-        ledger = Recorder(store, Clock())
+        recorder = Recorder(store, Clock())
 
         def unit():
             with store.database:
                 store.settings.set("effect", "done")
-                ledger.append("system", "now", charges={"a": Usage(1)})
+                recorder.append("system", charges={"a": Usage(1)})
 
         unit()
         store.database.execute("ROLLBACK")  # As SQLite does when a read between units meets an I/O error.
@@ -88,4 +88,4 @@ async def test_nothing_is_stored_of_a_transaction_that_sqlite_rolled_back_itself
         assert store.settings.get("effect") is None
         assert (store.journal.first_seq(), store.grants.used("a")) == (None, NOTHING)
         unit()
-        assert (ledger.committed, store.grants.used("a")) == (1, Usage(1))
+        assert (recorder.committed, store.grants.used("a")) == (1, Usage(1))

@@ -258,10 +258,10 @@ def test_a_receiver_that_never_answers_holds_up_no_call_and_no_shutdown(tmp_path
 async def test_unless_configured_nothing_is_wrapped_or_listens(tmp_path):
     app = object()
     async with local_host(tmp_path) as local:
-        listeners = list(local.core.ledger.listeners)
+        listeners = list(local.recorder.listeners)
         async with observed(local.host, app) as served_app:
             assert served_app is app
-            assert local.core.ledger.listeners == listeners
+            assert local.recorder.listeners == listeners
             assert "execute" not in vars(local.gate)
 
 

@@ -21,5 +21,5 @@ async def shared(tmp_path_factory):
 @pytest.fixture
 async def host(shared):
     yield shared
-    for item in shared.core.store.items.all():
+    for item in shared.store.inbox.all():
         await shared.act("stop", client_id=item.client_id, operation_id=item.operation_id)

@@ -9,10 +9,10 @@ import pytest
 from click.testing import CliRunner
 
 from broker.cli.main import main
+from broker.domain.actors import OWNER, Actor
 from broker.domain.errors import Refusal
 from broker.domain.requests import WatchRequest
 from broker.gate.tool import define
-from broker.state.parties import OWNER, Principal
 from tests.harness import Time, local_host
 
 TOOLS = ["shop.*", "people.*", "agent_conversation.*", "tasks.*"]
@@ -98,7 +98,7 @@ def refused(code, match=None):
 
 
 async def inbox(host, person=None):
-    principal = Principal("person", person) if person else OWNER
+    principal = Actor("person", person) if person else OWNER
     return (await host.host.watching.inbox(principal, WatchRequest())).items
 
 

@@ -3,10 +3,10 @@ from uuid import uuid4
 
 import pytest
 
+from broker.domain.actors import Actor
 from broker.domain.errors import SetupError
 from broker.domain.requests import OwnerRequest
 from broker.domain.times import from_text
-from broker.state.parties import Principal
 from tests.people.support import QUESTION, RULES, TOOLS, Stage, answer, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
@@ -139,7 +139,7 @@ async def test_a_denial_carries_the_reason_and_answers_the_same_call_for_a_state
         "denied",
     )
     assert denied.error.message == "`ada` denied this call: zu früh"
-    assert host.core.clock.after(3600) in denied.error.hint
+    assert host.clock.after(3600) in denied.error.hint
     assert (denied.remaining.tool_calls, denied.remaining.transmission_bytes) == (5, 1000 - 8)
     assert await inbox(host) == []
     [receipt] = [r for r in receipts_of(host, waiting) if r.kind == "approval"]
@@ -216,7 +216,7 @@ async def test_presence_and_user_are_as_at_submission(host):
 async def test_it_waits_a_day_and_never_past_the_grant(host, grant_s, waits_s):
     agent = await host.agent(TOOLS, duration_seconds=grant_s)
     waiting = await agent.call("shop.close")
-    assert from_text(waiting.waiting.expires_at) - host.core.clock.now_ms() == waits_s * 1000
+    assert from_text(waiting.waiting.expires_at) - host.clock.now_ms() == waits_s * 1000
     await host.pass_time(waits_s - 1)
     assert (await agent.inspect(waiting)).status == "pending_approval"
     host.time.advance(1)
@@ -263,7 +263,7 @@ async def test_a_client_has_no_actions_and_a_person_only_their_own(host):
     arguments = {"client_id": agent.client_id, "operation_id": waiting.operation_id, "decision": "approve"}
     request = OwnerRequest(request_id=uuid4(), action="resolve", arguments=arguments)
     with refused("unauthenticated"):
-        await host.host.actions.perform(Principal("client", agent.client_id), request)
+        await host.host.actions.perform(Actor("client", agent.client_id), request)
     with refused("invalid_request", "no action `set_groups`"):
         await host.perform("set_groups", {"name": "ada", "groups": ["finance"]}, person="ada")
 

@@ -5,8 +5,8 @@ from uuid import uuid4
 import msgspec
 import pytest
 
+from broker.domain.actors import Actor
 from broker.domain.grants import Person
-from broker.people.conversations import Conversations
 from tests.people.support import ACTOR, APPEND, CLAIM, TASK, TOOLS, answer, in_the_record, refused, signed
 
 pytestmark = pytest.mark.anyio
@@ -192,7 +192,7 @@ async def test_a_tasks_outcome_is_posted_to_the_conversation_that_it_came_from(h
     agent = talk.agent
     handled = await agent.call("people.create_task", TASK)
     cancelled = await agent.call("people.create_task", TASK | {"sessionId": talk.id})
-    lapsed = await agent.call("people.create_task", TASK | {"deadline": host.core.clock.after(5)})
+    lapsed = await agent.call("people.create_task", TASK | {"deadline": host.clock.after(5)})
     page = await talk.waiting(after=4)
     await answer(host, agent, handled, "ada", action="reject")
     [event] = (await page).result["events"]
@@ -217,7 +217,7 @@ async def test_a_withheld_outcome_does_not_reach_the_conversation(host):
 
 async def test_a_page_can_wait_for_the_agent(host):
     talk = await claimed(host, on_behalf_of="ada")
-    conversations, ada = Conversations(host.core), host.core.store.people.get("ada")
+    conversations, ada = host.host.conversations, Actor.of(host.store.people.get("ada"))
     reading = asyncio.create_task(conversations.read(ada, talk.id, after=1, wait_s=50))
     await asyncio.sleep(0.01)
     await talk.append()
@@ -225,7 +225,7 @@ async def test_a_page_can_wait_for_the_agent(host):
     assert (transcript.deliveries, transcript.session.yours) == ({2: ["stored"]}, True)
     assert transcript.session in await conversations.sessions_for(ada)
     with refused("not_found"):
-        await conversations.read(Person(name="bo"), talk.id, after=2, wait_s=50)
+        await conversations.read(Actor.of(Person(name="bo")), talk.id, after=2, wait_s=50)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -238,9 +238,9 @@ async def test_an_answer_does_not_wait_behind_a_slow_action_of_the_owner(host):
 
 async def test_a_task_lapses_at_its_deadline_and_never_outlasts_the_grant(host):
     agent = await host.agent(TOOLS, on_behalf_of="ada")
-    soon = await agent.call(CREATE, TASK | {"deadline": host.core.clock.after(60)})
+    soon = await agent.call(CREATE, TASK | {"deadline": host.clock.after(60)})
     far = await agent.call(CREATE, TASK | {"deadline": "9999-12-31T23:59:59-12:00"})
-    assert far.waiting.expires_at == host.core.clock.after(3600)
+    assert far.waiting.expires_at == host.clock.after(3600)
     await host.pass_time(60)
     assert (await agent.inspect(soon)).error.code == "unanswered"
     assert (await agent.inspect(far)).status == "running"

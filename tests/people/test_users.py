@@ -7,12 +7,12 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from broker.connection import read_token
+from broker.domain.actors import Actor
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from broker.domain.requests import LedgerRequest, WatchRequest
 from broker.gate.users import FrontEnds
-from broker.people.sign_ins import Pass, Sessions
-from broker.state.parties import Principal
+from broker.people.sign_ins import Pass
 from tests.people.support import QUESTION, TOOLS, in_the_record, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
@@ -110,7 +110,7 @@ async def test_a_namesake_in_another_tenant_is_someone_else(host):
 async def test_removing_a_person_ends_their_credential_and_the_grants_for_them(host):
     file = host.new_file()
     await host.act("add_person", name="flo", credential_file=file)
-    assert host.gate.authenticate(read_token(file), "person").subject == "flo"
+    assert host.gate.authenticate(read_token(file), "person").id == "flo"
     agent = await host.agent(TOOLS, on_behalf_of="flo")
     waiting = await agent.call("shop.close")
     assert await host.act("remove_person", name="flo") == {"revoked_grants": [agent.grant_id]}
@@ -123,8 +123,8 @@ async def test_removing_a_person_ends_their_credential_and_the_grants_for_them(h
 async def test_a_watch_that_outlasts_its_credential_is_told_nothing(host):
     await host.add_person("hal")
     agent = await host.agent(TOOLS, on_behalf_of="hal")
-    request = WatchRequest(after=host.core.inbox.position, wait_seconds=30)
-    watch = asyncio.create_task(host.host.watching.inbox(Principal("person", "hal"), request))
+    request = WatchRequest(after=host.store.inbox.position, wait_seconds=30)
+    watch = asyncio.create_task(host.host.watching.inbox(Actor("person", "hal"), request))
     await asyncio.sleep(0)
     await host.act("reissue_credential", name="hal", credential_file=host.new_file())
     await agent.call("shop.close")
@@ -135,8 +135,8 @@ async def test_a_watch_that_outlasts_its_credential_is_told_nothing(host):
 async def test_a_watched_inbox_shows_at_once_what_a_new_group_brings(host):
     await host.add_person("ivy")
     waiting = await (await host.agent(TOOLS)).call("shop.refund", {"amount": 500})
-    request = WatchRequest(after=host.core.inbox.position, wait_seconds=30)
-    watch = asyncio.create_task(host.host.watching.inbox(Principal("person", "ivy"), request))
+    request = WatchRequest(after=host.store.inbox.position, wait_seconds=30)
+    watch = asyncio.create_task(host.host.watching.inbox(Actor("person", "ivy"), request))
     await asyncio.sleep(0)
     await host.act("set_groups", name="ivy", groups=["finance"])
     page = await watch
@@ -154,10 +154,10 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     assert (
         await host.perform("reissue_credential", {"name": "gil", "credential_file": old})
     ).error.code == "credential_file"
-    assert host.gate.authenticate(read_token(old), "person").subject == "gil"
+    assert host.gate.authenticate(read_token(old), "person").id == "gil"
 
-    sessions = Sessions(host.core, 3600)
-    sign_in = Pass(gil := Principal("person", "gil"), host.core.store.credentials.fingerprint(gil), 2**62)
+    sessions = host.host.sign_ins
+    sign_in = Pass(gil := Actor("person", "gil"), host.store.credentials.fingerprint(gil), 2**62)
     assert sessions.stands(sign_in)
 
     arguments = {"name": "Gil@example.com", "credential_file": new}
@@ -168,7 +168,7 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     with refused("unauthenticated"):
         host.gate.authenticate(read_token(old), "person")
     assert not sessions.stands(sign_in)
-    assert host.gate.authenticate(read_token(new), "person").subject == "gil"
+    assert host.gate.authenticate(read_token(new), "person").id == "gil"
     (receipt,) = (r for r in host.receipts if r.operation_id == str(request_id))
     assert (receipt.tool, receipt.detail.by, receipt.detail.person.name) == (
         "reissue_credential",

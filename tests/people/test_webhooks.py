@@ -70,7 +70,7 @@ def backlog(host, name):
 
 def skip_ahead(host, seconds):
     host.time.advance(seconds)
-    host.core.signals.send(webhooks.QUEUED)
+    host.store.signals.send(webhooks.QUEUED)
 
 
 async def test_a_signed_message_tells_when_something_waits_and_when_it_is_handled(stage, receiver):
@@ -107,12 +107,10 @@ async def test_a_message_is_retried_with_back_off_across_a_restart_and_the_owner
     async with stage.open(receiver.config) as host:
         agent.gate = host.gate
         assert (await agent.result("agent_conversation.append", at | APPEND))["seq"] == 2
-        queue = webhooks.Webhooks(host.workspace, host.host.config, host.core).receivers[0].queue
+        queue = host.host.webhooks.receivers[0].queue
         for attempts, pause_s in enumerate(webhooks.RETRY_AFTER_S, 1):
             assert len(receiver.received) == attempts
-            assert (
-                host.core.clock.after(0.79 * pause_s) < queue.first().due_at <= host.core.clock.after(pause_s)
-            )
+            assert host.clock.after(0.79 * pause_s) < queue.first().due_at <= host.clock.after(pause_s)
             skip_ahead(host, pause_s)
             await until(lambda n=attempts: not queue.first() or queue.first().attempts > n)
         assert "1 given up on" in health(host)["problem"]

@@ -80,12 +80,12 @@ async def under_way(local, agent, runs, **fields):
     arguments = {"preparation": preparation, "runs": runs, "seed": 7}
     operation = await agent.call("simulation.start", arguments, **fields)
     key = (agent.client_id, operation.operation_id)
-    await soon(lambda: key in local.core.progress and local.core.progress[key].done)
+    await soon(lambda: key in local.store.operations.progress and local.store.operations.progress[key].done)
     return operation
 
 
 def used(local, agent):
-    return local.core.store.grants.used(agent.grant_id)
+    return local.store.grants.used(agent.grant_id)
 
 
 def evidence_of(local, operation):

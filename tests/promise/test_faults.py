@@ -71,7 +71,7 @@ async def test_a_failed_write_takes_its_whole_transaction_and_spares_replays(tmp
     async with local_host(tmp_path, tools=world.tools) as local:
         agent, key = await local.agent(["world.*", "experiments.*"]), uuid4()
         first = await agent.call("experiments.save", GOAL, request_id=key)
-        execute = local.core.database.execute
+        execute = local.store.database.execute
         execute("PRAGMA max_page_count = 1")  # The file stays as large as it is.
 
         def crowd():

@@ -153,7 +153,7 @@ class GateAndModel(RuleBasedStateMachine):
 
     @rule(number=picks, tool=tools)
     def call_with_the_state_unwritable(self, number, tool):
-        execute = self.bench.host.core.database.execute
+        execute = self.bench.host.store.database.execute
         execute("PRAGMA query_only = ON")
         try:
             with pytest.raises(Refusal, match="cannot write its record"):
@@ -210,7 +210,7 @@ class GateAndModel(RuleBasedStateMachine):
     @rule(clean=st.booleans())
     def restart(self, clean):
         if not clean:  # As in a crash, the host records nothing more.
-            self.bench.host.core.database.execute("PRAGMA query_only = ON")
+            self.bench.host.store.database.execute("PRAGMA query_only = ON")
         self.restarted = True
         self.model.restart()
         self.bench.restart()
@@ -241,7 +241,7 @@ class GateAndModel(RuleBasedStateMachine):
         for operation, reply in self.replies.items():
             assert effects[reply.operation_id] == operation.effects
         for grant, grant_id in self.grant_ids.items():
-            used = self.bench.host.core.store.grants.used(grant_id)
+            used = self.bench.host.store.grants.used(grant_id)
             assert used.tool_calls == grant.used_calls <= grant.calls
             assert used.transmission_bytes == grant.used_size <= grant.size
 

@@ -57,10 +57,10 @@ async def child_of(parent, client_id, capabilities=TOOLS, **policy):
 )
 async def test_a_sub_grant_can_only_narrow(local, helper, wider):
     parent = await local.agent(TOOLS, delegates=[helper], transmission=False)
-    before = local.core.store.grants.count()
+    before = local.store.grants.count()
     operation = await delegation(parent, helper, **({"transmission": False} | wider))
     assert (operation.status, operation.error.code) == ("failed", "not_narrower")
-    assert local.core.store.grants.count() == before
+    assert local.store.grants.count() == before
 
 
 async def test_a_child_has_only_the_tools_and_records_that_it_was_handed(local, helper):
@@ -116,7 +116,7 @@ async def test_the_person_is_inherited_and_approvals_are_not(local, helper):
 
 async def test_a_tree_has_a_depth_limit_and_is_revoked_from_any_grant_down(local, helper):
     line = [await local.agent(TOOLS, delegates=[helper])]
-    for _ in range(local.core.bounds.delegation_depth):
+    for _ in range(local.bounds.delegation_depth):
         line.append(await child_of(line[-1], helper, delegates=[helper]))
     assert (await delegation(line[-1], helper)).error.code == "too_deep"
 

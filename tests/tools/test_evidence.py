@@ -71,7 +71,7 @@ async def test_arguments_and_results_fit_the_published_schemas(local, ran):
         "artifacts.read": {"artifact": artifact, "page": 0},
     }
     for tool, arguments in calls.items():
-        spec = local.core.tools[tool].spec
+        spec = local.registry.tools[tool].spec
         jsonschema.validate(arguments, spec.input_schema)
         jsonschema.validate(await ran.agent.result(tool, arguments), spec.output_schema)
 

@@ -55,7 +55,7 @@ async def test_old_events_go_and_cursors_read_on(host):
     assert (first["position"], first["more"]) == (4, True)
     read = await host.act("read_session", session_id=talk.id, after=0)
     assert (len(read["events"]), read["more"]) == (2, False)
-    earlier = partial(Sessions(host.core.database).page_before, talk.id)
+    earlier = partial(Sessions(host.store.database).page_before, talk.id)
     assert (earlier(6, 1), earlier(6, 100), earlier(4, 100)) == (4, 3, None)
 
 

@@ -194,7 +194,7 @@ async def test_a_redacted_argument_reaches_the_server_but_not_rules_or_receipts(
         (host.workspace.policies / "a.cedar").write_text(forbid("a", "s.write", "context.input has content"))
         assert (await host.perform("reload_policy")).error.code == "invalid_policy"
         assert "dear diary" not in record(host)
-        assert host.core.keyed_digest("dear diary") in record(host)
+        assert host.store.keyed_digest("dear diary") in record(host)
     assert server.calls == [{"content": "dear diary"}]
 
 
@@ -236,4 +236,4 @@ async def test_a_tools_error_text_is_kept_no_longer_than_its_result(tmp_path):
         await host.pass_time(61)
         later = await agent.inspect(failed)
         assert (later.status, later.result, later.error.code) == ("failed", None, "result_expired")
-        assert "no such order" not in repr(host.core.database.execute("SELECT * FROM operations").fetchall())
+        assert "no such order" not in repr(host.store.database.execute("SELECT * FROM operations").fetchall())

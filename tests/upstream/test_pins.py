@@ -81,13 +81,13 @@ async def test_only_what_was_reviewed_can_be_accepted(tmp_path):
         await host.act("review_upstream", name="s")
         stale = await host.perform("accept_upstream", {"name": "s", "digest": seen["digest"]})
         assert stale.error.code == "stale_review"
-        assert "s.pay" not in host.core.tools
+        assert "s.pay" not in host.registry.tools
 
 
 async def test_unset_means_elevated_and_an_approval_is_for_that_server_alone(tmp_path):
     first, second = (Scripted(tmp_path / name, tool("get", hints={"readOnlyHint": True})) for name in "ab")
     async with governed(tmp_path, first.table(more="")) as (host, agent):
-        spec = host.core.tools["s.get"].spec
+        spec = host.registry.tools["s.get"].spec
         assert (spec.band, spec.writes, spec.discloses) == ("elevated", True, True)
         waiting = await agent.call("s.get", wait_s=0)
         assert waiting.status == "pending_approval"
@@ -133,7 +133,7 @@ async def test_a_setting_that_names_nothing_is_an_error(tmp_path, typo, message)
     async with governed(tmp_path, server.table()) as (host, _):
         host.workspace.config.write_text(server.table(more=typo))
         assert (await accept(host, "s")).error.code == "invalid_config"
-        assert host.core.tools["s.pay"].spec.band == "standard"
+        assert host.registry.tools["s.pay"].spec.band == "standard"
     with pytest.raises(SetupError, match=message):
         async with local_host(tmp_path):
             pass

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from broker.audit.browsing import Filter
+from broker.domain.actors import Actor
 from broker.domain.errors import Refusal
 from broker.domain.tokens import token_digest
 from broker.people.sign_ins import LINK_S, SignIns
 from broker.shipped import DOCS
-from broker.state.parties import Principal
 from broker.web.fields import data_of, fields_of
 from broker.web.record import Record
 from tests.harness import GOAL, local_host
@@ -36,7 +36,7 @@ def in_own_loop(test):
 @in_own_loop
 async def test_links_and_sessions_expire(tmp_path):
     async with local_host(tmp_path) as local:
-        sessions = SignIns(local.core, session_s=3600)
+        sessions = SignIns(local.store, local.clock, session_s=3600)
         local.host.actions.add([sessions.action("http://127.0.0.1:1", None)])
         for secret in ("early", "late"):
             await local.act("open_workbench", link_sha256=token_digest(secret).hex())
@@ -52,10 +52,12 @@ async def test_links_and_sessions_expire(tmp_path):
 @in_own_loop
 async def test_a_person_with_no_credential_is_given_no_dead_link(tmp_path):
     async with local_host(tmp_path) as local:
-        local.host.actions.add([SignIns(local.core, session_s=3600).action("http://127.0.0.1:1", None)])
+        local.host.actions.add(
+            [SignIns(local.store, local.clock, session_s=3600).action("http://127.0.0.1:1", None)]
+        )
         await local.add_person("ada")
-        with local.core.database:
-            local.core.store.credentials.withdraw(Principal("person", "ada"))
+        with local.store.database:
+            local.store.credentials.withdraw(Actor("person", "ada"))
         asked = await local.perform("open_workbench", {"link_sha256": "0" * 64, "person": "ada"})
         assert asked.error.code == "no_credential"
         assert "broker people reissue" in asked.error.hint

@@ -30,7 +30,7 @@ def _filter(visit: Visit) -> Filter:
 
 
 def _names(visit: Visit) -> dict[str, str]:
-    return {client.client_id: client.name for client in visit.store.clients.all()}
+    return {client["client_id"]: client["name"] for client in visit.views.clients()}
 
 
 @page("/activity", "owner")
@@ -45,12 +45,12 @@ async def activity(visit: Visit) -> Reply:
         problem=found.problem,
         before=before,
         older=lines[-1].seq if len(found.lines) > _ON_A_PAGE else None,
-        size=visit.core.ledger.committed,
+        size=visit.host.recorder.committed,
         verification=await visit.bench.off_loop(partial(last_verification, visit.host.workspace)),
         names=_names(visit),
         options={"kind": get_args(Kind), "decision": get_args(Decision), "status": get_args(Status)},
-        tools=[*visit.core.tools, *visit.host.actions.known],
-        rules=[rule.id for rule in visit.core.policy.rules],
+        tools=[*visit.host.registry.tools, *visit.host.actions.known],
+        rules=[rule.id for rule in visit.host.registry.policy.rules],
     )
 
 

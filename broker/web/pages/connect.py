@@ -4,7 +4,6 @@ import os
 from typing import Any
 from uuid import uuid4
 
-from broker.admin import oversight
 from broker.config.models import validate
 from broker.domain.errors import Refusal, invalid, nearest, quoted
 from broker.domain.tokens import TOKEN
@@ -17,22 +16,21 @@ _STARTING = {"preset": "prepare", "minutes": "60", "calls": "100", "kibibytes": 
 
 
 def _plan(visit: Visit, entered: dict[str, Any]) -> Plan:
-    store = visit.store
     choices = validate(Choices, {name: value for name, value in entered.items() if value})
-    enrolled = store.clients.get(str(choices.recipient))
+    enrolled = visit.views.client(str(choices.recipient))
     if choices.recipient and (enrolled is None or enrolled.revoked):
         raise invalid("the recipient is no longer enrolled", "choose another")
     for task in choices.tasks:
         if task not in visit.host.tasks:
             raise invalid(f"there is no task {quoted(task)}", nearest(task, visit.host.tasks))
-    tools = {name: tool.spec for name, tool in visit.core.tools.items()}
+    tools = {name: tool.spec for name, tool in visit.host.registry.tools.items()}
     return Plan(choices, enrolled, tools, visit.host.workspace)
 
 
 def _doubt_about_client(visit: Visit, plan: Plan) -> str | None:
     if plan.client_id is None:
         return None
-    if (client := visit.store.clients.get(str(plan.client_id))) is None:
+    if (client := visit.views.client(str(plan.client_id))) is None:
         return "No client has this id. Copy `client_id` from the result of the enroll request."
     if not plan.is_for(client):
         kind = "read-only client" if client.read_only else "client"
@@ -46,7 +44,7 @@ def _doubt_about_client(visit: Visit, plan: Plan) -> str | None:
 def _doubt_about_grant(visit: Visit, plan: Plan) -> str | None:
     if plan.grant_id is None:
         return None
-    grant = visit.store.grants.get(str(plan.grant_id))
+    grant = visit.views.grant(str(plan.grant_id))
     if grant is None or grant.client_id != str(plan.client_id):
         return "This client has no grant with this id. Copy `grant_id` from the delegate request's result."
     if not plan.has_terms_of(grant):
@@ -67,11 +65,11 @@ async def _show(visit: Visit, entered: dict[str, Any], plan: Plan | None, error:
         # Unlike `Path.is_file`, this raises for no path that the owner can type.
         has_credential=plan and os.path.isfile(plan.credential),  # noqa: PTH113
         error=error,
-        clients=[client for client in visit.store.clients.all() if not client.revoked],
-        people=visit.store.people.all(),
-        tools=[tool.spec for tool in visit.core.tools.values()],
+        clients=[client for client in visit.views.clients() if not client["revoked"]],
+        people=visit.views.people(),
+        tools=[tool.spec for tool in visit.host.registry.tools.values()],
         tasks=list(visit.host.tasks),
-        experiments=oversight.experiments(visit.core, _OFFERED_EXPERIMENTS),
+        experiments=visit.views.experiments(_OFFERED_EXPERIMENTS),
     )
 
 

@@ -5,7 +5,6 @@ from urllib.parse import urlencode
 from litestar import Response
 
 from broker.domain.errors import BrokerError
-from broker.people.conversations import PAGE_EVENTS, Conversations
 from broker.web.visit import LIVE_WAIT_S, Reply, Visit, page, status_of
 
 _LIST_REFRESH_S = 5
@@ -17,18 +16,18 @@ def _session_id(visit: Visit) -> str:
 
 
 async def _show(visit: Visit, unsent: str = "", error: BrokerError | None = None) -> Reply:
-    conversations, session_id = Conversations(visit.core), _session_id(visit)
+    conversations, session_id = visit.host.conversations, _session_id(visit)
     after, live = visit.number("after"), visit.number("live")
     transcript = await conversations.read(
-        visit.person, session_id, after if live is None else live, 0 if live is None else LIVE_WAIT_S
+        visit.actor, session_id, after if live is None else live, 0 if live is None else LIVE_WAIT_S
     )
     if live is not None and not transcript.more:
         # A report of delivery changes an earlier message, so the whole last page is sent again.
-        transcript = await conversations.read(visit.person, session_id)
+        transcript = await conversations.read(visit.actor, session_id)
     events = transcript.events
     position = events[-1].seq if transcript.more else transcript.session.position
     first = events[0].seq if events else position + 1
-    earlier = conversations.stored.page_before(session_id, first, PAGE_EVENTS)
+    earlier = conversations.page_before(session_id, first)
     return await visit.show(
         "conversation.html",
         status_code=status_of(error) if error else 200,
@@ -37,7 +36,7 @@ async def _show(visit: Visit, unsent: str = "", error: BrokerError | None = None
         earlier=earlier,
         expired=earlier is None and len(events) < position,
         is_latest=after is None,
-        me=str(visit.session.principal),
+        me=str(visit.actor),
         unsent=unsent,
         error=error,
     )
@@ -48,8 +47,8 @@ async def conversation(visit: Visit) -> Reply:
     if _session_id(visit):
         return await _show(visit)
     if "live" in visit.query:
-        await visit.core.signals.wait(__name__, _LIST_REFRESH_S)  # A pause that ends when the host does.
-    sessions = await Conversations(visit.core).sessions_for(visit.person)
+        await visit.host.watching.pause(_LIST_REFRESH_S)
+    sessions = await visit.host.conversations.sessions_for(visit.actor)
     return await visit.show("conversations.html", sessions=sessions)
 
 

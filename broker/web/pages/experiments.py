@@ -7,30 +7,26 @@ from typing import Any
 import msgspec
 from litestar import Response
 
-from broker.admin import oversight
 from broker.domain.errors import Refusal, quoted
+from broker.domain.records import Record
 from broker.simulation.experiment import SimulationError
 from broker.simulation.results import Evidence
 from broker.simulation.robot import Robot
-from broker.state.records import Record, RecordKind
 from broker.web.visit import Reply, Visit, page
 
 _ON_A_PAGE = 50
-
-
-def _record(visit: Visit, record_id: str, kind: RecordKind) -> Record:
-    record = visit.store.records.get(record_id)
-    if record is None or record.kind != kind:
-        raise Refusal("not_found", f"there is no {kind} {quoted(record_id)}")
-    return record
 
 
 def _folder(visit: Visit, evidence: Record) -> Path:
     return visit.host.workspace.root / str(evidence.body["folder"])
 
 
+def _revision(visit: Visit, evidence: Record) -> Record:
+    return visit.views.record(evidence.body["revision_id"], "revision")
+
+
 def _name(visit: Visit, evidence: Record) -> str:
-    return str(visit.store.records[evidence.body["revision_id"]].body["name"] or evidence.task)
+    return str(_revision(visit, evidence).body["name"] or evidence.task)
 
 
 def _flat(terms: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -48,8 +44,8 @@ def _changes(before: Record, after: Record) -> dict[str, tuple[Any, Any]]:
 @page("/experiments", "owner")
 async def experiments(visit: Visit) -> Reply:
     offset = visit.number("offset") or 0
-    found = oversight.experiments(visit.core, _ON_A_PAGE + 1, offset)
-    latest = visit.store.records.newest("evidence", _ON_A_PAGE // 2)
+    found = visit.views.experiments(_ON_A_PAGE + 1, offset)
+    latest = visit.views.latest_evidence(_ON_A_PAGE // 2)
     return await visit.show(
         "experiments.html",
         experiments=found[:_ON_A_PAGE],
@@ -61,19 +57,19 @@ async def experiments(visit: Visit) -> Reply:
 
 @page("/experiments/{id:str}", "owner")
 async def experiment(visit: Visit) -> Reply:
-    records, own = visit.store.records, _record(visit, visit.segment("id"), "experiment")
+    own = visit.views.record(visit.segment("id"), "experiment")
     offset = visit.number("offset") or 0
     end = offset + _ON_A_PAGE
     # One more than is shown: it tells that there are more, and is what the last revision changed.
     revisions, results = (
-        visit.core.store.records.history(own.record_id, "revision", _ON_A_PAGE + 1, offset),
-        visit.core.store.records.history(own.record_id, "evidence", _ON_A_PAGE + 1, offset),
+        visit.views.history(own.record_id, "revision", _ON_A_PAGE + 1, offset),
+        visit.views.history(own.record_id, "evidence", _ON_A_PAGE + 1, offset),
     )
     changes = [_changes(older, newer) for newer, older in pairwise(revisions)]
     return await visit.show(
         "experiment.html",
         experiment=own,
-        current=records.current_revision(own.record_id),
+        current=visit.views.history(own.record_id, "revision", 1, 0)[0],
         revisions=list(zip(revisions[:_ON_A_PAGE], [*changes, None], strict=False)),
         results=[(record, _name(visit, record)) for record in results[:_ON_A_PAGE]],
         offset=offset,
@@ -96,7 +92,7 @@ def _plots(visit: Visit, evidence: Evidence) -> list[str]:
 
 @page("/evidence/{id:str}", "owner")
 async def evidence(visit: Visit) -> Reply:
-    record = _record(visit, visit.segment("id"), "evidence")
+    record = visit.views.record(visit.segment("id"), "evidence")
     summary = msgspec.convert(record.body["summary"], Evidence)
     values = {"record": record, "name": _name(visit, record), "plots": _plots(visit, summary)}
     return await visit.show("evidence.html", status_code=200, evidence=summary, **values)
@@ -104,7 +100,7 @@ async def evidence(visit: Visit) -> Reply:
 
 @page("/evidence/{id:str}/plots/{kind:str}", "owner")
 async def plot(visit: Visit) -> Reply:
-    record, kind = _record(visit, visit.segment("id"), "evidence"), visit.segment("kind")
+    record, kind = visit.views.record(visit.segment("id"), "evidence"), visit.segment("kind")
     summary = msgspec.convert(record.body["summary"], Evidence)
     if kind not in _plots(visit, summary) or (robot := _robot(visit, summary)) is None:
         raise Refusal("not_found", f"this evidence has no plot {quoted(kind)}")
@@ -115,7 +111,7 @@ async def plot(visit: Visit) -> Reply:
 @page("/compare", "owner")
 async def compare(visit: Visit) -> Reply:
     """Answers at once, and again with the figures when the page asks for them: they take a worker."""
-    a, b = (_record(visit, visit.query.get(side, ""), "evidence") for side in "ab")
+    a, b = (visit.views.record(visit.query.get(side, ""), "evidence") for side in "ab")
     comparison, error = None, None
     if "live" in visit.query:
         try:
@@ -125,7 +121,7 @@ async def compare(visit: Visit) -> Reply:
     return await visit.show(
         "compare.html",
         sides={"A": (a, _name(visit, a)), "B": (b, _name(visit, b))},
-        changes=_changes(*(visit.store.records[side.body["revision_id"]] for side in (a, b))),
+        changes=_changes(*(_revision(visit, side) for side in (a, b))),
         comparison=comparison,
         error=error,
     )

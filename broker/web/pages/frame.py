@@ -19,15 +19,15 @@ _OWN_PATH = re.compile(r"(/[A-Za-z0-9-]+)+")
 
 
 async def _enter(visit: Visit, link_secret: str, then: str) -> Reply:
-    sessions, site = visit.bench.sessions, visit.site
+    sign_ins, site = visit.host.sign_ins, visit.site
     base = site.new_base()
-    if (secret := sessions.redeem(link_secret, base)) is None:
+    if (secret := sign_ins.redeem(link_secret, base)) is None:
         return await visit.ask_to_sign_in("This link was already used, or its ten minutes are over.", "/")
     visit.base = base
     reply = visit.go(then if _OWN_PATH.fullmatch(then) else "/")
     # Lax, so that a webhook's link in a chat or a mail finds its reader signed in.
     reply.set_cookie(
-        site.cookie, secret, sessions.session_s, path=base or "/", secure=site.public, httponly=True
+        site.cookie, secret, sign_ins.session_s, path=base or "/", secure=site.public, httponly=True
     )
     return reply
 
@@ -46,20 +46,20 @@ async def sign_in_page(visit: Visit) -> Reply:
 async def present_credential(visit: Visit) -> Reply:
     """Only over HTTPS, and only for people: the owner's token is never to be typed into a browser."""
     token = TOKEN.search(visit.typed("credential")) if visit.site.public else None
-    principal = visit.store.credentials.holder(token[0]) if token else None
-    if principal is None or principal.role != "person":
+    actor = visit.host.sign_ins.person_holding(token[0]) if token else None
+    if actor is None:
         problem = "This is not the credential of one of this workspace's people."
         return await visit.ask_to_sign_in(problem, visit.typed("then"))
     secret = secrets.token_urlsafe()
     arguments = {"link_sha256": token_digest(secret).hex()}
     request = OwnerRequest(request_id=uuid4(), action="open_workbench", arguments=arguments)
-    await visit.host.actions.perform(principal, request)
+    await visit.host.actions.perform(actor, request)
     return await _enter(visit, secret, visit.typed("then"))
 
 
 @page("/sign-out", "signed in", "POST")
 async def sign_out(visit: Visit) -> Reply:
-    visit.bench.sessions.end(visit.session)
+    visit.host.sign_ins.end(visit.sign_in)
     site, reply = visit.site, visit.go("/")
     reply.set_cookie(site.cookie, "", max_age=0, path=visit.base or "/", secure=site.public, httponly=True)
     reply.set_header("clear-site-data", '"storage"')

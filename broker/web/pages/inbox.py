@@ -13,20 +13,20 @@ _ON_A_PAGE = 20
 
 
 def _card(visit: Visit, item: Item) -> dict[str, Any]:
-    person, policy = visit.person, visit.core.policy
-    mine = item.rules_for(person)
+    actor, policy = visit.actor, visit.host.registry.policy
+    mine = item.rules_for(actor)
     return {
         "item": item,
         "mine": mine,
         "sources": {rule.id: found.source for rule in item.rules if (found := policy.rule(rule.id))},
         "extendable": any(rule.id == EXTENDABLE_RULE for rule in mine),
-        "assigned": item.is_assigned(person),
+        "assigned": item.is_assigned(actor),
     }
 
 
 async def _waiting(visit: Visit) -> tuple[list[Item], int]:
     request = WatchRequest(after=visit.number("live"), wait_seconds=LIVE_WAIT_S)
-    found = await visit.host.watching.inbox(visit.session.principal, request)
+    found = await visit.host.watching.inbox(visit.actor, request)
     # The oldest first, so that an arrival never moves the button under someone's pointer.
     return sorted(found.items, key=lambda item: item.created_at), found.position
 
@@ -106,8 +106,7 @@ async def settle(visit: Visit) -> Reply:
     try:
         item = _named(visit, items)
     except Refusal:
-        earlier = visit.store.operations.get((str(visit.session.principal), visit.typed("request_id")))
-        if earlier and earlier.status == "succeeded":
+        if visit.views.has_done(visit.actor, visit.typed("request_id")):
             return visit.go("/inbox", "You had already settled this. Nothing more was done.", "info")
         raise
     try:

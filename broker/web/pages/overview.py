@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from broker.admin import oversight
-from broker.admin.watching import RECEIPTS
-from broker.gate.core import Core
+from broker.admin.views import Views
 from broker.ops.health import problems
 from broker.web.visit import Reply, Visit, page
 
@@ -14,19 +12,17 @@ _ENDED_GRANTS = 5
 _BUSY_REFRESH_S, _QUIET_REFRESH_S = 1, 10
 
 
-def _grant_trees(core: Core, offset: int) -> tuple[list[dict[str, Any]], bool]:
+def _grant_trees(views: Views, offset: int) -> tuple[list[dict[str, Any]], bool]:
     """A page of live grants, each below its ancestors, then a few that ended; and whether there are more."""
-    now, grants = core.clock.now(), core.store.grants
-    recent = grants.recent(now, offset + _GRANTS + 1)[offset:]
-    live = [grant for grant in recent if grant.state(now) == "live"]
+    recent = views.grants(_GRANTS + 1, offset)
+    live = [grant for grant in recent if grant["state"] == "live"]
     nodes: dict[str, dict[str, Any]] = {}
     roots: list[dict[str, Any]] = []
     for grant in recent[: min(_GRANTS, len(live) + _ENDED_GRANTS)]:
-        for link in reversed(grants.chain(grant.grant_id)):
-            if link.grant_id not in nodes:
-                node = oversight.grant_summary(core, link)
-                node["children"], nodes[link.grant_id] = [], node
-                (nodes[link.parent_id]["children"] if link.parent_id else roots).append(node)
+        for node in views.lineage(grant["grant_id"]):
+            if node["grant_id"] not in nodes:
+                node["children"], nodes[node["grant_id"]] = [], node
+                (nodes[node["parent_id"]]["children"] if node["parent_id"] else roots).append(node)
     return roots, len(live) > _GRANTS
 
 
@@ -37,25 +33,27 @@ def _problems(health: dict[str, Any]) -> dict[str, str]:
 
 @page("/", "signed in")
 async def overview(visit: Visit) -> Reply:
-    if visit.person is not None:
+    if not visit.actor.is_owner:
         return visit.go("/inbox")
-    core, offset = visit.core, visit.number("offset") or 0
-    if visit.number("live") == core.ledger.committed:
-        await core.signals.wait(RECEIPTS, _BUSY_REFRESH_S if core.progress else _QUIET_REFRESH_S)
-    clients = oversight.clients(core)[::-1]  # Among equals, the newest first.
+    views, offset = visit.views, visit.number("offset") or 0
+    if (shown := visit.number("live")) is not None:
+        await visit.host.watching.past(
+            shown - 1, _BUSY_REFRESH_S if views.work_is_progressing else _QUIET_REFRESH_S
+        )
+    clients = views.clients()[::-1]  # Among equals, the newest first.
     clients.sort(key=lambda client: (client["revoked"], not client["present"]))
-    grants, more_grants = _grant_trees(core, offset)
+    grants, more_grants = _grant_trees(views, offset)
     health = visit.host.health()
     return await visit.show(
         "overview.html",
-        position=core.ledger.committed,
+        position=visit.host.recorder.committed,
         present=sum(client["present"] and not client["revoked"] for client in clients),
         clients=clients[:_ROWS],
         client_count=len(clients),
         grants=grants,
         offset=offset,
         next_offset=offset + _GRANTS if more_grants else None,
-        operations=oversight.unfinished(core, _ROWS),
+        operations=views.unfinished(_ROWS),
         most_rows=_ROWS,
         health=health,
         problems=_problems(health),

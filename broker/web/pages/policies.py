@@ -24,29 +24,24 @@ def _table(visit: Visit) -> dict[str, Any]:
     if len(arguments) + len(facts) > _CHARACTERS:
         hint = "`broker policy explain --call FILE` takes more"
         raise invalid(f"an imagined call may have {_CHARACTERS:,} characters here", hint)
-    parsed = parse_json((arguments or "{}").encode(), visit.core.bounds.nesting_depth)
+    parsed = parse_json((arguments or "{}").encode(), visit.host.bounds.nesting_depth)
     if not isinstance(parsed, dict):
         raise invalid('the arguments are a JSON object, such as {"runs": 600}')
     return merged(read_table(facts), {"tool": visit.typed("tool"), "arguments": parsed})
 
 
 def _under_grant(visit: Visit, table: dict[str, Any]) -> tuple[tuple[ChainedGrant, ...], dict[str, Any]]:
-    store, grant_id = visit.store, visit.typed("grant")
-    if store.grants.get(grant_id) is None:
-        raise invalid(f"there is no grant {quoted(grant_id)}")
+    chain, user, seen = visit.views.standing(visit.typed("grant"))
     if fixed := sorted(table.keys() & {"grant", "client", "used", "ancestors"}):
         raise invalid(f"a real grant already gives {quoted(fixed[0])}", "leave one of them out")
-    grants = store.grants.chain(grant_id)
-    person = store.people.get(name) if (name := grants[0].on_behalf_of) else None
-    user = person and {"id": person.name, "tenant": person.tenant, "groups": person.groups}
-    return store.grants.links(grants), {"user": user, "seen": store.seen.of(grants)} | table
+    return chain, {"user": user and msgspec.structs.asdict(user), "seen": seen} | table
 
 
 async def _imagine(visit: Visit) -> Explanation:
-    core, bench, table = visit.core, visit.bench, _table(visit)
+    host, bench, table = visit.host, visit.bench, _table(visit)
     chain, table = _under_grant(visit, table) if visit.typed("grant") else (None, table)
-    table = {"now": datetime.fromisoformat(core.clock.now()), "workspace": core.workspace_folder} | table
-    catalog, document = visit.host.catalog(core.tools.values()), core.policy.document
+    table = {"now": datetime.fromisoformat(host.clock.now()), "workspace": str(host.workspace.root)} | table
+    catalog, document = host.catalog(host.registry.tools.values()), host.registry.policy.document
 
     def work() -> Explanation:
         facts = imagined_facts(table, catalog, chain)
@@ -63,18 +58,14 @@ async def _show(visit: Visit, explanation: Explanation | None = None, error: Ref
         hits = await visit.bench.record.rule_hits()
     except BrokerError as unreadable:
         problem = unreadable
-    store, now = visit.store, visit.core.clock.now()
     return await visit.show(
         "policies.html",
         status_code=400 if error else 200,
-        policy=visit.core.policy,
+        policy=visit.host.registry.policy,
         hits=hits,
         problem=problem,
-        tools=list(visit.core.tools),
-        grants=[
-            msgspec.structs.asdict(store.clients[grant.client_id]) | {"grant_id": grant.grant_id}
-            for grant in store.grants.recent(now, _OFFERED_GRANTS)
-        ],
+        tools=list(visit.host.registry.tools),
+        grants=visit.views.grants(_OFFERED_GRANTS),
         entered={name: visit.typed(name) for name in _FIELDS},
         explanation=explanation,
         error=error,

@@ -4,6 +4,13 @@ import asyncio
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
+# An operation's key is a topic too.
+DEADLINES = "deadlines"
+INBOX = "inbox"
+PRESENCE = "presence"
+RECEIPTS = "receipts"
+TOOLS = "tools"
+
 
 class Signals:
     def __init__(self) -> None:

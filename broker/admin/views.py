@@ -1,0 +1,158 @@
+"""What the owner and people can look at. It changes nothing, so it has no receipts.
+
+Pages, commands and the owner's actions read the state through this, and never from the store.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from msgspec import to_builtins
+from msgspec.structs import asdict, replace
+
+from broker.domain.actors import Actor
+from broker.domain.errors import Refusal, quoted
+from broker.domain.facts import ChainedGrant
+from broker.domain.grants import Client, Grant, User
+from broker.domain.inbox import Item
+from broker.domain.records import Record, RecordKind
+from broker.gate.clock import Clock
+from broker.gate.replies import describe
+from broker.state.offline import read_state
+from broker.state.store import Store
+from broker.workspace import Workspace
+
+Row = dict[str, Any]
+
+
+class Standing(NamedTuple):
+    """What rules know of a grant before any call."""
+
+    chain: tuple[ChainedGrant, ...]
+    user: User | None
+    seen: tuple[str, ...]
+
+
+class Views:
+    def __init__(self, store: Store, clock: Clock) -> None:
+        self._store = store
+        self._clock = clock
+
+    async def durable(self) -> None:
+        """Await this before showing what was read, so that nobody is told of what is not yet on disk."""
+        await self._store.database.durable()
+
+    def client(self, client_id: str) -> Client | None:
+        return self._store.clients.get(client_id)
+
+    def clients(self) -> list[Row]:
+        store, now = self._store, self._clock.now()
+        return [
+            {
+                **asdict(client),
+                "present": store.presence.spell(client.client_id, now) is not None,
+                "seen": store.seen.of_client(client.client_id),
+            }
+            for client in store.clients.all()
+        ]
+
+    def people(self) -> list[Row]:
+        fingerprint = self._store.credentials.fingerprint
+        return [
+            {**asdict(person), "has_credential": fingerprint(Actor.of(person)) is not None}
+            for person in self._store.people.all()
+        ]
+
+    def grant(self, grant_id: str) -> Grant | None:
+        return self._store.grants.get(grant_id)
+
+    def grants(self, limit: int, offset: int = 0) -> list[Row]:
+        """Live grants first, and the newest first."""
+        return list(map(self._summary, self._store.grants.recent(self._clock.now(), offset + limit)[offset:]))
+
+    def lineage(self, grant_id: str) -> list[Row]:
+        """The root of the grant's tree first, and the grant last."""
+        return list(map(self._summary, reversed(self._store.grants.chain(grant_id))))
+
+    def _summary(self, grant: Grant) -> Row:
+        store = self._store
+        return {
+            **asdict(grant),
+            "limits": asdict(grant.limits),
+            "client_name": store.clients[grant.client_id].name,
+            "state": grant.state(self._clock.now()),
+            "used": asdict(store.grants.used(grant.grant_id)),
+            "remaining": asdict(store.grants.remaining(grant.grant_id)),
+        }
+
+    def standing(self, grant_id: str) -> Standing:
+        store = self._store
+        if (grant := store.grants.get(grant_id)) is None:
+            raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "see `broker grants`")
+        chain = store.grants.chain(grant_id)
+        user = store.people.as_user(grant.on_behalf_of) if grant.on_behalf_of else None
+        return Standing(store.grants.links(chain), user, store.seen.of(chain))
+
+    def unfinished(self, limit: int) -> list[Row]:
+        store = self._store
+        rows = sorted(store.operations.unfinished(), key=lambda row: row.status == "pending_approval")
+        return [
+            {
+                **to_builtins(describe(store, row)),
+                "client_id": row.client_id,
+                "client_name": store.clients[row.client_id].name,
+                "grant_id": row.grant_id,
+                "created_at": row.created_at,
+            }
+            for row in rows[:limit]
+        ]
+
+    @property
+    def work_is_progressing(self) -> bool:
+        return bool(self._store.operations.progress)
+
+    def has_done(self, actor: Actor, request_id: str) -> bool:
+        row = self._store.operations.get((str(actor), request_id))
+        return row is not None and row.status == "succeeded"
+
+    def inbox(self, actor: Actor) -> list[Item]:
+        remaining = self._store.grants.remaining
+        items = self._store.inbox.all()
+        return [replace(item, remaining=remaining(item.grant_id)) for item in items if item.is_for(actor)]
+
+    def waiting(self, actor: Actor) -> int:
+        return self._store.inbox.count() if actor.is_owner else len(self.inbox(actor))
+
+    def record(self, record_id: str, kind: RecordKind) -> Record:
+        record = self._store.records.get(record_id)
+        if record is None or record.kind != kind:
+            raise Refusal("not_found", f"there is no {kind} {quoted(record_id)}")
+        return record
+
+    def history(self, experiment_id: str, kind: RecordKind, limit: int, offset: int) -> list[Record]:
+        return self._store.records.history(experiment_id, kind, limit, offset)
+
+    def latest_evidence(self, limit: int) -> list[Record]:
+        return self._store.records.newest("evidence", limit)
+
+    def experiments(self, limit: int, offset: int = 0) -> list[Row]:
+        records = self._store.records
+        return [
+            {
+                "id": experiment.record_id,
+                "kind": experiment.kind,
+                "task": experiment.task,
+                "name": current.body["name"],
+                "revision": current.record_id,
+                "created_at": experiment.created_at,
+            }
+            for experiment in records.newest("experiment", limit, offset)
+            for current in [records.current_revision(experiment.record_id)]
+        ]
+
+
+@contextmanager
+def read_views(workspace: Workspace) -> Iterator[Views]:
+    """From outside the host, whether it runs or not."""
+    with read_state(workspace) as store:
+        yield Views(store, Clock())

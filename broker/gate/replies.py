@@ -1,0 +1,66 @@
+"""An operation in the shape in which it is answered. Whether it may be is for release.py to say."""
+
+from msgspec import Raw
+
+from broker.domain.facts import Verdict
+from broker.domain.operations import Operation, Problem, Waiting
+from broker.state.operations import OperationRow
+from broker.state.store import Store
+
+_RESULT_EXPIRED = Problem(
+    code="result_expired",
+    message="the result is gone: it was kept for the host's `result_retention_s`",
+    hint="the status is true, and this request UUID will never run again",
+)
+
+
+def forbidden(code: str, verdict: Verdict) -> Problem:
+    """Names every rule that applied."""
+    messages = [rule.message for rule in verdict.rules]
+    hints = [rule.hint for rule in verdict.rules if rule.hint]
+    if verdict.errors:
+        code = "policy_error" if code == "denied" else code
+        messages += [f"a rule could not be evaluated: {error}" for error in verdict.errors]
+        hints.append("ask the owner to run `broker policy explain` on this operation")
+    return Problem(
+        code=code,
+        rules=verdict.rule_ids,
+        message="; ".join(messages) or "no rule permits this",
+        hint="; ".join(dict.fromkeys(hints)) or "do not send the same call again; tell your user",
+    )
+
+
+def describe(
+    store: Store, row: OperationRow, result: bytes | None = None, error: Problem | None = None
+) -> Operation:
+    assert row.status is not None
+    return Operation(
+        operation_id=row.operation_id,
+        tool=row.tool,
+        status=row.status,
+        result=None if result is None else Raw(result),
+        error=error or row.error,
+        remaining=store.grants.remaining(row.grant_id) if row.grant_id else None,
+        receipt=row.receipt,
+        progress=None if row.finished else store.operations.progress.get(row.key),
+        waiting=None if row.finished else _waiting(store, row),
+    )
+
+
+def with_result(store: Store, row: OperationRow) -> Operation:
+    """The operation with its stored result, for a caller that has the right to it."""
+    result = store.operations.result(row.key) if row.has_result else None
+    if row.has_result and result is None:
+        return describe(store, row, error=row.error or _RESULT_EXPIRED)
+    return describe(store, row, result)
+
+
+def _waiting(store: Store, row: OperationRow) -> Waiting | None:
+    if (item := store.inbox.get(row.key)) is None:
+        return None
+    return Waiting(
+        rules=tuple(rule.id for rule in item.rules),
+        message="; ".join(rule.message for rule in item.rules) or f"the {item.kind} is with a person",
+        hint="do not send it again; tell your user, and inspect this operation to learn the outcome",
+        expires_at=item.expires_at,
+    )
