@@ -21,7 +21,8 @@ from broker.domain.facts import ChainedGrant, Facts
 from broker.domain.grants import Usage
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
-from broker.policy.request import client_entity, resource_entity, uid, whole_context
+from broker.policy.plain import Plain
+from broker.policy.request import Request, client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of, schema_text
 from broker.review.explain import imagined_facts
@@ -94,7 +95,7 @@ def bare_cedarpy(policy: Policy, read: tuple[Facts, Facts]) -> Callable[[], None
             "principal": principal["uid"],
             "action": uid("Action", READ if facts.action == "call" else "release"),
             "resource": target["uid"],
-            "context": json.dumps(whole_context(facts, link, None, policy.arguments(facts))),
+            "context": json.dumps(whole_context(Request(facts, policy.arguments(facts), link))),
         }
         for facts in read
     ]
@@ -125,6 +126,9 @@ def decisions(quick: bool) -> Iterator[Figure]:
         policy = policy_of(rules, tools)
         yield Figure(f"Load {rules:,} rules for {tools} tools", time.process_time() - started, "s")
         work[f"{rules:,} rules on other tools, {tools} tools"] = deciding(policy, [read])
+    work["as written, for deep verification"] = deciding(
+        Policy(shipped.files, shipped.actions, Plain), [read]
+    )
     for grants in [1_000] if quick else [1_000, 10_000]:
         work[f"{grants:,} grants in turn"] = deciding(
             shipped, [governed_read(number) for number in range(grants)]

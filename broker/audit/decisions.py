@@ -1,4 +1,7 @@
-"""Step 9 of verification: Cedar, given a receipt's facts and policy set, answers what the receipt says."""
+"""Step 9 of verification: Cedar, given a receipt's facts and policy set, answers what the receipt says.
+
+The rules are put to Cedar as they are written, so that a fault in the gate's rewriting is not repeated.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -9,6 +12,7 @@ from broker.domain.errors import quoted
 from broker.domain.facts import Facts, Verdict
 from broker.domain.receipts import Receipt
 from broker.policy.engine import Policy
+from broker.policy.plain import Plain
 
 _decode = msgspec.json.Decoder(Receipt).decode
 _policy = lru_cache(8)(Policy.from_document)
@@ -16,7 +20,7 @@ _policy = lru_cache(8)(Policy.from_document)
 
 def decide_again(document: str, bodies: list[str]) -> list[tuple[int, str]]:
     """What is wrong, by seq. A pure function, so that a worker process can run it."""
-    policy = _policy(document)
+    policy = _policy(document, Plain)
     return [
         (receipt.seq, fault)
         for receipt in map(_decode, bodies)

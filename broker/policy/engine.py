@@ -1,7 +1,7 @@
 """A set of rules, loaded against a set of tools, that decides calls."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Literal
@@ -11,17 +11,16 @@ from msgspec.structs import replace
 
 from broker.arguments.cedar_types import InvalidFact, to_cedar
 from broker.domain.errors import SetupError, quoted
-from broker.domain.facts import WORKSPACE, Facts, Rule, Verdict
+from broker.domain.facts import Facts, Rule, Verdict
 from broker.domain.tools import Catalog
 from broker.policy.expressions import Situation
 from broker.policy.messages import describe
-from broker.policy.request import Json
+from broker.policy.request import Evaluator, Json, Request, requests
 from broker.policy.rules import Files, InvalidPolicy, SourceRule, parse_files, read_files
-from broker.policy.schema import RELEASE, Action, actions_of
-from broker.policy.slices import Slice, Specializer
+from broker.policy.schema import RELEASE, Action, Actions, actions_of
+from broker.policy.slices import Slices, situation_of
 from broker.policy.validation import validate
 
-MAX_SLICES = 8_192
 HIDING_RULES = frozenset({"capability", "expired", "revoked", "read-only", "transmission-consent"})
 """The rules that need no argument, and so can keep a tool out of discovery."""
 
@@ -31,7 +30,8 @@ NO_PERMIT = Rule(
     "the reviewer has replaced the shipped permit; ask them to cover it",
 )
 _ALLOW = Verdict("allow")
-_NO_PATH = (None,)
+
+MakeEvaluator = Callable[[Sequence[SourceRule], Actions], Evaluator]
 
 
 class _Document(msgspec.Struct):
@@ -48,7 +48,7 @@ def load_policy(folder: Path | None, catalog: Catalog) -> "Policy":
 class Policy:
     """Immutable: a reload or a change of tools makes a new one."""
 
-    def __init__(self, files: Files, actions: dict[str, Action]) -> None:
+    def __init__(self, files: Files, actions: dict[str, Action], evaluator: MakeEvaluator = Slices) -> None:
         self.files = dict(files)
         self.actions = actions
         rules, errors = parse_files(files)
@@ -56,9 +56,12 @@ class Policy:
             raise InvalidPolicy(errors)
         self.rules: tuple[SourceRule, ...] = tuple(rules)
         self._position = {rule.id: index for index, rule in enumerate(rules)}
-        self._slices = lru_cache(MAX_SLICES)(self._make_slices)
-        self._hiding_slice = lru_cache(MAX_SLICES)(self._make_hiding_slice)
-        self._specializer = lru_cache(None)(Specializer)
+        live, shadow = [rule for rule in rules if not rule.shadow], [rule for rule in rules if rule.shadow]
+        self._live = evaluator(live, actions)
+        self._shadow = evaluator(shadow, actions) if shadow else None
+        hiding = [rule for rule in live if rule.id in HIDING_RULES and rule.effect == "forbid"]
+        # Discovery has no arguments, so its requests would not fit the schema that `Plain` holds them to.
+        self._hiding = Slices([rule for rule in hiding if not rule.approver], actions)
 
     @classmethod
     def validated(cls, files: Files, actions: dict[str, Action]) -> "Policy":
@@ -68,13 +71,13 @@ class Policy:
         return cls(files, actions)
 
     @classmethod
-    def from_document(cls, text: str) -> "Policy":
+    def from_document(cls, text: str, evaluator: MakeEvaluator = Slices) -> "Policy":
         """The set that a receipt's `policy_digest` names. It was validated when it was loaded."""
         try:
             document = msgspec.json.decode(text, type=_Document)
         except msgspec.DecodeError as error:
             raise SetupError("invalid_policy", f"not a policy set that this release reads: {error}") from None
-        return cls(document.files, document.actions)
+        return cls(document.files, document.actions, evaluator)
 
     def with_catalog(self, catalog: Catalog) -> "Policy":
         """The same rules for other tools. Raises SetupError if a rule no longer validates."""
@@ -110,9 +113,8 @@ class Policy:
         """Whether discovery lists the tool. It says nothing of whether a call would be allowed."""
         if facts.tool not in self.actions:
             return False
-        rules = self._hiding_slice(facts.tool)
         return not any(
-            rules.ask(facts, link, WORKSPACE, None, None).diagnostics.reason for link in facts.chain
+            self._hiding.ask(Request(facts, None, link)).diagnostics.reason for link in facts.chain
         )
 
     def arguments(self, facts: Facts) -> Json | None:
@@ -127,28 +129,22 @@ class Policy:
     def _decide(self, facts: Facts) -> Verdict:
         if not facts.chain:
             raise InvalidFact("there is no grant")
-        arguments = self.arguments(facts)
         applied: dict[str, Rule] = {}
         errors: list[str] = []
         shadowed: set[str] = set()
-        for link in facts.chain:
-            for resource in facts.resources or (WORKSPACE,):
-                live, shadow = self._slices(facts.action, facts.tool, resource.type, bool(facts.paths))
-                for path in facts.paths or _NO_PATH:
-                    answer = live.ask(facts, link, resource, path, arguments)
-                    errors += answer.diagnostics.errors
-                    if answer.decision != "Allow":
-                        for name in answer.diagnostics.reason:
-                            if name not in applied:
-                                applied[name] = describe(
-                                    self.rules[self._position[name]], facts, link, resource, path
-                                )
-                        if not answer.diagnostics.reason and not answer.diagnostics.errors:
-                            applied[NO_PERMIT.id] = NO_PERMIT
-                    if shadow:
-                        # One that fails would deny if it were live, so it counts as applied.
-                        outcome = shadow.ask(facts, link, resource, path, arguments).diagnostics
-                        shadowed.update(outcome.reason, outcome.failed())
+        for request in requests(facts, self.arguments(facts)):
+            answer = self._live.ask(request)
+            errors += answer.diagnostics.errors
+            if answer.decision != "Allow":
+                for name in answer.diagnostics.reason:
+                    if name not in applied:
+                        applied[name] = describe(self.rules[self._position[name]], request)
+                if not answer.diagnostics.reason and not answer.diagnostics.errors:
+                    applied[NO_PERMIT.id] = NO_PERMIT
+            if self._shadow:
+                # One that fails would deny if it were live, so it counts as applied.
+                outcome = self._shadow.ask(request).diagnostics
+                shadowed.update(outcome.reason, outcome.failed())
         if not (applied or errors or shadowed):
             return _ALLOW
         rules = tuple(applied[name] for name in self._in_order(applied))
@@ -163,34 +159,7 @@ class Policy:
     def _in_order(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=lambda name: self._position.get(name, -1)))
 
-    def _make_slices(
-        self, action: str, tool: str, resource_type: str, has_path: bool
-    ) -> tuple[Slice, Slice | None]:
-        situation = self.situation(action, tool, resource_type, has_path)
-        shadow = self._slice(situation, lambda rule: rule.shadow)
-        return self._slice(situation, lambda rule: not rule.shadow), shadow if shadow.size else None
-
-    def _make_hiding_slice(self, tool: str) -> Slice:
-        return self._slice(
-            self.situation("call", tool, WORKSPACE.type, False),
-            lambda rule: (
-                rule.id in HIDING_RULES and rule.effect == "forbid" and not (rule.shadow or rule.approver)
-            ),
-        )
-
     def situation(
         self, action: str, tool: str, resource_type: str | None = None, has_path: bool | None = None
     ) -> Situation:
-        if action == RELEASE:
-            return Situation(RELEASE, (), tool, resource_type, has_path)
-        return Situation(tool, self.actions[tool].groups, tool, resource_type, has_path)
-
-    def _slice(self, situation: Situation, wanted: Callable[[SourceRule], bool]) -> Slice:
-        residues = [
-            residue
-            for rule in self.rules
-            if rule.covers(situation)
-            and wanted(rule)
-            and (residue := self._specializer(rule).residue(situation))
-        ]
-        return Slice(situation, residues, self.actions)
+        return situation_of(self.actions, action, tool, resource_type, has_path)

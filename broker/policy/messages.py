@@ -6,8 +6,9 @@ from typing import Any
 import msgspec
 
 from broker.domain.errors import quoted
-from broker.domain.facts import ChainedGrant, Facts, Resource, Rule
+from broker.domain.facts import Rule
 from broker.domain.grants import Limits, Usage, remaining
+from broker.policy.request import Request
 from broker.policy.rules import SourceRule
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
@@ -19,12 +20,11 @@ NAMES = (
 """Every placeholder but `input.ARGUMENT`. None gives a record's id, which agents know only by a handle."""
 
 
-def describe(
-    rule: SourceRule, facts: Facts, link: ChainedGrant, resource: Resource, path: str | None
-) -> Rule:
+def describe(rule: SourceRule, request: Request) -> Rule:
+    facts, link, resource = request.facts, request.link, request.resource
     values = {
         "tool": facts.tool,
-        "path": path,
+        "path": request.path,
         "task": resource.id if resource.type == "Task" else resource.task,
         "client": link.grant.client_name,
         "now": facts.now,

@@ -1,17 +1,58 @@
-"""Facts in Cedar's JSON form, as schemas/broker.cedarschema declares them."""
+"""One request to Cedar and its answer, with the facts as schemas/broker.cedarschema declares them."""
 
+import re
 import unicodedata
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any, Protocol
 
+from msgspec import Struct
 from msgspec.structs import asdict
 
 from broker.arguments.cedar_types import InvalidFact
 from broker.domain.errors import quoted
-from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Resource
+from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource
 from broker.domain.grants import Limits, Usage, User
 
 Json = dict[str, Any]
+
+
+class Request(Struct, frozen=True):
+    """One of the combinations that a decision is made of."""
+
+    facts: Facts
+    arguments: Json | None
+    """`context.input`, in Cedar's JSON form."""
+    link: ChainedGrant
+    resource: Resource = WORKSPACE
+    path: str | None = None
+
+
+def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
+    for combination in product(facts.chain, facts.resources or (WORKSPACE,), facts.paths or (None,)):
+        yield Request(facts, arguments, *combination)
+
+
+class Diagnostics(Struct):
+    reason: list[str]
+    errors: list[str]
+
+    def failed(self) -> list[str]:
+        """The rules that ended in an error."""
+        return [found[1] for error in self.errors if (found := re.search(r"policy `(\S+)`:", error))]
+
+
+class Answer(Struct):
+    """As Cedar gives it, with each rule named by its `@id`."""
+
+    decision: str
+    diagnostics: Diagnostics
+
+
+class Evaluator(Protocol):
+    """Puts requests to Cedar under one set of rules: `Slices` quickly, and `Plain` as they are written."""
+
+    def ask(self, request: Request) -> Answer: ...
 
 
 def uid(kind: str, name: str) -> Json:
@@ -70,33 +111,32 @@ def _folded(path: str | None) -> str:
     return unicodedata.normalize("NFD", decomposed.casefold())
 
 
-def _in_workspace(facts: Facts, _: ChainedGrant, path: str | None) -> bool:
-    return path is not None and _folded(path).startswith(_folded(facts.workspace))
+def _in_workspace(request: Request) -> bool:
+    return request.path is not None and _folded(request.path).startswith(_folded(request.facts.workspace))
 
 
-def _above_workspace(facts: Facts, link: ChainedGrant, path: str | None) -> bool:
-    if path is None or _in_workspace(facts, link, path):
+def _above_workspace(request: Request) -> bool:
+    if request.path is None or _in_workspace(request):
         return False
-    return _folded(facts.workspace).startswith(_folded(path))
+    return _folded(request.facts.workspace).startswith(_folded(request.path))
 
 
-Getter = Callable[[Facts, ChainedGrant, str | None], Any]
-
-CONTEXT: dict[str, Getter] = {
-    "grant": lambda facts, link, path: grant_record(link.grant),
-    "tool": lambda facts, link, path: facts.tool,
-    "now": lambda facts, link, path: _datetime(facts.now),
-    "present": lambda facts, link, path: facts.present,
-    "used": lambda facts, link, path: asdict(link.used),
-    "cost": lambda facts, link, path: asdict(facts.cost),
-    "path": lambda facts, link, path: path,
+CONTEXT: dict[str, Callable[[Request], Any]] = {
+    "grant": lambda request: grant_record(request.link.grant),
+    "tool": lambda request: request.facts.tool,
+    "now": lambda request: _datetime(request.facts.now),
+    "present": lambda request: request.facts.present,
+    "used": lambda request: asdict(request.link.used),
+    "cost": lambda request: asdict(request.facts.cost),
+    "path": lambda request: request.path,
     "path_in_workspace": _in_workspace,
     "path_above_workspace": _above_workspace,
-    "approvals": lambda facts, link, path: facts.approvals,
-    "seen": lambda facts, link, path: facts.seen,
-    "user": lambda facts, link, path: facts.user and asdict(facts.user),
+    "approvals": lambda request: request.facts.approvals,
+    "seen": lambda request: request.facts.seen,
+    "user": lambda request: request.facts.user and asdict(request.facts.user),
+    "input": lambda request: request.arguments,
 }
-"""Every attribute of the context but `input`. None is absent."""
+"""Every attribute of the context. None is absent."""
 
 _GRANT = (
     "id",
@@ -113,7 +153,7 @@ ATTRIBUTES: Json = {
     "principal": dict.fromkeys(("name", "read_only")),
     "action": None,
     "resource": dict.fromkeys(("task", "kind", "scopes")) | {"user": dict.fromkeys(("id", "tenant"))},
-    "context": dict.fromkeys((*CONTEXT, "input"))
+    "context": dict.fromkeys(CONTEXT)
     | {
         "grant": dict.fromkeys(_GRANT) | {"limits": dict.fromkeys(Limits.__struct_fields__)},
         "used": dict.fromkeys(Usage.__struct_fields__),
@@ -124,7 +164,6 @@ ATTRIBUTES: Json = {
 """The schema's attributes, as a tree of names."""
 
 
-def whole_context(facts: Facts, link: ChainedGrant, path: str | None, arguments: Json | None) -> Json:
-    """The context as rules see it, with `arguments` already converted."""
-    context = {name: get(facts, link, path) for name, get in CONTEXT.items()} | {"input": arguments}
-    return {name: value for name, value in context.items() if value is not None}
+def whole_context(request: Request) -> Json:
+    """The context as rules see it."""
+    return {name: value for name, get in CONTEXT.items() if (value := get(request)) is not None}

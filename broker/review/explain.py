@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
-from itertools import product
 from typing import Any, Literal
 
 import cedarpy
@@ -18,7 +17,8 @@ from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
 from broker.policy.engine import NO_PERMIT, Policy
 from broker.policy.expressions import FALSE, TRUE, Expr, reads, simplify
 from broker.policy.messages import describe
-from broker.policy.request import Json, client_entity, resource_entity, uid, whole_context
+from broker.policy.request import Json, client_entity, requests, resource_entity, uid, whole_context
+from broker.policy.request import Request as CedarRequest
 from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
 from broker.policy.schema import RELEASE, literal
 from broker.review.imagined import ImaginedCall, imagine, least_cost
@@ -74,22 +74,23 @@ def imagined_facts(
 
 def explain(policy: Policy, facts: Facts) -> Explanation:
     verdict = policy.decide(facts)
-    requests: list[Request] = []
+    shown: list[Request] = []
     shadowed: dict[str, Rule] = {}
-    for link, resource, path in product(facts.chain, facts.resources or (WORKSPACE,), facts.paths or (None,)):
-        one = replace(facts, chain=(link,), resources=(resource,), paths=(path,) if path else ())
+    for asked in requests(facts, None):
+        paths = (asked.path,) if asked.path else ()
+        one = replace(facts, chain=(asked.link,), resources=(asked.resource,), paths=paths)
         answer = policy.decide(one)
         for rule in filter(None, map(policy.rule, answer.shadow)):
-            shadowed.setdefault(rule.id, describe(rule, facts, link, resource, path))
-        if len(requests) < MAX_REQUESTS:
-            requests += _request(policy, one, answer)
+            shadowed.setdefault(rule.id, describe(rule, asked))
+        if len(shown) < MAX_REQUESTS:
+            shown += _request(policy, one, answer)
     return Explanation(
         action=facts.action,
         tool=facts.tool,
         decision=verdict.decision,
         rules=[_applied(policy, rule) for rule in (*verdict.rules, *shadowed.values())],
         errors=verdict.errors,
-        requests=requests,
+        requests=shown,
         facts=facts,
     )
 
@@ -104,7 +105,7 @@ def _applied(policy: Policy, rule: Rule) -> AppliedRule:
 def _request(policy: Policy, facts: Facts, verdict: Verdict) -> Iterator[Request]:
     (link,), (resource,) = facts.chain, facts.resources
     try:
-        context = whole_context(facts, link, facts.paths[0] if facts.paths else None, policy.arguments(facts))
+        context = whole_context(next(requests(facts, policy.arguments(facts))))
     except InvalidFact:
         return  # Cedar was never asked, and the verdict's errors say why.
     action = facts.tool if facts.action == "call" else RELEASE
@@ -221,7 +222,7 @@ def _remainders(
     tasks = set(link.grant.tasks).intersection(*(other.grant.tasks for other in facts.chain))
     names_task = builtin and "task" in policy.actions[tool.id].input.required
     resource = Resource("Task", min(tasks, default="")) if names_task else WORKSPACE
-    context = whole_context(facts, link, None, None)
+    context = whole_context(CedarRequest(facts, None, link))
     any_resource = policy.situation(facts.action, tool.id, None, has_path)
     for rule in policy.rules:
         if rule.shadow or not rule.covers(any_resource):

@@ -14,6 +14,8 @@ from broker.domain.errors import SetupError
 from broker.domain.facts import ChainedGrant
 from broker.domain.grants import Limits, Usage
 from broker.domain.merkle import Frontier
+from broker.domain.times import from_text
+from broker.policy import slices
 from tests.audit.scribe import FORBIDDEN, alter, query
 
 REHASH = r"UPDATE receipts SET leaf_hash = sha256('\x00'::BLOB || encode(body));"
@@ -227,6 +229,24 @@ def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(s
 
     assert verify(scribe.workspace).decisions is None
     assert findings(scribe.workspace, deep=True) == sorted(expected)
+
+
+def test_deep_verification_does_not_repeat_a_fault_of_the_fast_evaluator(scribe, monkeypatch):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    # The fault, which stays for the verification: the rules see a clock that stands at 1970.
+    monkeypatch.setattr(slices, "_milliseconds", lambda now: 0)
+    scribe.call(grant)
+    monkeypatch.setattr("tests.audit.scribe.START_MS", from_text(grant.expires_at))
+    late = scribe.tree.size
+    scribe.call(grant)
+    scribe.archive()
+
+    assert query(scribe.workspace, f"SELECT decision FROM receipts WHERE seq = {late}") == [("allow",)]
+    with pytest.raises(VerificationFailed) as failed:
+        verify(scribe.workspace, deep=True)
+    assert [finding.message for finding in failed.value.findings] == [
+        f"receipt {late} records `allow` for the call, but its policy set gives `deny` by `expired`"
+    ]
 
 
 def test_what_the_first_release_wrote_still_verifies(tmp_path):

@@ -1,25 +1,45 @@
-"""Every shortcut, held against Cedar on the rules as written, with the whole context and the schema."""
+"""Every shortcut, held against Cedar on the rules as written; and the verdict, against a small model."""
 
-import json
+from collections import Counter
 from itertools import product
 from random import Random
 
-import cedarpy
 import pytest
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource, Verdict
-from broker.domain.grants import Limits, Usage, User
-from broker.policy.request import ATTRIBUTES, client_entity, resource_entity, uid, whole_context
+from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Verdict
+from broker.domain.grants import Limits
+from broker.policy import slices
+from broker.policy.engine import Policy
+from broker.policy.plain import Plain
+from broker.policy.request import ATTRIBUTES, Request, whole_context
 from broker.policy.rules import MAX_DEPTH, parse_files
-from broker.policy.schema import schema_text
 from broker.review.check import check
 from broker.review.explain import explain_grant
-from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, policy_with, write
+from tests.policy import edges
+from tests.policy.edges import EXPIRY, ID, allowed_request, near_an_edge
+from tests.policy.helpers import CATALOG, SHIPPED, facts, forbid, gate, policy_with, write
 
-SCHEMA = cedarpy.Schema.from_str(schema_text(ACTIONS))
-ID = "00000000-0000-4000-8000-00000000000"
-"""With one more digit."""
+BOTH = 'in [Action::"call", Action::"release"]'
+OVERFLOW = "context.cost.simulated_seconds * 9223372036854775807 < 0"
+"""False up to one second, and an error from two."""
+EVERY_OUTCOME = "".join(
+    [
+        gate('context.input.amount.greaterThan(decimal("100.0"))', "large"),
+        gate('context.input.amount.greaterThan(decimal("500.0"))', "larger"),
+        forbid(
+            'context.approvals.contains("large") && context.seen.contains("private")', name="not-even-then"
+        ),
+        forbid(
+            'context.input.amount.lessThan(decimal("0.5"))', name="unliftable", notes='@approval("finance")'
+        ).replace("};", '} unless { context.approvals.contains("unliftable") && !context.present };'),
+        gate("context.cost.transmission_bytes == 1", "one-byte", action=BOTH),
+        forbid(OVERFLOW, BOTH, "overflows"),
+        forbid(f"{OVERFLOW} && resource is Session", BOTH, "fails-first"),
+        forbid("context.used.tool_calls == 2", BOTH, "watched", "@shadow"),
+        forbid(OVERFLOW, BOTH, "watched-and-fails", "@shadow"),
+    ]
+)
 TESTS = """
 true
 context.present
@@ -55,13 +75,15 @@ context.approvals.isEmpty()
 context has now && context.now < datetime("2030-01-07T12:30:00Z")
 context.now < context.grant.expires_at
 context.grant.expires_at <= context.now
+context.now > context.grant.expires_at
+context.grant.expires_at < context.now
 context.now == context.grant.expires_at
 context.now.toTime() >= duration("12h")
 context has grant.limits.tool_calls && context.grant.limits.tool_calls > 1
 context.grant.id == "<id>1"
 context.grant.delegates.contains("<id>1")
 context.grant.resources.contains("r1")
-context.grant.limits == {tool_calls: 2, transmission_bytes: 100, simulation_runs: 0}
+context.grant.limits == {tool_calls: 9, transmission_bytes: 999, simulation_runs: 7}
 {a: context.grant}.a.transmission
 context.used == context.cost
 context.used has simulated_seconds && context.used.simulated_seconds > 0
@@ -99,13 +121,13 @@ def random_condition(random, tests, depth=3):
     return shape.format(*(random_condition(random, tests, depth - 1) for _ in range(3)))
 
 
-def random_rules(random, count, *, may_fail):
+def random_rules(random, count, *, may_fail, live=1.0):
     rules = []
     for number in range(count):
         scope = random.choice(SCOPES)
         tests = (TESTS + (ON_REFUNDS * 3 if "refund" in scope else "")).split("\n")
         tests = [test for test in tests if test and (may_fail or not ("* 9" in test or '0".read' in test))]
-        notes = "@shadow" if random.random() < 0.2 else ""
+        notes = "" if random.random() < live else "@shadow"
         rule = forbid(random_condition(random, tests), scope, f"r{number}", notes)
         rules.append(
             rule.replace("resource)\n", random.choice(["resource)\n"] * 4 + ["resource is Task)\n"]))
@@ -113,121 +135,101 @@ def random_rules(random, count, *, may_fail):
     return "".join(rules)
 
 
-def random_facts(random):
-    def rarely():
-        return random.random() < 0.1
+class Judge:
+    """Decides in three ways, which must agree."""
 
-    def some(*items):
-        return tuple(item for item in items if random.random() < 0.7)
+    def __init__(self, files):
+        self.fast = Policy.validated(files, edges.ACTIONS)
+        self.plain = Policy(files, edges.ACTIONS, Plain)
+        self.live = Plain([rule for rule in self.fast.rules if not rule.shadow], edges.ACTIONS)
+        self.gates = {rule.id for rule in self.fast.rules if rule.approver}
 
-    def usage():
-        return Usage(*(random.choice([0, 0, 1, most]) for most in (2, 100, 2, 5)))
+    def decide(self, given):
+        verdict, twin = self.fast.decide(given), self.plain.decide(given)
+        assert verdict == twin, given
+        assert verdict.decision == self.model(given), given
+        return verdict
 
-    def link(number):
-        grant = GrantFacts(
-            grant_id=f"{ID}{number}",
-            client_id=f"{ID}{random.randrange(2)}",
-            client_name=random.choice(["ann", 'b"\n']),
-            read_only=rarely(),
-            capabilities=() if rarely() else tuple(ACTIONS),
-            tasks=some("reach", "push"),
-            resources=some("r1", "grant:g0"),
-            expires_at="2030-01-07T13:00:00.000Z",
-            revoked=rarely(),
-            transmission=not rarely(),
-            require_user=rarely(),
-            delegates=some(f"{ID}1"),
-            limits=random.choice([Limits(2, 100, 0), Limits(9, 999, 9), Limits(9, 999, 9)]),
-        )
-        return ChainedGrant(grant, usage())
-
-    tool = random.choice([*CATALOG.tools, *[CATALOG.tools[4]] * 3])
-    users = [None, User(id="ana", tenant="acme", groups=some("finance")), User(id="ana")]
-    resources = [
-        WORKSPACE,
-        Resource("Task", random.choice(["reach", "push"])),
-        Resource("Record", "r1", random.choice(["reach", None]), "evidence", some("r1", "grant:g0")),
-        Resource("Session", "s", user=random.choice(users)),
-    ]
-    action = random.choice(["call", "call", "release"])
-    optional = dict(some(("note", "x"), ("tags", ["a"]), ("to", {"bank": random.choice(["b", None])})))
-    arguments = {"amount": random.choice([0.5, 0.50004, 101]), "runs": 2, "seed": 0, "task": "", "path": ""}
-    return Facts(
-        action=action,
-        tool=tool.id,
-        now=random.choice(
-            ["2030-01-07T11:00:00.000Z"] * 3 + ["2030-01-07T12:59:59.999Z", "2030-01-07T13:00:00.000Z"]
-        ),
-        chain=tuple(link(number) for number in range(random.choice([1, 1, 2]))),
-        resources=tuple(random.sample(resources, random.choice([1, 1, 2]))),
-        present=not rarely(),
-        cost=usage() if action == "release" else replace(usage(), transmission_bytes=0),
-        input=arguments | optional if action == "call" else None,
-        paths=some("/srv/a", random.choice(["/w/x", "/", "/b"])) if tool.paths and action == "call" else (),
-        workspace="/w",
-        approvals=some("band-elevated"),
-        seen=some("private"),
-        user=random.choice(users),
-    )
+    def model(self, given):
+        combinations = product(given.chain, given.resources, given.paths or [None])
+        answers = [self.live.ask(Request(given, self.plain.arguments(given), *each)) for each in combinations]
+        assert all(answer.decision != "NoDecision" for answer in answers), answers
+        refusals = [set(answer.diagnostics.reason) for answer in answers if answer.decision != "Allow"]
+        if any(answer.diagnostics.errors for answer in answers):
+            return "deny"
+        if not refusals:
+            return "allow"
+        if given.action == "call" and all(ids and ids <= self.gates - {*given.approvals} for ids in refusals):
+            approved = replace(given, approvals=(*given.approvals, *set().union(*refusals)))
+            return "deny" if self.model(approved) == "deny" else "pending"
+        return "deny"
 
 
-def plainly(policy, rules, given):
-    """The ids of the forbids that apply, and of the rules that fail."""
-    applied, failed = set(), set()
-    members, handle = rules
-    for link, resource, path in product(given.chain, given.resources, given.paths or [None]):
-        entities = [client_entity(link.grant), resource_entity(resource)]
-        request = {
-            "principal": entities[0]["uid"],
-            "action": uid("Action", given.tool if given.action == "call" else "release"),
-            "resource": entities[1]["uid"],
-            "context": whole_context(given, link, path, policy.arguments(given)),
-        }
-        answer = cedarpy.is_authorized(request, handle, json.dumps(entities), SCHEMA)
-        assert answer.decision != cedarpy.Decision.NoDecision, answer.diagnostics.errors
-        if not answer.allowed:
-            applied |= set(answer.diagnostics.id_annotations_by_reason.values())
-        failed |= {
-            members[int(error.split("`")[1].removeprefix("policy"))].id for error in answer.diagnostics.errors
-        }
-    return applied, failed
+def outcomes(given, verdict):
+    found = ["error" if verdict.errors else verdict.decision, *["shadow"] * bool(verdict.shadow)]
+    return [(given.action, outcome) for outcome in found]
 
 
-def as_written(policy, shadow):
-    members = [rule for rule in policy.rules if rule.shadow == shadow]
-    return members, cedarpy.PolicySet.from_str("\n".join(rule.source for rule in members))
+def test_the_requests_start_from_one_that_is_allowed():
+    random, policy = Random(0), Policy(SHIPPED, edges.ACTIONS)
+    assert {policy.decide(allowed_request(random)) for _ in range(200)} == {Verdict("allow")}
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_slices_decide_as_the_rules_as_written(seed, tmp_path):
+def test_slices_decide_as_the_rules_as_written_at_the_edge_of_each_shipped_rule():
+    random, judge = Random(0), Judge(SHIPPED | {"mine.cedar": EVERY_OUTCOME})
+    reached, alone = Counter(), Counter()
+    for _ in range(1_200):
+        given = near_an_edge(random)
+        verdict = judge.decide(given)
+        reached.update(outcomes(given, verdict))
+        if len(verdict.rules) == 1 and not verdict.errors:
+            alone.update(verdict.rule_ids)
+    assert reached.pop(("release", "pending"), 0) == 0
+    assert len(reached) == 9
+    assert min(reached.values()) >= 25, reached
+    assert alone.keys() >= {rule.id for rule in judge.fast.rules if rule.shipped and rule.effect == "forbid"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
     random = Random(seed)
-    text = random_rules(random, 25 if seed else 0, may_fail=seed % 2)
-    policy = policy_with(text)
-    live, shadow = as_written(policy, False), as_written(policy, True)
-    ever_applied = set()
-    for _ in range(60):
-        given = random_facts(random)
-        verdict = policy.decide(given)
-        applied, failed = plainly(policy, live, given)
-        assert set(verdict.rule_ids) == applied, given
-        assert {error.split("`")[1] for error in verdict.errors} == failed, given
-        assert (verdict.decision == "allow") == (not applied and not failed)
-        shadowed, shadow_failed = plainly(policy, shadow, given)
-        assert set(verdict.shadow) == shadowed | shadow_failed
-        ever_applied |= applied | shadowed
-    assert len(ever_applied) >= 10
+    # Shadow rules are compared one by one, and deny nothing, so that many requests are still allowed.
+    text = random_rules(random, 40, may_fail=seed % 2, live=0.05)
+    text += "".join(
+        forbid(test, BOTH, f"alone{number}", "@shadow")
+        for number, test in enumerate(TESTS.strip().split("\n"))
+        if number % 4 == seed
+    )
+    gap = 'resource is Task && principal.name != "ann"'
+    permit = f"permit (principal, action {BOTH}, resource) unless {{ {gap} }};"
+    judge = Judge(SHIPPED | {"shipped/permit.cedar": f'@id("permit") {permit}', "mine.cedar": text})
+    verdicts = [judge.decide(near_an_edge(random)) for _ in range(120)]
+    reached = Counter(verdict.decision for verdict in verdicts)
+    assert min(reached["allow"], reached["deny"]) >= 15, reached
+    ever_applied = {name for verdict in verdicts for name in (*verdict.rule_ids, *verdict.shadow)}
+    assert "no-permit" in ever_applied
+    assert len(ever_applied) >= 30
 
-    findings = check(write(tmp_path, {"mine.cedar": text}), CATALOG).findings
+    findings = check(write(tmp_path, {"mine.cedar": text}), edges.CATALOG).findings
     assert not ever_applied & {finding.rule for finding in findings if "never" in finding.message}
+
+
+@pytest.mark.parametrize("action", ["call", "release"])
+def test_facts_with_nothing_optional_fit_the_schema_as_an_old_receipt_must(action):
+    grant = GrantFacts(grant_id="g", client_id="c", client_name="", expires_at=EXPIRY, limits=Limits())
+    given = Facts(action=action, tool="tasks.discover", now=EXPIRY, chain=(ChainedGrant(grant),))
+    verdict = Policy(SHIPPED, edges.ACTIONS, Plain).decide(given)
+    assert not verdict.errors
+    assert "expired" in verdict.rule_ids
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_grants_outlook_holds_for_every_call(seed):
     random = Random(seed)
-    policy = policy_with(random_rules(random, 4, may_fail=False))
+    policy = policy_with(random_rules(random, 4, may_fail=False, live=0.8))
     decisions = {"allowed": {"allow"}, "denied": {"deny"}, "gated": {"pending", "deny"}}
     for _ in range(6):
-        base = random_facts(random)
+        base = near_an_edge(random)
         for outlook in explain_grant(policy, CATALOG, base.chain, base.now, user=base.user, seen=base.seen):
             if outlook.tool.startswith(("shop", "files")) and not any(
                 link.grant.require_user for link in base.chain
@@ -252,28 +254,26 @@ def test_the_known_attributes_are_those_of_a_request_that_fits_the_schema():
         return {key: names(item) for key, item in value.items()} if nested else None
 
     given = facts("files.read", arguments={"path": "/a"}, user={})
-    assert names(whole_context(given, given.chain[0], "/a", {})) == ATTRIBUTES["context"]
+    assert names(whole_context(Request(given, {}, given.chain[0], path="/a"))) == ATTRIBUTES["context"]
 
 
-def test_many_rules_of_the_greatest_depth_can_be_joined():
+def test_a_rule_of_the_greatest_depth_can_be_rewritten():
     def nested(levels):
         test = "{a: context.grant}.a.limits.tool_calls < context.used.tool_calls"
         for _ in range(levels):
             test = f"if context.present then {test} else false"
         return test
 
-    def rules(levels, count):
-        return "".join(forbid(nested(levels), 'in Action::"call"', f"r{n}") for n in range(count))
+    def rule(levels):
+        return forbid(nested(levels), 'in Action::"call"')
 
-    deepest = next(n for n in range(MAX_DEPTH, 0, -1) if not parse_files({"mine.cedar": rules(n, 1)})[1])
+    deepest = next(n for n in range(MAX_DEPTH, 0, -1) if not parse_files({"mine.cedar": rule(n)})[1])
     assert MAX_DEPTH - 12 < deepest < MAX_DEPTH
-    policy = policy_with(rules(deepest, 40))
+    policy = policy_with(rule(deepest))
     assert policy.decide(facts("experiments.read")) == Verdict("allow")
 
 
 def test_rules_for_other_tools_are_not_put_to_cedar(monkeypatch):
-    from broker.policy import slices
-
     asked, ask = [], slices.is_authorized_batch
     monkeypatch.setattr(slices, "is_authorized_batch", lambda *given: asked.append(given[1]) or ask(*given))
     others = forbid("true", name="by-action") + forbid(
