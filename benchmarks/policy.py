@@ -169,8 +169,8 @@ def replays(sizes: list[int]) -> Iterator[Figure]:
         traffic = Traffic(Path(folder))
         for receipts in sizes:
             traffic.write_until(receipts)
-            traffic.ledger.archive()
-            seconds, own_mb, (judged, workers_mb) = alone(replay_record, traffic.ledger.workspace)
+            traffic.scribe.archive()
+            seconds, own_mb, (judged, workers_mb) = alone(replay_record, traffic.scribe.workspace)
             baseline = 2e6 / microseconds({"bare": bare}, 20)["bare"]
             name = f"Replay {receipts:,} receipts"
             rates.append(judged / seconds / usable_cores())
@@ -178,7 +178,7 @@ def replays(sizes: list[int]) -> Iterator[Figure]:
                 f"{name}, per core", rates[-1], "decisions/s", baseline, "bare cedarpy", at_least=0.7
             )
             yield Figure(f"{name}, peak memory with workers", own_mb + workers_mb, "MB", at_most=500)
-        traffic.ledger.close()
+        traffic.scribe.close()
     if len(rates) == 2:
         yield Figure(
             "Replay is linear: 1,000,000", rates[1], "decisions/s", rates[0], "at 100,000", at_least=0.8

@@ -9,16 +9,18 @@ from msgspec.structs import replace
 
 from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Verdict
 from broker.domain.grants import Limits
+from broker.domain.tools import Catalog
 from broker.policy import slices
 from broker.policy.engine import Policy
 from broker.policy.plain import Plain
 from broker.policy.request import ATTRIBUTES, Request, whole_context
 from broker.policy.rules import MAX_DEPTH, parse_files
+from broker.policy.schema import actions_of
 from broker.review.check import check
 from broker.review.explain import explain_grant
 from tests.policy import edges
 from tests.policy.edges import EXPIRY, ID, allowed_request, near_an_edge
-from tests.policy.helpers import CATALOG, SHIPPED, facts, forbid, gate, policy_with, write
+from tests.policy.helpers import CATALOG, SHIPPED, TEXT, facts, forbid, gate, policy_with, tool, write
 
 BOTH = 'in [Action::"call", Action::"release"]'
 OVERFLOW = "context.cost.simulated_seconds * 9223372036854775807 < 0"
@@ -37,6 +39,7 @@ EVERY_OUTCOME = "".join(
         forbid(OVERFLOW, BOTH, "overflows"),
         forbid(f"{OVERFLOW} && resource is Session", BOTH, "fails-first"),
         forbid("context.used.tool_calls == 2", BOTH, "watched", "@shadow"),
+        forbid("context.input has to.bank && context.input has note", name="optional", notes="@shadow"),
         forbid(OVERFLOW, BOTH, "watched-and-fails", "@shadow"),
     ]
 )
@@ -195,11 +198,9 @@ def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
     random = Random(seed)
     # Shadow rules are compared one by one, and deny nothing, so that many requests are still allowed.
     text = random_rules(random, 40, may_fail=seed % 2, live=0.05)
-    text += "".join(
-        forbid(test, BOTH, f"alone{number}", "@shadow")
-        for number, test in enumerate(TESTS.strip().split("\n"))
-        if number % 4 == seed
-    )
+    alone = [(test, BOTH) for test in TESTS.strip().split("\n")]
+    alone += [(test, '== Action::"shop.refund"') for test in ON_REFUNDS.strip().split("\n")]
+    text += "".join(forbid(*rule, f"alone{n}", "@shadow") for n, rule in enumerate(alone[seed::4]))
     gap = 'resource is Task && principal.name != "ann"'
     permit = f"permit (principal, action {BOTH}, resource) unless {{ {gap} }};"
     judge = Judge(SHIPPED | {"shipped/permit.cedar": f'@id("permit") {permit}', "mine.cedar": text})
@@ -221,6 +222,17 @@ def test_facts_with_nothing_optional_fit_the_schema_as_an_old_receipt_must(actio
     verdict = Policy(SHIPPED, edges.ACTIONS, Plain).decide(given)
     assert not verdict.errors
     assert "expired" in verdict.rule_ids
+
+
+def test_arguments_that_look_like_cedars_own_json_are_plain_records_to_both():
+    values = {"a": {"type": "Client", "id": "x"}, "b": {"fn": "decimal", "arg": "1.0"}, 'if "é\n': {"in": ""}}
+    shapes = {name: {"type": "object", "properties": dict.fromkeys(values[name], TEXT)} for name in values}
+    actions = actions_of(Catalog(tools=(tool("shop.refund", shapes),)))
+    files = SHIPPED | {"mine.cedar": forbid("context.input has a.id && context.input has b.arg")}
+    given = replace(facts("shop.refund", arguments={"amount": 1}), input=values)
+    for evaluator in (slices.Slices, Plain):
+        verdict = Policy(files, actions, evaluator).decide(given)
+        assert (verdict.rule_ids, verdict.errors) == (("mine",), ())
 
 
 @pytest.mark.parametrize("seed", range(3))
