@@ -1,4 +1,4 @@
-"""How each column follows from a row's body. Mover fills them by these, and verifying checks them."""
+"""How each column follows from a row's body. Archiving fills them by these, and verifying checks them."""
 
 import json
 from collections.abc import Mapping

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from broker.domain.actors import Actor
+from broker.domain.actors import OWNER, Actor
 from broker.domain.facts import Rule
 from broker.domain.grants import Limits, Person, User
 
@@ -37,7 +37,7 @@ class Item(Struct, frozen=True, kw_only=True):
     remaining: Limits | None = None
     """The grant's budget, filled in when the item is shown."""
 
-    def rules_for(self, actor: Actor) -> tuple[Rule, ...]:
+    def decidable_by(self, actor: Actor) -> tuple[Rule, ...]:
         """The waiting rules that `actor` may decide. The owner may decide all."""
         if (person := actor.person) is None:
             return self.rules if actor.is_owner else ()
@@ -49,18 +49,29 @@ class Item(Struct, frozen=True, kw_only=True):
         groups = set(person.groups) - {"owner", "user"}
         return tuple(rule for rule in self.rules if rule.approver in groups)
 
-    def is_for(self, actor: Actor) -> bool:
+    def is_visible_to(self, actor: Actor) -> bool:
         """Whether `actor` may see this. The owner sees everything, but handles only their own tasks."""
         if actor.is_owner:
             return True
-        return bool(self.rules_for(actor)) if self.kind == "approval" else self.is_assigned(actor)
+        return bool(self.decidable_by(actor)) if self.kind == "approval" else self.is_assigned_to(actor)
 
-    def is_assigned(self, actor: Actor) -> bool:
+    def is_assigned_to(self, actor: Actor) -> bool:
         if (person := actor.person) is None:
             return actor.is_owner and OWNER_NAME in self.assigned_people
         if self.kind == "question" and not self._acts_for(person):
             return False
         return person.name in self.assigned_people or not set(person.groups).isdisjoint(self.assigned_groups)
+
+    # The Python client's programs may call these three. The broker itself does not.
+
+    def rules_for(self, person: Person | None) -> tuple[Rule, ...]:
+        return self.decidable_by(Actor.of(person) if person else OWNER)
+
+    def is_for(self, person: Person | None) -> bool:
+        return self.is_visible_to(Actor.of(person) if person else OWNER)
+
+    def is_assigned(self, person: Person | None) -> bool:
+        return self.is_assigned_to(Actor.of(person) if person else OWNER)
 
     def _acts_for(self, person: Person) -> bool:
         """The name is not enough: it can be given to someone in another tenant while the item waits."""

@@ -33,9 +33,9 @@ class Approvals:
         if (item := self._store.inbox.get(call.row.key)) is None:
             message = f"the operation waits for nobody: it is `{call.row.status}`"
             raise Failure("not_waiting", message, "`broker inbox` lists what waits")
-        if not item.is_for(actor):
+        if not item.is_visible_to(actor):
             raise Failure("not_yours", f"this {item.kind} waits for someone else")
-        if item.kind == "task" and not item.is_assigned(actor):
+        if item.kind == "task" and not item.is_assigned_to(actor):
             raise Failure(
                 "not_yours", "only an assignee can handle a task", "`broker stop` ends it unhandled"
             )
@@ -45,7 +45,7 @@ class Approvals:
 
     def approve(self, call: Call, item: Item, actor: Actor, reason: str | None, extend: bool) -> None:
         store, row, submission = self._store, call.row, call.submission
-        decided = item.rules_for(actor)
+        decided = item.decidable_by(actor)
         approved = tuple(rule.id for rule in decided if actor.is_owner or not self._reassigned(rule))
         if extend:
             if EXTENDABLE_RULE not in approved:
@@ -93,7 +93,7 @@ class Approvals:
             message += f": {reason}" if row.has_reason else "; the reason is withheld under this grant"
         error = Problem(
             code="denied",
-            rules=tuple(rule.id for rule in item.rules_for(actor)),
+            rules=tuple(rule.id for rule in item.decidable_by(actor)),
             message=message,
             hint=f"do not retry, and tell your user; the same call gets this answer until {remembered_until}",
         )

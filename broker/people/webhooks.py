@@ -185,7 +185,7 @@ class Webhooks:
             "user": item.user and {"id": item.user.id, "tenant": item.user.tenant},
             "rules": [{"id": rule.id, "approver": rule.approver} for rule in item.rules],
             "for_people": [
-                person.name for person in self._store.people.all() if item.is_for(Actor.of(person))
+                person.name for person in self._store.people.all() if item.is_visible_to(Actor.of(person))
             ],
             "priority": item.arguments["priority"] if item.kind == "task" else None,
             "expires_at": item.expires_at,

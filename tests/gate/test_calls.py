@@ -7,7 +7,7 @@ from uuid import uuid4
 import pytest
 
 from broker.domain.errors import Refusal
-from broker.domain.requests import LedgerRequest
+from broker.domain.requests import LedgerRequest, ReadinessRequest
 from broker.domain.tokens import new_token
 from tests.harness import GOAL
 
@@ -171,3 +171,12 @@ async def test_the_ledger_shows_a_client_its_own_operations_newest_first(local):
         ("denied", ("capability",)),
         ("succeeded", ()),
     ]
+
+
+async def test_readiness_gives_many_grants_a_page_at_a_time(local):
+    client_id = await local.enroll()
+    made = [(await local.agent(client_id=client_id, present=False)).grant_id for _ in range(101)]
+    first = await local.gate.readiness(client_id, ReadinessRequest())
+    rest = await local.gate.readiness(client_id, ReadinessRequest(cursor=first.next_cursor))
+    assert (len(first.grants), rest.next_cursor) == (100, None)
+    assert sorted(grant.grant_id for grant in first.grants + rest.grants) == sorted(made)

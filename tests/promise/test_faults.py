@@ -30,6 +30,8 @@ def test_a_full_disk_refuses_calls_runs_nothing_unrecorded_and_needs_no_restart(
         waiting = pool.submit(agent.call, "world.send", {"key": "held", "held": True}, request_id=held)
         eventually(lambda: host.world.effects["held"])
         with full_disk(host):
+            assert agent.grant_id in host.cli("grants", "--json").stdout
+            assert "PROBLEM" in host.cli("status").stdout
             with refused("unavailable"):
                 agent.call("world.send", {"key": "later"}, request_id=turned_away)
             with refused("unavailable"):

@@ -52,4 +52,4 @@ def test_a_coding_agent_reads_asks_to_write_and_cannot_name_dotenv(tmp_path):
     assert "no-dotenv" in printed
     assert "exit 3" in printed
     assert "swordfish" not in printed
-    assert printed.endswith("StrictModel with approval.\n")
+    assert printed.endswith("Written with approval.\n")

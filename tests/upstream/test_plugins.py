@@ -30,6 +30,9 @@ async def test_the_documented_plug_in_runs_behind_the_gate(tmp_path):
         assert (await agent.call("notes.count_words", {"path": f"{note}s"})).error.code == "no_note"
         denied = await agent.call("notes.count_words", {"path": str(host.workspace.owner_credential)})
         assert denied.error.rules == ("workspace-paths",)
+        (other_name := tmp_path / "other").hardlink_to(host.workspace.owner_credential)
+        denied = await agent.call("notes.count_words", {"path": str(other_name)})
+        assert denied.error.rules == ("workspace-paths",)
         with pytest.raises(Refusal, match="unknown field `Path`"):
             await agent.call("notes.count_words", {"path": str(note), "Path": "/"})
 

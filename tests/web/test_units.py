@@ -17,7 +17,7 @@ from broker.domain.tokens import token_digest
 from broker.people.sign_ins import LINK_S, SignIns
 from broker.shipped import DOCS
 from broker.web.fields import data_of, fields_of
-from broker.web.record import Record
+from broker.web.record import RecordReader
 from tests.harness import GOAL, local_host
 from tests.web.scene import RULES
 
@@ -73,7 +73,7 @@ def matches(receipt, wanted):
 @in_own_loop
 async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
     async with local_host(tmp_path, rules=RULES + SHADOW) as local:
-        agent, record = await local.agent(), Record(local.host)
+        agent, record = await local.agent(), RecordReader(local.host)
 
         async def traffic():
             await agent.call("tasks.discover")
@@ -115,7 +115,7 @@ async def test_a_held_archive_leaves_the_newest_receipts_and_says_so(tmp_path):
         await local.host.mover.move()
         with await local.host.mover.in_thread(lambda: duckdb.connect(local.workspace.archive)):
             await local.enroll()
-            found = await Record(local.host).lines(Filter(), None, 50)
+            found = await RecordReader(local.host).lines(Filter(), None, 50)
         assert [line.tool for line in found.lines] == ["enroll"]
         assert found.problem.code == "archive_busy"
 

@@ -14,13 +14,13 @@ _ON_A_PAGE = 20
 
 def _card(visit: Visit, item: Item) -> dict[str, Any]:
     actor, policy = visit.actor, visit.host.registry.policy
-    mine = item.rules_for(actor)
+    mine = item.decidable_by(actor)
     return {
         "item": item,
         "mine": mine,
         "sources": {rule.id: found.source for rule in item.rules if (found := policy.rule(rule.id))},
         "extendable": any(rule.id == EXTENDABLE_RULE for rule in mine),
-        "assigned": item.is_assigned(actor),
+        "assigned": item.is_assigned_to(actor),
     }
 
 
