@@ -118,7 +118,9 @@ class Views:
     def inbox(self, actor: Actor) -> list[Item]:
         remaining = self._store.grants.remaining
         items = self._store.inbox.all()
-        return [replace(item, remaining=remaining(item.grant_id)) for item in items if item.is_visible_to(actor)]
+        return [
+            replace(item, remaining=remaining(item.grant_id)) for item in items if item.is_visible_to(actor)
+        ]
 
     def waiting(self, actor: Actor) -> int:
         return self._store.inbox.count() if actor.is_owner else len(self.inbox(actor))

@@ -69,7 +69,8 @@ class Approvals:
                 raise  # The approval is undone too, and the call goes on waiting.
             hint = refusal.hint or "send the call anew"
             error = Problem(code="tool_changed", message=refusal.message, hint=hint)
-            self._refuse(self._calls.on(store.operations[row.key]), error, Detail(event="voided"))
+            call.row = store.operations[row.key]  # As it was before the admission that was rolled back.
+            self._refuse(call, error, Detail(event="voided"))
 
     def _reassigned(self, rule: Rule) -> bool:
         """Whether the rule has had its approver changed while the call waited. It then asks the new one."""

@@ -145,7 +145,9 @@ def _create(call: Call, task: Task) -> Marker:
     item = call.item("task", arguments, people=people, groups=groups, until=_until(call, task.deadline))
     own_person = call.store.people.matching(row.user)
     for_own_user = (
-        item.is_assigned_to(Actor.of(own_person)) if own_person else row.user is None and item.is_assigned_to(OWNER)
+        item.is_assigned_to(Actor.of(own_person))
+        if own_person
+        else row.user is None and item.is_assigned_to(OWNER)
     )
     if not for_own_user and not (task.delegation_reason or "").strip():
         raise Failure(

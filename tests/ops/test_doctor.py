@@ -226,7 +226,7 @@ def test_a_running_host_adds_its_own_account(workspace):
     with served(workspace) as host, Owner(root=workspace.root) as owner:
         eventually(lambda: owner.act("status").result["upstreams"]["files"]["state"] == "down")
         write(workspace.policies / "a.cedar", RULE)
-        host.health_checks["webhooks"] = lambda: {"problem": "3 given up on"}
+        host.webhooks.health = lambda: {"problem": "3 given up on"}
         webhooks, rules, upstream = (text for *_, text in faults(workspace))
         assert "3 given up on" in webhooks
         assert "retry_webhooks" in webhooks
