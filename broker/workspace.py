@@ -87,6 +87,10 @@ class Workspace:
         return self.root / "audit.duckdb"
 
     @property
+    def high_water(self) -> Path:
+        return self.root / "audit.size"
+
+    @property
     def verifier_key(self) -> Path:
         return self.root / "audit.vkey"
 

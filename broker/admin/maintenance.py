@@ -1,7 +1,7 @@
 """Makes a workspace on first use, checks it at each start, and changes it while its host is stopped."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 
 import msgspec
 from cryptography import x509
@@ -16,9 +16,8 @@ from broker.domain.tokens import new_token
 from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
 from broker.lock import locked
-from broker.state import database
-from broker.state.offline import read_state
-from broker.state.store import Store
+from broker.state.high_water import HighWater, check_not_rewound
+from broker.state.store import Store, create_state, read_state
 from broker.workspace import Workspace, write_private
 
 
@@ -28,16 +27,28 @@ def make_if_new(workspace: Workspace) -> None:
     if workspace.state.exists():
         return
     archive.create(workspace)
+    check_not_rewound(0, HighWater(workspace.high_water).read())
     workspace.policies.mkdir(mode=0o700, exist_ok=True)
     if not workspace.certificate.exists():
         identity.create(workspace)
-    database.create(workspace.state)
+    create_state(workspace.state)
+
+
+def checked_certificate(workspace: Workspace, store: Store) -> x509.Certificate:
+    """The first start pins it, before any receipt. After that, a lost pin would let any certificate pass."""
+    pinned = store.settings.get(identity.PIN)
+    if pinned is None and store.journal.tree()[0]:
+        raise SetupError(
+            "tls_identity",
+            f"state.sqlite has lost the setting `{identity.PIN}`, so the TLS certificate cannot be checked",
+            "put the latest state.sqlite back, or make a new identity with `broker certificate renew`",
+        )
+    return identity.check(workspace, pinned)
 
 
 def check_identity(workspace: Workspace, store: Store) -> None:
-    pinned = store.settings.get(identity.PIN)
-    certificate = identity.check(workspace, pinned)
-    if pinned is None:
+    certificate = checked_certificate(workspace, store)
+    if store.settings.get(identity.PIN) is None:
         store.settings.set(identity.PIN, identity.fingerprint(certificate))
 
 
@@ -69,6 +80,8 @@ def ensure_owner(workspace: Workspace, store: Store, recorder: Recorder) -> None
 async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
     """One change to a workspace whose host is stopped, with its receipt."""
     with locked(workspace.require()), closing(Store(workspace.state)) as store:
+        with store.opening(), suppress(archive.ArchiveBusy):
+            archive.Archiver(workspace).check()
         recorder, detail = Recorder(store, Clock()), Detail(event=event, by=str(OWNER))
         with store.database:
             yield store, detail
@@ -78,7 +91,7 @@ async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[S
 
 def current_certificate(workspace: Workspace) -> x509.Certificate:
     with read_state(workspace) as store:
-        return identity.check(workspace, store.settings.get(identity.PIN))
+        return checked_certificate(workspace, store)
 
 
 async def renew_certificate(workspace: Workspace) -> None:

@@ -18,8 +18,7 @@ from broker.domain.inbox import Item
 from broker.domain.records import Record, RecordKind
 from broker.gate.clock import Clock
 from broker.gate.replies import describe
-from broker.state.offline import read_state
-from broker.state.store import Store
+from broker.state.store import Store, read_state
 from broker.workspace import Workspace
 
 Row = dict[str, Any]
@@ -50,7 +49,7 @@ class Views:
         return [
             {
                 **asdict(client),
-                "present": store.presence.spell(client.client_id, now) is not None,
+                "present": store.presence.current_id(client.client_id, now) is not None,
                 "seen": store.seen.of_client(client.client_id),
             }
             for client in store.clients.all()

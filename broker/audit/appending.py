@@ -17,6 +17,7 @@ from broker.audit.database import RESTORE_HINT, one_row
 from broker.domain.errors import SetupError, quoted
 from broker.domain.merkle import HASH_BYTES, Frontier
 from broker.domain.receipts import Attachment
+from broker.state.high_water import check_not_rewound
 from broker.state.outbox import BATCH_BYTES, Outbox
 
 log = logging.getLogger(__name__)
@@ -38,13 +39,7 @@ _STATE_HINT = (
 
 
 def check_continuity(archived: int, outbox: Outbox) -> None:
-    if outbox.size < archived:
-        raise SetupError(
-            "state_older_than_archive",
-            f"state.sqlite is older than the archive: it knows {outbox.size:,} receipts, and the archive "
-            f"holds {archived:,}, so budgets and used UUIDs would be rewound",
-            _STATE_HINT,
-        )
+    check_not_rewound(outbox.size, archived)
     check_no_gap(archived, outbox)
 
 

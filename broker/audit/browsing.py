@@ -4,10 +4,9 @@
 first, where it lies, and says where it starts; all before that is in the archive, whatever moves meanwhile.
 """
 
-import sqlite3
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,119 +14,29 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection as Connection
-from msgspec import Struct
 
 from broker.audit import database, reading
+from broker.domain.browsing import Filter, Line
 from broker.domain.receipts import Receipt
-from broker.domain.requests import ReceiptLine
-from broker.state.database import connect
+from broker.state.outbox import Outbox, read_outbox
 from broker.workspace import Workspace
+
+__all__ = ["Archived", "Filter", "Line", "Outbox", "Timeline", "archived", "read_outbox", "timeline"]
 
 # What a page's query has used goes back to the system at once, so that an idle host stays small.
 _FRUGAL = """SET memory_limit = '96MiB'; SET allocator_flush_threshold = '1MiB';
     SET allocator_bulk_deallocation_flush_threshold = '1MiB'"""
 _FIRST_WINDOW = 2 * database.ROW_GROUP_SIZE
-
-
-class Filter(Struct, frozen=True, kw_only=True):
-    """What is left empty matches everything."""
-
-    kind: str = ""
-    client_id: str = ""
-    grant_id: str = ""
-    operation_id: str = ""
-    tool: str = ""
-    decision: str = ""
-    status: str = ""
-    rule: str = ""
-    day: str = ""
-    """YYYY-MM-DD, in UTC."""
-
-    @property
-    def given(self) -> dict[str, str]:
-        return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
-
-
-class Line(ReceiptLine, frozen=True, array_like=True):
-    event: str | None
-    actor: str | None
-
-    @property
-    def sender(self) -> tuple[str | None, str | None]:
-        return self.client_id, self.actor if self.kind == "owner" else None
-
-
-_OUTBOX_LINE = """json_extract(json_insert(body, '$.rules', json_array()), '$.seq', '$.recorded_at', '$.kind',
-    '$.client_id', '$.operation_id', '$.tool', '$.decision', '$.rules', '$.status',
-    '$.detail.event', '$.detail.by')"""
 _ARCHIVE_LINE = """seq, strftime(recorded_at, '%Y-%m-%dT%H:%M:%S.%gZ'), kind, client_id, operation_id,
     tool, decision, coalesce(rules, []), status, event, actor"""
-_OUTBOX_TESTS = {
-    "rule": """EXISTS (SELECT 1 FROM json_each(body, '$.rules') WHERE value = :rule
-        UNION ALL SELECT 1 FROM json_each(body, '$.shadow') WHERE value = :rule)""",
-    "day": "substr(json_extract(body, '$.recorded_at'), 1, 10) = :day",
-}
 _ARCHIVE_TESTS = {
     "rule": "(list_contains(rules, $rule) OR list_contains(shadow, $rule))",
     "day": "recorded_at >= $day::DATE AND recorded_at < $day::DATE + 1",
 }
 
 
-class Waiting:
-    """The receipts from `first` up to `size`, which wait in the outbox.
-
-    Each answer is one row: beside a busy event loop, a thread waits for the GIL once for every row.
-    """
-
-    def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
-        self.size: int = self._one("SELECT size FROM tree")
-        self.first: int = self._one("SELECT coalesce(min(seq), :size) FROM outbox", size=self.size)
-
-    def _one(self, query: str, **parameters: object) -> Any:
-        return self._connection.execute(query, parameters).fetchone()[0]
-
-    def lines(self, wanted: Filter, before: int, limit: int) -> list[Line]:
-        """The newest first."""
-        tests = [_OUTBOX_TESTS.get(n, f"json_extract(body, '$.{n}') = :{n}") for n in wanted.given]
-        query = f"""
-            SELECT json_group_array({_OUTBOX_LINE}) FROM (
-                SELECT body FROM outbox WHERE {" AND ".join(["seq < :before", *tests])}
-                ORDER BY seq DESC LIMIT :most
-            )
-        """
-        found = self._one(query, before=before, most=limit, **wanted.given)
-        return sorted(msgspec.json.decode(found, type=list[Line]), key=lambda line: -line.seq)
-
-    def receipts(self, seqs: list[int]) -> list[Receipt]:
-        query = """SELECT '[' || coalesce(group_concat(body), '') || ']' FROM outbox
-            WHERE seq IN (SELECT value FROM json_each(:seqs))"""
-        return msgspec.json.decode(self._one(query, seqs=str(seqs)), type=list[Receipt])
-
-    def policy_documents(self) -> list[str]:
-        query = "SELECT json_group_array(DISTINCT content) FROM attachments WHERE kind = 'policy_set'"
-        return msgspec.json.decode(self._one(query), type=list[str])
-
-    def rule_hits(self, start: int) -> Counter[str]:
-        query = """
-            SELECT json_group_object(rule, hits) FROM (SELECT value AS rule, count(*) AS hits FROM (
-                SELECT value FROM outbox, json_each(body, '$.rules')
-                WHERE seq >= :start AND json_extract(body, '$.kind') <> 'approval'
-                UNION ALL SELECT value FROM outbox, json_each(body, '$.shadow') WHERE seq >= :start
-            ) GROUP BY value)
-        """
-        return Counter(msgspec.json.decode(self._one(query, start=start), type=dict[str, int]))
-
-
-@contextmanager
-def waiting(state: Path) -> Iterator[Waiting]:
-    with closing(connect(state, read_only=True)) as connection:
-        connection.execute("BEGIN")
-        yield Waiting(connection)
-
-
 class Archived:
-    """The same questions, put to the archive."""
+    """The questions that the outbox answers, put to the archive."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -188,7 +97,7 @@ class Timeline(NamedTuple):
 
 def timeline(workspace: Workspace, seq: int, limit: int) -> Timeline:
     """Receipt `seq` and the others of its operation, in order. It opens the archive only once."""
-    with waiting(workspace.state) as outbox, archived(workspace.archive) as archive:
+    with read_outbox(workspace.state) as outbox, archived(workspace.archive) as archive:
 
         def read(seqs: list[int]) -> list[Receipt]:
             return outbox.receipts(seqs) + archive.receipts([each for each in seqs if each < outbox.first])

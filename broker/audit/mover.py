@@ -4,13 +4,14 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.audit.archive import ArchiveBusy, Archiver
-from broker.domain.errors import BrokerError, Refusal, SetupError
+from broker.domain.errors import BrokerError, Refusal
 from broker.gate.recorder import Recorder
 from broker.state.store import Store
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,10 @@ T = TypeVar("T")
 _INTERVAL_S = 3
 _CLEARED_PER_COMMIT = 2000
 
-SIZE_FILE = "audit.size"
-"""How many receipts the archive had after the last move: readable while an auditor holds the archive."""
-
 
 class Mover:
     def __init__(self, workspace: Workspace, store: Store, recorder: Recorder) -> None:
         self._archiver = Archiver(workspace)
-        self._size_file = workspace.root / SIZE_FILE
         self._store = store
         self._recorder = recorder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
@@ -39,18 +36,9 @@ class Mover:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
     async def check(self) -> None:
-        try:
+        """An auditor's lock must not keep the host down. The state's high-water mark holds meanwhile."""
+        with suppress(ArchiveBusy):
             await self.in_thread(self._archiver.check)
-        except ArchiveBusy:
-            # An auditor's lock must neither keep the host down, nor let it start on rewound budgets.
-            archived = int(self._size_file.read_text()) if self._size_file.exists() else 0
-            if (known := self._recorder.committed) < archived:
-                raise SetupError(
-                    "state_older_than_archive",
-                    f"state.sqlite is older than the archive: it knows {known:,} receipts, and the archive"
-                    f" held {archived:,}, so budgets and used UUIDs would be rewound",
-                    "put the latest state.sqlite back, or go on from a whole backup with `broker restore`",
-                ) from None
 
     def health(self) -> dict[str, Any]:
         return {
@@ -70,7 +58,7 @@ class Mover:
     async def move(self) -> None:
         store, problem = self._store, None
         try:
-            size = await self.in_thread(self._append)
+            size = await self.in_thread(self._archiver.move)
             while self._recorder.archived < size:
                 cleared = min(size, self._recorder.archived + _CLEARED_PER_COMMIT)
                 with store.database:
@@ -89,11 +77,6 @@ class Mover:
         elif self._problem and not problem:
             log.info("archiving again")
         self._problem = problem
-
-    def _append(self) -> int:
-        size = self._archiver.move()
-        write_private(self._size_file, b"%d\n" % size)
-        return size
 
     async def close(self) -> None:
         if self._recorder.backlog:

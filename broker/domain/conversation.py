@@ -55,7 +55,7 @@ class Session(Struct, frozen=True, kw_only=True):
     user: User | None = None
     """Whom it is with: the user of the call that started it. None is the owner."""
     holder: Holder | None = None
-    spell: str | None = None
+    presence_id: str | None = None
     """The holder's unbroken presence, which the claim lasts for."""
     position: int = 0
     """The `seq` of its latest event."""
@@ -67,8 +67,8 @@ class Session(Struct, frozen=True, kw_only=True):
 
     def after(self, event: Event) -> "Session":
         holder = event.holder if event.sets_holder else self.holder
-        spell = self.spell if holder else None
-        return replace(self, holder=holder, spell=spell, position=event.seq, updated_at=event.at)
+        presence_id = self.presence_id if holder else None
+        return replace(self, holder=holder, presence_id=presence_id, position=event.seq, updated_at=event.at)
 
 
 class Summary(Struct, frozen=True, kw_only=True):

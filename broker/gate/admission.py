@@ -116,7 +116,7 @@ class Admission:
             submission=Submission(
                 arguments=arguments,
                 definition=tool.definition,
-                present=store.presence.spell(client_id, now) is not None,
+                present=store.presence.current_id(client_id, now) is not None,
                 outside=tool.work is not None and tool.effect == "outside",
             ),
         )

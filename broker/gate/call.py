@@ -73,7 +73,7 @@ class Call:
 
     @property
     def is_present(self) -> bool:
-        return self.store.presence.spell(self.row.client_id, self.now) is not None
+        return self.store.presence.current_id(self.row.client_id, self.now) is not None
 
     def record(self, handle: str, kind: RecordKind | None = None) -> Record:
         record = self._resolved.get(handle) or self.store.records.by_handle(self.row.client_id, handle)

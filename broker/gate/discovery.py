@@ -98,7 +98,7 @@ def readiness(
     return Readiness(
         client_id=client_id,
         name=store.clients[client_id].name,
-        present=store.presence.spell(client_id, now) is not None,
+        present=store.presence.current_id(client_id, now) is not None,
         grants=[status(store.grants.of_client(client_id, grant_id)) for grant_id in page],
         next_cursor=page[-1] if page != ids else None,
         tools_digest=registry.digest,

@@ -5,7 +5,6 @@ Each method answers only when what it tells of is on disk. An operation's `resul
 
 import asyncio
 import logging
-import sqlite3
 from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
@@ -43,7 +42,7 @@ from broker.gate.throttle import Throttle
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.policy.engine import Policy
-from broker.state.database import unavailable
+from broker.state.database import StateError, unavailable
 from broker.state.operations import Key, OperationRow
 from broker.state.signals import TOOLS
 from broker.state.store import Store
@@ -62,7 +61,7 @@ def as_refusal(error: Exception) -> Refusal:
     """What a transport answers when a request ends in `error`."""
     if isinstance(error, Refusal):
         return error
-    if isinstance(error, sqlite3.Error):
+    if isinstance(error, StateError):
         return unavailable(error)
     log.error("a request failed", exc_info=error)
     return Refusal(
@@ -149,7 +148,7 @@ class Gate:
                 presence.beat(client_id, connection, now, lapses_at, self.bounds.connections_per_client)
             else:
                 presence.end(client_id, connection)
-            active = presence.spell(client_id, now) is not None
+            active = presence.current_id(client_id, now) is not None
         return await self._once_durable(Presence(active, HEARTBEAT_S, PRESENCE_LAPSE_S))
 
     async def discover(self, client_id: str, request: DiscoverRequest) -> ToolPage:

@@ -12,7 +12,7 @@ from broker.gate.tool import Tool
 from broker.simulation.experiment import SimulationError
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import Task, builtin_tasks, own_task
-from broker.state.offline import read_state
+from broker.state.store import read_state
 from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools

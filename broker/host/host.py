@@ -153,9 +153,10 @@ async def open_host(
         config = load_config(workspace)
         maintenance.make_if_new(workspace)
         store = stack.enter_context(closing(Store(workspace.state)))
-        maintenance.check_identity(workspace, store)
-        host = Host(workspace, config, store, clock or Clock(), extra_tools)
-        await host.mover.check()
+        with store.opening():
+            maintenance.check_identity(workspace, store)
+            host = Host(workspace, config, store, clock or Clock(), extra_tools)
+            await host.mover.check()
 
         stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)

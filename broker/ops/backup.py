@@ -1,7 +1,6 @@
 """A backup is a workspace, cut at one receipt, that only `restore` turns into a running one."""
 
 import shutil
-import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -9,17 +8,14 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from broker.admin.maintenance import maintenance
-from broker.audit.archive import Archiver
-from broker.audit.mover import SIZE_FILE
 from broker.audit.snapshot import export_for_backup
 from broker.domain.actors import Actor
 from broker.domain.errors import SetupError, quoted
 from broker.gate.running import RESTORED
-from broker.state.database import check_integrity
-from broker.state.offline import copy_state
+from broker.state import sqlite
 from broker.workspace import Workspace, sync_folder
 
-_NOT_COPIED = ("state.*", "audit.duckdb*", SIZE_FILE, "host.json", "host.lock", "owner.json")
+_NOT_COPIED = ("state.*", "audit.duckdb*", "audit.size", "host.json", "host.lock", "owner.json")
 """Without owner.json the host issues a new token, so one that was replaced since does not come back."""
 _DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive")
 _RUNS_IN_PROGRESS = ("chunks", "*.partial")
@@ -67,11 +63,8 @@ def back_up(workspace: Workspace, target: Path) -> None:
     with _new_folder(target) as draft:
         backup = Workspace(draft)
         # The state comes first. Files that it names never change, so later copies of them agree with it.
-        try:
-            copy_state(workspace, backup.state_backup)
-        except sqlite3.Error as error:
-            raise SetupError("cannot_copy", f"cannot copy {workspace.state} to {target}: {error}") from None
-        check_integrity(backup.state_backup, "keep your earlier backups")
+        sqlite.copy(workspace.state, backup.state_backup)
+        sqlite.check_integrity(backup.state_backup, "keep your earlier backups")
         export_for_backup(workspace, backup.state_backup, backup.archive)
         _copy_files(workspace.root, draft)
 
@@ -83,7 +76,7 @@ async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
         raise SetupError("not_a_backup", f"{source} is not a backup", "name a folder made by `broker backup`")
     if workspace.root.is_relative_to(source.resolve()):
         raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
-    check_integrity(backup.state_backup, "use another backup")
+    sqlite.check_integrity(backup.state_backup, "use another backup")
     with _new_folder(workspace.root) as draft:
         restored = Workspace(draft)
         _copy_files(source, draft)
@@ -98,5 +91,4 @@ async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
             for person in store.people.all():
                 store.credentials.withdraw(Actor("person", person.name))
             store.settings.set(RESTORED, "yes")
-        Archiver(restored).check()
     return detail.revoked_grants

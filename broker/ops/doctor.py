@@ -1,7 +1,6 @@
 """The checks of `broker doctor`. They mend nothing, start no upstream, and work with or without a host."""
 
 import shutil
-import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -13,9 +12,8 @@ from typing import Any
 import httpx2
 from cryptography import x509
 
-from broker.admin import identity
 from broker.admin.clock import SLACK_MS
-from broker.admin.maintenance import check_owner
+from broker.admin.maintenance import check_owner, checked_certificate
 from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
@@ -35,8 +33,9 @@ from broker.ops.permissions import permission_faults
 from broker.ops.telemetry import check_telemetry
 from broker.policy.engine import load_policy
 from broker.review.check import check as review_rules
-from broker.state.database import check_integrity
-from broker.state.offline import read_state
+from broker.state.database import StateError
+from broker.state.sqlite import check_integrity
+from broker.state.store import read_state
 from broker.workspace import Workspace, expand_home
 
 Diagnoses = Iterator[Diagnosis]
@@ -47,6 +46,7 @@ _ANSWER_WITHIN_S = 5
 _ARCHIVE_WAIT_S = 2
 _RESTORE = "keep the folder as evidence, and go on from a backup with `broker restore`"
 _RENEW = "stop the host, then run `broker certificate renew`"
+_STATE_FAULTS = ("damaged_state", "newer_format", "migration_failed")
 _HOST_FIXES = {
     "archive": "close any program that holds audit.duckdb, or make room; the host then catches up",
     "state": "make room on the disk; the host then goes on by itself",
@@ -116,9 +116,9 @@ class _Doctor:
         check_telemetry(self._config.telemetry)
         try:
             tools = f", with {len(self._catalog.tools)} tools"
-        except (SetupError, sqlite3.Error) as error:
+        except (SetupError, StateError) as error:
             # The catalog also reads the state, whose faults have a check of their own.
-            if isinstance(error, SetupError) and error.code not in ("damaged_state", "newer_format"):
+            if isinstance(error, SetupError) and error.code not in _STATE_FAULTS:
                 raise
             tools = ""
         source = "broker.toml is valid" if self._workspace.config.exists() else "the defaults apply"
@@ -138,6 +138,7 @@ class _Doctor:
     def _state(self) -> Diagnoses:
         check_integrity(self._workspace.state, _RESTORE)
         with read_state(self._workspace) as store:
+            store.check()
             yield ok(f"state.sqlite is sound, and knows {store.journal.tree()[0]:,} receipts")
 
     def _archive(self) -> Diagnoses:
@@ -182,7 +183,7 @@ class _Doctor:
     def _certificate(self) -> Diagnoses:
         self._after("state")
         with read_state(self._workspace) as store:
-            certificate = identity.check(self._workspace, store.settings.get(identity.PIN))
+            certificate = checked_certificate(self._workspace, store)
         yield _expiry("the workspace's certificate", certificate, _RENEW)
 
     def _listening(self) -> Diagnoses:
@@ -280,7 +281,7 @@ def _guarded(check: Callable[[], Diagnoses], general_fix: str) -> Diagnoses:
         yield failed(error.message, error.hint or general_fix)
     except OSError as error:
         yield failed(str(error), "check that the file is there, and that this user may read it")
-    except sqlite3.Error as error:
+    except StateError as error:
         yield failed(f"cannot read state.sqlite: {error}", _RESTORE)
 
 

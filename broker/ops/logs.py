@@ -7,7 +7,6 @@ argument. So of those only the text that stands in source code is logged, and ne
 import json
 import logging
 import os
-import sqlite3
 import sys
 import threading
 import traceback
@@ -18,6 +17,7 @@ from typing import Any
 from broker.domain.errors import BrokerError
 from broker.domain.receipts import Receipt
 from broker.domain.tokens import TOKEN
+from broker.state.sqlite import error_name
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ def _code(error: BaseException) -> str | None:
         return error.code
     if isinstance(error, OSError) and isinstance(error.errno, int):
         return os.strerror(error.errno)
-    return getattr(error, "sqlite_errorname", None) if isinstance(error, sqlite3.Error) else None
+    return error_name(error)
 
 
 class _Handler(logging.StreamHandler):  # type: ignore[type-arg]

@@ -39,13 +39,13 @@ class Conversations:
         return self._store.sessions.get(session_id) or Session(session_id=session_id, user=_identity(user))
 
     def only_one_held(self, client_id: str, user: User | None) -> Session | None:
-        spell = self._store.presence.spell(client_id, self._now())
-        return self._store.sessions.only_one_held(client_id, spell, _identity(user))
+        presence_id = self._store.presence.current_id(client_id, self._now())
+        return self._store.sessions.only_one_held(client_id, presence_id, _identity(user))
 
     def current(self, session: Session) -> Session:
         """The session, once a claim that has ended is written down as lapsed."""
         holder = session.holder
-        if holder is None or self._claim_stands(holder.client_id, session.spell):
+        if holder is None or self._claim_stands(holder.client_id, session.presence_id):
             return session
         return self.add(session, "lapsed", actor_id=holder.actor_id)
 
@@ -126,19 +126,19 @@ class Conversations:
             pause_s: float = _RETRY_S
             with suppress(Refusal), self._store.database:
                 ends = []
-                for client_id, spell, lapses_at in self._store.sessions.holders():
-                    if self._claim_stands(client_id, spell):
+                for client_id, presence_id, lapses_at in self._store.sessions.holders():
+                    if self._claim_stands(client_id, presence_id):
                         ends.append(from_text(lapses_at))
                     else:
-                        for session in self._store.sessions.held(client_id, spell):
+                        for session in self._store.sessions.held(client_id, presence_id):
                             self.current(session)
                 pause_s = (min(ends) - from_text(self._now())) / 1000 if ends else _UNTIL_WOKEN_S
             await self._store.signals.wait(PRESENCE, max(0.01, pause_s))
 
-    def _claim_stands(self, client_id: str, spell: str | None) -> bool:
+    def _claim_stands(self, client_id: str, presence_id: str | None) -> bool:
         """A client that is present but has lost its grant could never release, and must not hold for ever."""
         store, now = self._store, self._now()
-        return store.presence.spell(client_id, now) == spell and any(
+        return store.presence.current_id(client_id, now) == presence_id and any(
             CLAIM_TOOL in grant.capabilities for grant in store.grants.live(client_id, now)
         )
 

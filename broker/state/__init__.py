@@ -1,1 +1,1 @@
-"""The SQLite database: what the host needs to decide the next call."""
+"""The database: what the host needs to decide the next call."""

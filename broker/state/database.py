@@ -1,4 +1,4 @@
-"""One SQLite connection on the event loop, with group commit.
+"""One connection on the event loop, with group commit.
 
 Units of work that run close together share a transaction, each under a savepoint of its own, and a
 following turn of the loop commits them with one fsync. A unit never yields, so units cannot interleave.
@@ -10,94 +10,30 @@ such as a replay, does not fail with its neighbours.
 
 import asyncio
 import logging
-import secrets
-import sqlite3
-from collections.abc import Callable, Hashable
-from contextlib import closing, suppress
+from collections.abc import Callable, Hashable, Sized
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from time import monotonic
 from types import TracebackType
 
 from msgspec import Struct
 
-from broker.domain.errors import Refusal, SetupError, quoted
+from broker.domain.errors import Refusal
 from broker.domain.receipts import Receipt
-from broker.shipped import SCHEMAS
+from broker.state import sqlite
+from broker.state.high_water import HighWater
 from broker.state.signals import DEADLINES, Signals
-from broker.workspace import sync_folder
 
-FORMAT_VERSION = 1
-APPLICATION_ID = 0x42524B52
 _GATHER_TURNS = 3
 _UNSHARED_S = 5
 """A nearly full disk takes some writes and not others, so one success does not end the caution."""
 _ROLLED_BACK = "the transaction was rolled back after a failed read"
 """SQLite does so by itself on an I/O error, also between units. Each later write would then commit alone."""
-_WRITER_PRAGMAS = (
-    "journal_mode = WAL",
-    "synchronous = FULL",
-    "fullfsync = ON",
-    "temp_store = MEMORY",
-    "secure_delete = FAST",  # Some builds would otherwise rewrite every page that the outbox frees.
-    "cache_size = -8000",
-    "wal_autocheckpoint = 3000",
-    f"journal_size_limit = {16 << 20}",
-)
+
+StateError = sqlite.Error
+"""What a statement raises when the database fails."""
 
 log = logging.getLogger(__name__)
-
-
-def create(path: Path) -> None:
-    """Built under another name, so that a crash leaves no half-made database."""
-    draft = path.with_suffix(".new")
-    draft.unlink(missing_ok=True)
-    draft.touch(mode=0o600)
-    with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
-        tables = "".join(script.read_text("utf-8") for script in sorted((SCHEMAS / "state").glob("*.sql")))
-        connection.executescript(
-            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
-            f"BEGIN; {tables} COMMIT;"
-        )
-        connection.execute("INSERT INTO settings VALUES ('digest_key', ?)", (secrets.token_hex(32),))
-        connection.execute("PRAGMA journal_mode = WAL")
-    draft.rename(path)
-    sync_folder(path.parent)
-
-
-def connect(path: Path, *, read_only: bool = False) -> sqlite3.Connection:
-    uri = f"{path.resolve().as_uri()}?mode={'ro' if read_only else 'rw'}"
-    try:
-        # The writer runs on the event loop, and must not wait long for a stranger's lock.
-        connection = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=5 if read_only else 0.1)
-        (application,) = connection.execute("PRAGMA application_id").fetchone()
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-    except sqlite3.Error as error:
-        raise SetupError("damaged_state", f"cannot open {path}: {error}", "see `broker restore`") from None
-    if application != APPLICATION_ID:
-        connection.close()
-        raise SetupError("damaged_state", f"{path} is not a broker's state", "see `broker restore`")
-    if version > FORMAT_VERSION:
-        connection.close()
-        raise SetupError(
-            "newer_format",
-            f"{path} has format version {version}, newer than this release's {FORMAT_VERSION}",
-            "upgrade broker",
-        )
-    if not read_only:
-        for pragma in _WRITER_PRAGMAS:
-            connection.execute(f"PRAGMA {pragma}")
-    return connection
-
-
-def check_integrity(path: Path, hint: str) -> None:
-    with closing(connect(path, read_only=True)) as connection:
-        try:
-            (finding,) = connection.execute("PRAGMA integrity_check(1)").fetchone()
-        except sqlite3.Error as error:
-            finding = str(error)
-    if finding != "ok":
-        raise SetupError("damaged_state", f"{path} is damaged: {quoted(finding)}", hint)
 
 
 def unavailable(cause: object) -> Refusal:
@@ -107,6 +43,11 @@ def unavailable(cause: object) -> Refusal:
         f"the broker cannot write its record: {cause}",
         "send the same request again later, with the same request UUID",
     )
+
+
+def placeholders(values: Sized) -> str:
+    """For `IN (…)`. The null matches nothing, and keeps an empty list valid."""
+    return "?, " * len(values) + "NULL"
 
 
 class Staged(Struct):
@@ -132,7 +73,8 @@ def _take_back(sequels: list[_Sequel]) -> None:
 class Database:
     """`with database:` is a unit of work. After it, with no other await between, `await durable()`."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: sqlite.Connection, high_water: HighWater) -> None:
+        self._high_water = high_water
         self._connection = connection
         self.execute = connection.execute
         self.execute_many = connection.executemany
@@ -157,9 +99,9 @@ class Database:
                 self._changes_at_begin = self._connection.total_changes
                 asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
             elif not self._connection.in_transaction:
-                raise sqlite3.OperationalError(_ROLLED_BACK)
+                raise StateError(_ROLLED_BACK)
             self.execute("SAVEPOINT unit")
-        except sqlite3.Error as error:
+        except StateError as error:
             raise self._abort(error) from error
         self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged)))
 
@@ -171,7 +113,7 @@ class Database:
             if error is None:
                 raise unavailable(self.fault)
             return
-        if isinstance(error, sqlite3.Error):
+        if isinstance(error, StateError):
             raise self._abort(error) from error
         try:
             if error is not None:
@@ -182,7 +124,7 @@ class Database:
                     self.execute("ROLLBACK TO unit")
                     self._forget()
             self.execute("RELEASE unit")
-        except sqlite3.Error as failure:
+        except StateError as failure:
             raise self._abort(failure) from failure
         if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
@@ -224,13 +166,15 @@ class Database:
         wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
         try:
             if not self._connection.in_transaction:
-                raise sqlite3.OperationalError(_ROLLED_BACK)
+                raise StateError(_ROLLED_BACK)
             for prepare in self.before_commit if wrote else ():
                 prepare()
             self.execute("COMMIT")
-        except sqlite3.Error as error:
+        except StateError as error:
             self._abort(error)
             return False
+        if self.staged:
+            self._high_water.write(self.staged[-1].receipt.seq + 1)
         if wrote and self.fault:
             log.info("the state is writable again")
             self.fault = None
@@ -247,14 +191,15 @@ class Database:
     def close(self) -> None:
         self.commit()
         self._connection.close()
+        self._high_water.close()
 
-    def _abort(self, error: sqlite3.Error) -> Refusal:
+    def _abort(self, error: StateError) -> Refusal:
         """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
         if self.fault is None:
             log.error("the state cannot be written: %s", error)
             self.signals.send(DEADLINES)  # Housekeeping then watches for the disk to come back.
         self.fault, self._unshared_until = str(error), monotonic() + _UNSHARED_S
-        with suppress(sqlite3.Error):
+        with suppress(StateError):
             self._connection.rollback()
         waiters, sequels = self._end()
         _take_back(sequels)

@@ -34,7 +34,8 @@ class Grants:
 
     def add(self, grant: Grant) -> None:
         self._execute(
-            "INSERT INTO grants VALUES (?, ?, ?, ?, ?, 0, ?)",
+            "INSERT INTO grants (grant_id, client_id, parent_id, on_behalf_of, expires_at, revoked, data)"
+            " VALUES (?, ?, ?, ?, ?, FALSE, ?)",
             (
                 grant.grant_id,
                 grant.client_id,
@@ -108,7 +109,8 @@ class Grants:
         """Writes what the staged receipts charge. Only a commit may call this, and only once."""
         charged = {grant_id for charges in self._staged_charges() for grant_id in charges}
         self._database.execute_many(
-            "INSERT INTO usage VALUES (?, ?) ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
+            "INSERT INTO usage (grant_id, data) VALUES (?, ?)"
+            " ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
             [(grant_id, json.encode(self._usage[grant_id])) for grant_id in charged],
         )
 
@@ -120,7 +122,7 @@ class Grants:
             grant = pending.pop()
             if not grant.revoked:
                 self._execute(
-                    "UPDATE grants SET revoked = 1, data = ? WHERE grant_id = ?",
+                    "UPDATE grants SET revoked = TRUE, data = ? WHERE grant_id = ?",
                     (json.encode(replace(grant, revoked=True)), grant.grant_id),
                 )
                 self._grants.pop(grant.grant_id, None)
@@ -147,17 +149,19 @@ class Grants:
     def unrevoked(self, client_id: str | None = None, person: str | None = None) -> list[Grant]:
         """Expired ones too, since those can be renewed."""
         return self._select(
-            "NOT revoked AND (?1 IS NULL OR client_id = ?1) AND (?2 IS NULL OR on_behalf_of = ?2)",
+            "NOT revoked AND client_id = coalesce(?, client_id) AND (on_behalf_of = ? OR ?)",
             client_id,
             person,
+            person is None,
         )
 
     def recent(self, now: str, limit: int) -> list[Grant]:
         """Live grants first, and the newest first."""
-        return self._select("1 ORDER BY NOT revoked AND expires_at > ? DESC, rowid DESC LIMIT ?", now, limit)
+        order = "(NOT revoked AND expires_at > ?) DESC, position DESC"
+        return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, limit)
 
     def count(self) -> int:
-        return int(self._execute("SELECT coalesce(max(rowid), 0) FROM grants").fetchone()[0])
+        return int(self._execute("SELECT count(*) FROM grants").fetchone()[0])
 
     def next_expiry(self, now: str) -> str | None:
         query = "SELECT min(expires_at) FROM grants WHERE NOT revoked AND expires_at > ?"
@@ -194,14 +198,14 @@ class Seen:
         for label in labels:
             for subject in _subjects(chain):
                 if label not in self._labels[subject]:
-                    self._execute("INSERT INTO seen VALUES (?, ?)", (subject, label))
+                    self._execute("INSERT INTO seen (subject, label) VALUES (?, ?)", (subject, label))
                     del self._labels[subject]
 
     def clear(self, client_id: str) -> None:
         self._execute(
-            "DELETE FROM seen WHERE subject = ?1"
-            " OR subject IN (SELECT grant_id FROM grants WHERE client_id = ?1)",
-            (client_id,),
+            "DELETE FROM seen WHERE subject = ?"
+            " OR subject IN (SELECT grant_id FROM grants WHERE client_id = ?)",
+            (client_id, client_id),
         )
         self._labels.clear()
 

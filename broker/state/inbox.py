@@ -31,7 +31,8 @@ class Inbox:
 
     def save(self, item: Item) -> None:
         self._execute(
-            "INSERT INTO inbox VALUES (?, ?, ?, ?) ON CONFLICT (client_id, operation_id)"
+            "INSERT INTO inbox (client_id, operation_id, expires_at, data) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (client_id, operation_id)"
             " DO UPDATE SET expires_at = excluded.expires_at, data = excluded.data",
             (item.client_id, item.operation_id, item.expires_at, json.encode(item)),
         )
@@ -57,15 +58,15 @@ class Inbox:
         return next(iter(self._select("client_id = ? AND operation_id = ?", *key)), None)
 
     def all(self) -> list[Item]:
-        return self._select("1 ORDER BY rowid")
+        return self._select("TRUE ORDER BY position")
 
     def keys_of(self, client_id: str) -> list[Key]:
         """The newest first."""
-        query = "SELECT client_id, operation_id FROM inbox WHERE client_id = ? ORDER BY rowid DESC"
+        query = "SELECT client_id, operation_id FROM inbox WHERE client_id = ? ORDER BY position DESC"
         return self._execute(query, (client_id,)).fetchall()
 
     def due(self, now: str, limit: int) -> list[Item]:
-        return self._select("expires_at <= ? LIMIT ?", now, limit)
+        return self._select("expires_at <= ? ORDER BY expires_at LIMIT ?", now, limit)
 
     def count(self, client_id: str | None = None) -> int:
         query = "SELECT count(*) FROM inbox"
@@ -99,7 +100,10 @@ class Holds:
 
     def place(self, grant_id: str, call_digest: str, operation_id: str, ends_at: str | None = None) -> None:
         self._execute(
-            "REPLACE INTO holds VALUES (?, ?, ?, ?)", (grant_id, call_digest, operation_id, ends_at)
+            "INSERT INTO holds (grant_id, call_digest, operation_id, ends_at) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (grant_id, call_digest)"
+            " DO UPDATE SET operation_id = excluded.operation_id, ends_at = excluded.ends_at",
+            (grant_id, call_digest, operation_id, ends_at),
         )
         self._ever_held.pop(grant_id, None)
 
@@ -135,10 +139,14 @@ class StandingApprovals:
 
     def add(self, grant_id: str, tool: str, definition: str, user: User | None) -> None:
         values = (grant_id, tool, definition, _identity(user))
-        self._execute("INSERT OR IGNORE INTO standing_approvals VALUES (?, ?, ?, ?)", values)
+        self._execute(
+            "INSERT INTO standing_approvals (grant_id, tool, definition, user_key) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT DO NOTHING",
+            values,
+        )
 
     def has(self, grant_id: str, tool: str, definition: str, user: User | None) -> bool:
-        query = "SELECT 1 FROM standing_approvals WHERE (grant_id, tool, definition, user) = (?, ?, ?, ?)"
+        query = "SELECT 1 FROM standing_approvals WHERE (grant_id, tool, definition, user_key) = (?, ?, ?, ?)"
         return self._execute(query, (grant_id, tool, definition, _identity(user))).fetchone() is not None
 
 

@@ -1,7 +1,24 @@
 """The writing side of the outbox, and the tree's one row."""
 
+from collections.abc import Callable
+from typing import Any
+
+from broker.domain.errors import SetupError
+from broker.domain.merkle import HASH_BYTES
 from broker.domain.receipts import Attachment
 from broker.state.database import Database, Staged
+
+
+def damaged(why: object) -> SetupError:
+    hint = "put the latest state.sqlite back, or go on from a backup with `broker restore`"
+    return SetupError("damaged_state", f"state.sqlite is damaged: {why}", hint)
+
+
+def read_tree(execute: Callable[[str], Any]) -> tuple[int, bytes, int]:
+    match execute("SELECT size, frontier, clock_ms FROM tree").fetchall():
+        case [(int(size), bytes(frontier), int(clock_ms))] if len(frontier) == size.bit_count() * HASH_BYTES:
+            return size, frontier, clock_ms
+    raise damaged("its table `tree` does not hold one sound row")
 
 
 class Journal:
@@ -11,8 +28,7 @@ class Journal:
 
     def tree(self) -> tuple[int, bytes, int]:
         """Size, frontier and clock, as last committed."""
-        size, frontier, clock_ms = self._execute("SELECT size, frontier, clock_ms FROM tree").fetchone()
-        return size, frontier, clock_ms
+        return read_tree(self._execute)
 
     def save_tree(self, size: int, frontier: bytes, clock_ms: int) -> None:
         self._execute("UPDATE tree SET size = ?, frontier = ?, clock_ms = ?", (size, frontier, clock_ms))
@@ -21,12 +37,12 @@ class Journal:
         self._execute("UPDATE tree SET clock_ms = ?", (clock_ms,))
 
     def append(self, staged: list[Staged]) -> None:
-        rows = [(entry.receipt.seq, entry.body) for entry in staged]
-        self._execute_many("INSERT INTO outbox VALUES (?, CAST(? AS TEXT))", rows)
+        rows = [(entry.receipt.seq, entry.body.decode()) for entry in staged]
+        self._execute_many("INSERT INTO outbox (seq, body) VALUES (?, ?)", rows)
 
     def attach(self, attachment: Attachment) -> None:
         values = (attachment.seq, attachment.kind, attachment.content)
-        self._execute("INSERT INTO attachments VALUES (?, ?, ?)", values)
+        self._execute("INSERT INTO attachments (seq, kind, content) VALUES (?, ?, ?)", values)
 
     def first_seq(self) -> int | None:
         seq: int | None = self._execute("SELECT min(seq) FROM outbox").fetchone()[0]
@@ -46,4 +62,8 @@ class Settings:
         return row[0] if row else None
 
     def set(self, name: str, value: str) -> None:
-        self._execute("REPLACE INTO settings VALUES (?, ?)", (name, value))
+        self._execute(
+            "INSERT INTO settings (name, value) VALUES (?, ?)"
+            " ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            (name, value),
+        )

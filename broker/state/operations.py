@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from broker.domain.errors import Refusal, quoted
 from broker.domain.facts import Resource
@@ -83,9 +84,10 @@ class Operations:
 
     def save(self, row: OperationRow, result: bytes | None = None) -> None:
         self._execute(
-            "INSERT INTO operations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (client_id, operation_id) DO UPDATE"
+            "INSERT INTO operations (client_id, operation_id, grant_id, finished_at, data, result)"
+            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (client_id, operation_id) DO UPDATE"
             " SET grant_id = excluded.grant_id, finished_at = excluded.finished_at, data = excluded.data,"
-            " result = coalesce(excluded.result, result)",
+            " result = coalesce(excluded.result, operations.result)",
             (row.client_id, row.operation_id, row.grant_id, row.finished_at, json.encode(row), result),
         )
         if row.key in self._database.signals:
@@ -120,10 +122,10 @@ class Operations:
     def find(self, key: Key) -> tuple[OperationRow, str] | None:
         """The operation that answers a request UUID, and that request's fingerprint."""
         found = self._execute(
-            "SELECT data, NULL FROM operations WHERE client_id = ?1 AND operation_id = ?2 UNION ALL"
+            "SELECT data, NULL FROM operations WHERE client_id = ? AND operation_id = ? UNION ALL"
             " SELECT data, fingerprint FROM aliases JOIN operations USING (client_id, operation_id)"
-            " WHERE client_id = ?1 AND request_id = ?2",
-            key,
+            " WHERE client_id = ? AND request_id = ?",
+            key * 2,
         ).fetchone()
         if found is None:
             return None
@@ -132,22 +134,24 @@ class Operations:
 
     def add_alias(self, request_id: str, fingerprint: str, row: OperationRow) -> None:
         values = (row.client_id, request_id, fingerprint, row.operation_id)
-        self._execute("INSERT INTO aliases VALUES (?, ?, ?, ?)", values)
+        query = "INSERT INTO aliases (client_id, request_id, fingerprint, operation_id) VALUES (?, ?, ?, ?)"
+        self._execute(query, values)
 
     def unfinished(self, grant_id: str | None = None) -> list[OperationRow]:
-        query = "SELECT data FROM operations INDEXED BY operations_unfinished WHERE finished_at IS NULL"
+        query = "SELECT data FROM operations WHERE finished_at IS NULL"
         rows = self._execute(query + " AND grant_id = ?", (grant_id,)) if grant_id else self._execute(query)
         return [_decode(data) for (data,) in rows.fetchall()]
 
     def latest(self, client_id: str, limit: int) -> Iterator[OperationRow]:
-        query = "SELECT data FROM operations WHERE client_id = ? ORDER BY rowid DESC LIMIT ?"
+        query = "SELECT data FROM operations WHERE client_id = ? ORDER BY position DESC LIMIT ?"
         return (_decode(data) for (data,) in self._execute(query, (client_id, limit)))
 
     def drop_results(self, finished_before: str, limit: int) -> int:
         """An error beside a result is the tool's own, and quotes that result, so it goes too."""
-        return self._execute(
-            "UPDATE operations SET result = NULL,"
-            " data = CAST(json_remove(CAST(data AS TEXT), '$.error') AS BLOB) WHERE rowid IN"
-            " (SELECT rowid FROM operations WHERE result IS NOT NULL AND finished_at < ? LIMIT ?)",
-            (finished_before, limit),
-        ).rowcount
+        query = "SELECT position, data FROM operations WHERE result IS NOT NULL AND finished_at < ? LIMIT ?"
+        rows = self._execute(query, (finished_before, limit)).fetchall()
+        self._database.execute_many(
+            "UPDATE operations SET result = NULL, data = ? WHERE position = ?",
+            [(json.encode(replace(_decode(data), error=None)), position) for position, data in rows],
+        )
+        return len(rows)

@@ -1,45 +1,41 @@
 """The committed receipts that wait for the archive, as they were at one moment."""
 
-import sqlite3
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
+from msgspec import json
+
+from broker.domain.browsing import Filter, Line
 from broker.domain.errors import SetupError, quoted
-from broker.domain.receipts import Attachment
-from broker.state.database import connect
+from broker.domain.receipts import Attachment, Receipt
+from broker.state import sqlite
+from broker.state.journal import read_tree
 
 BATCH_BYTES = 2 * 2**20
 
-# One row for a whole batch: beside a busy event loop, a thread waits for the GIL once for each row.
-_BATCH = """
-WITH RECURSIVE batch(seq, body, total) AS (
-    SELECT seq, body, length(CAST(body AS BLOB)) FROM outbox WHERE seq = :start
-    UNION ALL
-    SELECT outbox.seq, outbox.body, total + length(CAST(outbox.body AS BLOB))
-    FROM batch JOIN outbox ON outbox.seq = batch.seq + 1
-    WHERE total < :bytes
-)
-SELECT count(*), CAST(group_concat(body, char(10)) AS BLOB) FROM batch
-"""
+T = TypeVar("T")
 
 
 class Outbox:
-    """`size` and `frontier` are the committed Merkle tree. Receipts from `first` up to `size` are here."""
+    """`size` and `frontier` are the committed Merkle tree. Receipts from `first` up to `size` are here.
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    Most answers are one row: beside a busy event loop, a thread waits for the GIL once for every row.
+    """
+
+    def __init__(self, connection: sqlite.Connection) -> None:
         self._connection = connection
-        size, frontier, first = connection.execute(
-            "SELECT size, frontier, coalesce((SELECT min(seq) FROM outbox), size) FROM tree"
-        ).fetchone()
-        self.size: int = size
-        self.frontier: bytes = frontier
-        self.first: int = first
+        self.size, self.frontier, _ = read_tree(connection.execute)
+        (first,) = connection.execute("SELECT min(seq) FROM outbox").fetchone()
+        self.first: int = self.size if first is None else first
 
     def batches(self, start: int) -> Iterator[bytes]:
         """Bodies from `start` to the first that is missing, joined by newlines, a few megabytes at a time."""
         while start < self.size:
-            count, lines = self._connection.execute(_BATCH, {"start": start, "bytes": BATCH_BYTES}).fetchone()
+            bounds = {"start": start, "bytes": BATCH_BYTES}
+            count, lines = self._connection.execute(sqlite.BATCH, bounds).fetchone()
             if not count:
                 return
             yield lines
@@ -50,16 +46,33 @@ class Outbox:
         for row in self._connection.execute(query, (start, self.size)):
             yield Attachment(*row)
 
+    def lines(self, wanted: Filter, before: int, limit: int) -> list[Line]:
+        """The newest first."""
+        query = sqlite.lines_query(wanted.given)
+        lines = self._decoded(list[Line], query, before=before, most=limit, **wanted.given)
+        return sorted(lines, key=lambda line: -line.seq)
+
+    def receipts(self, seqs: list[int]) -> list[Receipt]:
+        return self._decoded(list[Receipt], sqlite.RECEIPTS, seqs=str(seqs))
+
+    def policy_documents(self) -> list[str]:
+        return self._decoded(list[str], sqlite.POLICY_DOCUMENTS)
+
+    def rule_hits(self, start: int) -> Counter[str]:
+        return Counter(self._decoded(dict[str, int], sqlite.RULE_HITS, start=start))
+
+    def _decoded(self, kind: type[T], query: str, /, **parameters: object) -> T:
+        return json.decode(self._connection.execute(query, parameters).fetchone()[0], type=kind)
+
 
 @contextmanager
 def read_outbox(state: Path) -> Iterator[Outbox]:
     """One read transaction, on a connection of its own. It never makes the host wait."""
     try:
-        with closing(connect(state, read_only=True)) as connection:
-            connection.execute("PRAGMA temp_store = MEMORY")
+        with closing(sqlite.connect(state, read_only=True)) as connection:
             connection.execute("BEGIN")
             yield Outbox(connection)
-    except sqlite3.Error as error:
+    except sqlite.Error as error:
         raise SetupError(
             "state_unreadable",
             f"cannot read {quoted(state, 400)}: {error}",

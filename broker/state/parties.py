@@ -23,7 +23,8 @@ class Credentials:
 
     def issue(self, actor: Actor, token: str) -> None:
         self.withdraw(actor)
-        self._execute("INSERT INTO credentials VALUES (?, ?, ?)", (token_digest(token), actor.role, actor.id))
+        query = "INSERT INTO credentials (token_sha256, role, subject) VALUES (?, ?, ?)"
+        self._execute(query, (token_digest(token), actor.role, actor.id))
 
     def withdraw(self, actor: Actor) -> None:
         self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", (actor.role, actor.id))
@@ -52,7 +53,8 @@ class Clients:
 
     def save(self, client: Client) -> None:
         self._execute(
-            "INSERT INTO clients VALUES (?, ?) ON CONFLICT (client_id) DO UPDATE SET data = excluded.data",
+            "INSERT INTO clients (client_id, data) VALUES (?, ?)"
+            " ON CONFLICT (client_id) DO UPDATE SET data = excluded.data",
             (client.client_id, json.encode(client)),
         )
         self._clients.pop(client.client_id, None)
@@ -70,7 +72,7 @@ class Clients:
         return client
 
     def all(self) -> list[Client]:
-        rows = self._execute("SELECT data FROM clients ORDER BY rowid")
+        rows = self._execute("SELECT data FROM clients ORDER BY position")
         return [json.decode(data, type=Client) for (data,) in rows]
 
 
@@ -79,7 +81,11 @@ class People:
         self._execute = database.execute
 
     def save(self, person: Person) -> None:
-        self._execute("REPLACE INTO people VALUES (?, ?)", (person.name, json.encode(person)))
+        self._execute(
+            "INSERT INTO people (name, data) VALUES (?, ?)"
+            " ON CONFLICT (name) DO UPDATE SET data = excluded.data",
+            (person.name, json.encode(person)),
+        )
 
     def remove(self, name: str) -> None:
         self._execute("DELETE FROM people WHERE name = ?", (name,))
@@ -108,7 +114,8 @@ class People:
         return next(matches, None)
 
     def all(self) -> list[Person]:
-        return [json.decode(data, type=Person) for (data,) in self._execute("SELECT data FROM people")]
+        rows = self._execute("SELECT data FROM people ORDER BY name")
+        return [json.decode(data, type=Person) for (data,) in rows]
 
     def groups(self) -> tuple[str, ...]:
         return tuple(sorted({group for person in self.all() for group in person.groups}))
@@ -123,18 +130,25 @@ class Presences:
         self._notify = database.notify
         self.forget = self._latest.clear
 
-    def spell(self, client_id: str, now: str) -> str | None:
+    def current_id(self, client_id: str, now: str) -> str | None:
         """An id of the client's unbroken presence up to now, or None if it is absent."""
-        spell, lapses_at = self._latest[client_id]
-        return spell if now < lapses_at else None
+        presence_id, lapses_at = self._latest[client_id]
+        return presence_id if now < lapses_at else None
 
     def _load(self, client_id: str) -> tuple[str, str]:
-        query = "SELECT spell, lapses_at FROM presence WHERE client_id = ? ORDER BY lapses_at DESC LIMIT 1"
+        query = (
+            "SELECT presence_id, lapses_at FROM presence WHERE client_id = ? ORDER BY lapses_at DESC LIMIT 1"
+        )
         return self._execute(query, (client_id,)).fetchone() or ("", "")
 
     def beat(self, client_id: str, connection: str, now: str, lapses_at: str, keep: int) -> None:
-        spell = self.spell(client_id, now) or uuid4().hex
-        self._execute("REPLACE INTO presence VALUES (?, ?, ?, ?)", (client_id, connection, spell, lapses_at))
+        presence_id = self.current_id(client_id, now) or uuid4().hex
+        self._execute(
+            "INSERT INTO presence (client_id, connection, presence_id, lapses_at) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (client_id, connection)"
+            " DO UPDATE SET presence_id = excluded.presence_id, lapses_at = excluded.lapses_at",
+            (client_id, connection, presence_id, lapses_at),
+        )
         self._execute(
             "DELETE FROM presence WHERE client_id = :client AND connection NOT IN (SELECT connection"
             " FROM presence WHERE client_id = :client AND lapses_at > :now ORDER BY lapses_at DESC LIMIT :n)",

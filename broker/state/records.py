@@ -1,14 +1,14 @@
 """Experiments and what follows from them, and each client's handles for them. Records never change."""
 
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 from uuid import uuid4
 
 from msgspec import json
 
 from broker.domain.records import Record, RecordKind
-from broker.state.database import Database
+from broker.state.database import Database, placeholders
 from broker.state.memo import Memo
 
 _decode = json.Decoder(Record).decode
@@ -42,12 +42,16 @@ class Records:
             created_at=now,
             body=body,
         )
-        position = self._execute(
-            "INSERT INTO records VALUES (NULL, ?, ?, ?, ?)",
+        self._execute(
+            "INSERT INTO records (record_id, kind, experiment_id, data) VALUES (?, ?, ?, ?)",
             (record_id, kind, record.experiment_id, json.encode(record)),
-        ).lastrowid
+        )
         for scope in record.scopes if kind == "experiment" else ():
-            self._execute("INSERT INTO record_scopes VALUES (?, ?, ?)", (scope, kind, position))
+            self._execute(
+                "INSERT INTO record_scopes (scope, kind, position)"
+                " SELECT ?, kind, position FROM records WHERE record_id = ?",
+                (scope, record_id),
+            )
         return record
 
     def get(self, record_id: str | None) -> Record | None:
@@ -64,9 +68,8 @@ class Records:
     ) -> Iterator[Record]:
         """Oldest first, starting past the record `after`."""
         rows = self._execute(
-            "SELECT data FROM records"
-            f" WHERE experiment_id = :id AND kind = :kind AND {_PAST} ORDER BY position",
-            {"id": experiment_id, "kind": kind, "after": after},
+            f"SELECT data FROM records WHERE experiment_id = ? AND kind = ? AND {_PAST} ORDER BY position",
+            (experiment_id, kind, after),
         )
         return (_decode(data) for (data,) in rows)
 
@@ -79,12 +82,12 @@ class Records:
         )
         return [_decode(data) for (data,) in rows]
 
-    def experiments_in(self, scopes: Iterable[str], after: str | None = None) -> Iterator[Record]:
+    def experiments_in(self, scopes: Collection[str], after: str | None = None) -> Iterator[Record]:
         """The experiments that are worth asking Cedar about, oldest first."""
         rows = self._execute(
             "SELECT data FROM records WHERE position IN (SELECT position FROM record_scopes WHERE scope IN"
-            f" (SELECT value FROM json_each(:scopes)) AND kind = 'experiment' AND {_PAST}) ORDER BY position",
-            {"scopes": json.encode(list(scopes)).decode(), "after": after},
+            f" ({placeholders(scopes)}) AND kind = 'experiment' AND {_PAST}) ORDER BY position",
+            (*scopes, after),
         )
         return (_decode(data) for (data,) in rows)
 
@@ -98,7 +101,8 @@ class Records:
     def handle(self, client_id: str, record_id: str, kind: RecordKind) -> str:
         if (handle := self._handles[client_id, record_id]) is None:
             handle = f"{kind[:3]}_{secrets.token_hex(12)}"
-            self._execute("INSERT INTO handles VALUES (?, ?, ?)", (client_id, handle, record_id))
+            query = "INSERT INTO handles (client_id, handle, record_id) VALUES (?, ?, ?)"
+            self._execute(query, (client_id, handle, record_id))
         return handle
 
     def by_handle(self, client_id: str, handle: str) -> Record | None:
@@ -116,4 +120,4 @@ class Records:
         return _decode(row[0]) if row else None
 
 
-_PAST = "position > coalesce((SELECT position FROM records WHERE record_id = :after), 0)"
+_PAST = "position > coalesce((SELECT position FROM records WHERE record_id = ?), 0)"

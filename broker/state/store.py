@@ -1,18 +1,26 @@
 """Every table of the state, over one connection."""
 
 import hmac
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import json
 
+from broker.state import sqlite
 from broker.state.conversations import Sessions
-from broker.state.database import Database, connect
+from broker.state.database import Database, StateError
 from broker.state.grants import Grants, Seen
+from broker.state.high_water import HighWater, check_not_rewound
 from broker.state.inbox import Holds, Inbox, StandingApprovals
-from broker.state.journal import Journal, Settings
+from broker.state.journal import Journal, Settings, damaged
 from broker.state.operations import Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.records import Records
+from broker.workspace import Workspace
 
 _TIMERS = (
     ("presence", "lapses_at"),
@@ -25,7 +33,10 @@ _TIMERS = (
 
 class Store:
     def __init__(self, path: Path, *, read_only: bool = False) -> None:
-        self.database = database = Database(connect(path, read_only=read_only))
+        """Whoever writes goes through `opening` first."""
+        self._path, self._high_water = path, HighWater(Workspace(path.parent).high_water)
+        self._connection = sqlite.connect_as_migrated(path) if read_only else sqlite.connect(path)
+        self.database = database = Database(self._connection, self._high_water)
         self.signals = database.signals
         self.settings = Settings(database)
         self.journal = Journal(database)
@@ -41,7 +52,29 @@ class Store:
         self.standing = StandingApprovals(database)
         self.records = Records(database)
         self.sessions = Sessions(database)
-        self._digest_key = bytes.fromhex(self.settings.get("digest_key") or "")
+
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """Checks and migrates the state. If the block, with the caller's checks, raises, nothing changes."""
+        self.check()
+        with sqlite.migrating(self._connection, self._path):
+            yield
+
+    def check(self) -> None:
+        """Raises unless the state can be gone on from. It reads only what every format has."""
+        recorded = self._high_water.read()  # First, since a running host may commit meanwhile.
+        try:
+            check_not_rewound(self.journal.tree()[0], recorded)
+            _ = self._digest_key
+        except StateError as error:
+            raise damaged(error) from error
+
+    @cached_property
+    def _digest_key(self) -> bytes:
+        key = self.settings.get("digest_key")
+        if not (isinstance(key, str) and re.fullmatch("[0-9a-f]{64}", key)):
+            raise damaged(f"its setting `digest_key` is {'missing' if key is None else 'not a key'}")
+        return bytes.fromhex(key)
 
     def keyed_digest(self, value: object) -> str:
         """Equal values can be matched, but not guessed, by whoever reads the record."""
@@ -55,3 +88,12 @@ class Store:
 
     def close(self) -> None:
         self.database.close()
+
+
+def create_state(path: Path) -> None:
+    sqlite.create(path, {"digest_key": secrets.token_hex(32)})
+
+
+def read_state(workspace: Workspace) -> closing[Store]:
+    """From outside the host, whether it runs or not."""
+    return closing(Store(workspace.require().state, read_only=True))

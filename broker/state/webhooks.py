@@ -4,8 +4,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 from uuid import uuid4
 
-from msgspec import json
-
 from broker.state.database import Database
 
 
@@ -26,11 +24,13 @@ class Backlog(NamedTuple):
 
 def keep_only(database: Database, endpoints: Collection[str]) -> None:
     """Forgets the webhooks that are no longer configured."""
-    for table in ("webhook_queue", "webhook_endpoints"):
-        query = f"DELETE FROM {table} WHERE endpoint NOT IN (SELECT value FROM json_each(?))"
-        database.execute(query, (json.encode(list(endpoints)).decode(),))
+    for (endpoint,) in database.execute("SELECT endpoint FROM webhook_endpoints").fetchall():
+        if endpoint not in endpoints:
+            database.execute("DELETE FROM webhook_queue WHERE endpoint = ?", (endpoint,))
+            database.execute("DELETE FROM webhook_endpoints WHERE endpoint = ?", (endpoint,))
+    query = "INSERT INTO webhook_endpoints (endpoint) VALUES (?) ON CONFLICT DO NOTHING"
     for endpoint in endpoints:
-        database.execute("INSERT OR IGNORE INTO webhook_endpoints (endpoint) VALUES (?)", (endpoint,))
+        database.execute(query, (endpoint,))
 
 
 class Queue:
@@ -41,11 +41,14 @@ class Queue:
     def add(self, body: bytes, now: str, limit: int) -> None:
         """In a full queue the oldest message makes way, so a dead receiver never blocks a call."""
         values = (f"msg_{uuid4().hex}", self.endpoint, body, now)
-        self._execute("INSERT INTO webhook_queue VALUES (?, ?, ?, 0, ?)", values)
+        self._execute(
+            "INSERT INTO webhook_queue (message_id, endpoint, body, attempts, due_at) VALUES (?, ?, ?, 0, ?)",
+            values,
+        )
         if self._count(queued=1) > limit:
             self._execute(
-                "DELETE FROM webhook_queue WHERE rowid ="
-                " (SELECT rowid FROM webhook_queue WHERE +endpoint = ? ORDER BY rowid LIMIT 1)",
+                "DELETE FROM webhook_queue WHERE position ="
+                " (SELECT min(position) FROM webhook_queue WHERE endpoint = ?)",
                 (self.endpoint,),
             )
             self._count(queued=-1, dropped=1)
@@ -53,7 +56,7 @@ class Queue:
     def first(self) -> Message | None:
         row = self._execute(
             "SELECT message_id, body, attempts, due_at FROM webhook_queue"
-            " WHERE endpoint = ? AND due_at IS NOT NULL ORDER BY due_at, rowid LIMIT 1",
+            " WHERE endpoint = ? AND due_at IS NOT NULL ORDER BY due_at, position LIMIT 1",
             (self.endpoint,),
         ).fetchone()
         return Message(*row) if row else None
@@ -87,7 +90,8 @@ class Queue:
             *self._execute(
                 "SELECT count(due_at), count(due_at) FILTER (WHERE attempts > 0),"
                 " count(message_id) - count(due_at), dropped, last_error"
-                " FROM webhook_endpoints LEFT JOIN webhook_queue USING (endpoint) WHERE endpoint = ?",
+                " FROM webhook_endpoints LEFT JOIN webhook_queue USING (endpoint) WHERE endpoint = ?"
+                " GROUP BY webhook_endpoints.endpoint",
                 (self.endpoint,),
             ).fetchone()
         )

@@ -101,7 +101,7 @@ def _claim(call: Call, arguments: Claim) -> Done:
     if session.holder and not _holds(call, session, arguments):
         message = f"another actor holds the session {quoted(arguments.session_id)}"
         raise Failure("session_held", message, "claim it once `session_get` shows no holder")
-    if (spell := call.store.presence.spell(client_id, call.now)) is None:
+    if (presence_id := call.store.presence.current_id(client_id, call.now)) is None:
         raise Failure(
             "not_present", "a claim lasts only while its client is present", "send `presence` first"
         )
@@ -115,7 +115,7 @@ def _claim(call: Call, arguments: Claim) -> Done:
         reason=arguments.reason,
     )
     if holder != session.holder:
-        conversations.add(replace(session, spell=spell), "claimed", holder=holder)
+        conversations.add(replace(session, presence_id=presence_id), "claimed", holder=holder)
     return Done(session.session_id)
 
 

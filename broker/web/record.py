@@ -8,7 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from broker.audit import browsing
-from broker.audit.browsing import Archived, Filter, Line, Timeline, Waiting
+from broker.audit.browsing import Archived, Filter, Line, Outbox, Timeline
 from broker.domain.errors import BrokerError, Refusal
 from broker.host.host import Host
 
@@ -29,9 +29,9 @@ class RecordReader:
         self._hits_counted = 0
         self._counting = asyncio.Lock()
 
-    async def _from_outbox(self, read: Callable[[Waiting], T]) -> T:
+    async def _from_outbox(self, read: Callable[[Outbox], T]) -> T:
         def work() -> T:
-            with browsing.waiting(self._host.workspace.state) as outbox:
+            with browsing.read_outbox(self._host.workspace.state) as outbox:
                 return read(outbox)
 
         return await asyncio.to_thread(work)

@@ -20,7 +20,8 @@ from broker.domain.receipts import Detail, EvidenceNote, Receipt
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import load_policy
 from broker.simulation.results import Run
-from broker.state import database
+from broker.state import sqlite
+from broker.state.store import create_state
 from broker.workspace import Workspace
 
 START_MS = times.from_text("2026-03-01T09:00:00Z")
@@ -42,8 +43,8 @@ class Scribe:
         root.mkdir(parents=True, exist_ok=True)
         self.workspace = Workspace(root)
         archive.create(self.workspace)
-        database.create(self.workspace.state)
-        self.state = database.connect(self.workspace.state)
+        create_state(self.workspace.state)
+        self.state = sqlite.connect(self.workspace.state)
         self.state.execute("PRAGMA synchronous = OFF")
         self.archiver = archive.Archiver(self.workspace)
         self.policy = load_policy(None, CATALOG)

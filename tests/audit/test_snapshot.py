@@ -10,7 +10,7 @@ from broker.audit.archive import Archiver
 from broker.audit.database import literal
 from broker.audit.verify import VerificationFailed, verify
 from broker.domain.errors import BrokerError, SetupError
-from broker.state.offline import copy_state
+from broker.state import sqlite
 from broker.workspace import Workspace
 
 
@@ -94,7 +94,7 @@ def test_a_backup_holds_exactly_the_receipts_of_its_state_though_the_archive_has
     scribe.commit()
     backup, root = Workspace(tmp_path / "backup"), scribe.tree.root()
     backup.root.mkdir()
-    copy_state(scribe.workspace, backup.state)
+    sqlite.copy(scribe.workspace.state, backup.state)
     scribe.simulate(grant)
     scribe.archive()
 
@@ -115,6 +115,6 @@ def test_no_snapshot_is_made_of_an_older_state_or_a_damaged_archive(copy, tmp_pa
     copy.archive.write_bytes(sound)
     with closing(sqlite3.connect(copy.state)) as state:
         state.executescript("UPDATE tree SET size = 25")
-    with pytest.raises(BrokerError, match="older than the archive"):
+    with pytest.raises(BrokerError, match="older than the record"):
         snapshot.export(copy, tmp_path / "snapshot.duckdb")
     assert list(tmp_path.iterdir()) == [copy.root]

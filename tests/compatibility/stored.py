@@ -72,12 +72,13 @@ class Stored:
 
     def take_over(self):
         """Gives it new keys and tokens. No receipt changes. The host issues the owner's token itself."""
-        identity.create(self.workspace)
+        pin = identity.fingerprint(identity.create(self.workspace))
         self._sign_anew()
         holders = [(name, "client", client_id) for name, client_id in self.story["clients"].items()]
         holders += [(person["name"], "person", person["name"]) for person in self.story["listed"]["people"]]
         with closing(sqlite3.connect(self.workspace.state)) as state, state:
             state.execute("INSERT INTO settings VALUES ('digest_key', ?)", (secrets.token_hex(32),))
+            state.execute("INSERT INTO settings VALUES (?, ?)", (identity.PIN, pin))
             for name, role, subject in holders:
                 token = new_token()
                 write_private(self.credential(name), json.dumps({"token": token}).encode())

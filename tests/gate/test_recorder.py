@@ -10,9 +10,8 @@ from broker.domain.grants import NOTHING, Usage
 from broker.domain.merkle import Frontier, leaf_hash
 from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
-from broker.state import database
 from broker.state.outbox import read_outbox
-from broker.state.store import Store
+from broker.state.store import Store, create_state
 
 pytestmark = pytest.mark.anyio
 
@@ -26,7 +25,7 @@ def spent(receipts, grant_id):
 @pytest.mark.parametrize("seed", range(5))
 async def test_only_the_receipts_of_committed_units_are_counted_stored_and_announced(seed, tmp_path):
     random, path = Random(seed), tmp_path / "state.sqlite"
-    database.create(path)
+    create_state(path)
     store = Store(path)
     recorder, kept, announced = Recorder(store, Clock()), [], []
     recorder.listeners.append(lambda receipt: announced.append(receipt.seq))
@@ -72,7 +71,7 @@ async def test_only_the_receipts_of_committed_units_are_counted_stored_and_annou
 @pytest.mark.parametrize("another_unit", [False, True])
 async def test_nothing_is_stored_of_a_transaction_that_sqlite_rolled_back_itself(another_unit, tmp_path):
     path = tmp_path / "state.sqlite"
-    database.create(path)
+    create_state(path)
     with closing(Store(path)) as store:
         recorder = Recorder(store, Clock())
 

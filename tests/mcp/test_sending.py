@@ -131,7 +131,7 @@ async def test_presence_over_http_is_written_at_most_every_thirty_seconds(local)
         for pause_s in pauses_s:
             await backend.keep_presence()
             local.time.advance(pause_s)
-        return local.store.presence.spell(client_id, local.clock.now()) is not None
+        return local.store.presence.current_id(client_id, local.clock.now()) is not None
 
     assert not await present_after(29, 62)
     assert await present_after(31, 62)

@@ -130,9 +130,11 @@ def damage_the_state(workspace):
 
 
 def nearly_expired(workspace):
-    identity.create(workspace, datetime.now(UTC) - identity.LIFETIME + timedelta(days=10))
+    made = identity.create(workspace, datetime.now(UTC) - identity.LIFETIME + timedelta(days=10))
     with closing(sqlite3.connect(workspace.state)) as state, state:
-        state.execute("DELETE FROM settings WHERE name = ?", (identity.PIN,))
+        state.execute(
+            "UPDATE settings SET value = ? WHERE name = ?", (identity.fingerprint(made), identity.PIN)
+        )
 
 
 def run_an_hour_ahead(workspace):

@@ -4,7 +4,7 @@ CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID
 
 -- One row: the Merkle frontier of all receipts, and the latest time that the host has seen.
 CREATE TABLE tree (size INTEGER NOT NULL, frontier BLOB NOT NULL, clock_ms INTEGER NOT NULL);
-INSERT INTO tree VALUES (0, x'', 0);
+INSERT INTO tree (size, frontier, clock_ms) VALUES (0, x'', 0);
 
 -- What the archive does not hold yet.
 CREATE TABLE outbox (seq INTEGER PRIMARY KEY, body TEXT NOT NULL);
@@ -78,4 +78,36 @@ CREATE TABLE record_scopes (
 CREATE TABLE handles (
     client_id TEXT NOT NULL, handle TEXT NOT NULL, record_id TEXT NOT NULL,
     PRIMARY KEY (client_id, handle), UNIQUE (client_id, record_id)
+) WITHOUT ROWID;
+
+-- `data` is what replaying the session's events gives. `holder` is the client that holds it now.
+-- A row outlives its events, so that a `seq` is never used twice and the session stays with its user.
+CREATE TABLE sessions (
+    session_id TEXT PRIMARY KEY, user TEXT NOT NULL, holder TEXT, spell TEXT, updated_at TEXT NOT NULL,
+    data BLOB NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX sessions_by_holder ON sessions (holder, spell, user) WHERE holder IS NOT NULL;
+CREATE INDEX sessions_by_time ON sessions (updated_at);
+
+-- `message_seq` is the message that a delivery report is about. Retention counts from `kept_from`: the event's
+-- time, or for a claim the time at which it ended. While a claim stands it is null, since a replay needs it.
+CREATE TABLE session_events (
+    session_id TEXT NOT NULL, seq INTEGER NOT NULL, message_seq INTEGER, kept_from TEXT, data BLOB NOT NULL,
+    UNIQUE (session_id, seq)
+);
+CREATE INDEX session_events_by_age ON session_events (kept_from, session_id, seq);
+CREATE INDEX session_reports ON session_events (session_id, message_seq) WHERE message_seq IS NOT NULL;
+
+-- What each webhook has not taken yet. `endpoint` is a digest of its URL, which may hold a secret.
+-- A message with no `due_at` was given up on, and stays until the owner retries or discards it.
+CREATE TABLE webhook_queue (
+    message_id TEXT NOT NULL UNIQUE, endpoint TEXT NOT NULL, body BLOB NOT NULL,
+    attempts INTEGER NOT NULL, due_at TEXT
+);
+CREATE INDEX webhook_queue_by_time ON webhook_queue (endpoint, due_at);
+
+-- `dropped` counts the messages that a full queue pushed out.
+CREATE TABLE webhook_endpoints (
+    endpoint TEXT PRIMARY KEY, queued INTEGER NOT NULL DEFAULT 0, dropped INTEGER NOT NULL DEFAULT 0,
+    last_error TEXT
 ) WITHOUT ROWID;
