@@ -1,7 +1,7 @@
 """Makes a workspace on first use, checks it at each start, and changes it while its host is stopped."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 from cryptography import x509
@@ -80,8 +80,8 @@ def ensure_owner(workspace: Workspace, store: Store, recorder: Recorder) -> None
 async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
     """One change to a workspace whose host is stopped, with its receipt."""
     with locked(workspace.require()), closing(Store(workspace.state)) as store:
-        with store.opening(), suppress(archive.ArchiveBusy):
-            archive.Archiver(workspace).check()
+        with store.opening():
+            archive.Archiver(workspace).prepare()
         recorder, detail = Recorder(store, Clock()), Detail(event=event, by=str(OWNER))
         with store.database:
             yield store, detail

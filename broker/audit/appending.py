@@ -5,7 +5,7 @@ DuckDB splits, parses and hashes them.
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import columns
 from broker.audit.checkpoints import SigningKey
-from broker.audit.database import RESTORE_HINT, one_row
+from broker.audit.database import RESTORE_HINT, columns_in, one_row
 from broker.domain.errors import SetupError, quoted
 from broker.domain.merkle import HASH_BYTES, Frontier
 from broker.domain.receipts import Attachment
@@ -24,14 +24,6 @@ log = logging.getLogger(__name__)
 
 _HASHES_AT_ONCE = 32_768
 _LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS body"
-_RECEIPTS = f"""
-SELECT body, {columns.LEAF_HASH} AS leaf_hash, {columns.select_list(columns.RECEIPT_COLUMNS)}
-FROM (SELECT body, {columns.PARSE_RECEIPT} AS parsed FROM ({_LINES}))
-"""
-_RUNS = f"""
-SELECT $2 AS seq, $3 AS client_id, $4 AS operation_id, body, {columns.select_list(columns.RUN_COLUMNS)}
-FROM (SELECT body, {columns.PARSE_RUN} AS parsed FROM ({_LINES}))
-"""
 _STATE_HINT = (
     "state.sqlite and audit.duckdb must come from the same moment: put the matching file back, or go on "
     "from a whole backup with `broker restore`"
@@ -76,10 +68,20 @@ def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> Non
     check_same_history(tree, outbox)
 
 
+def _insert_lines(connection: Connection, table: str, parse: str, derived: Mapping[str, str]) -> str:
+    """A statement that makes a row of each line of `$1`."""
+    filled = columns_in(connection, table, {"body": "body", **derived})
+    names = ", ".join(f'"{name}"' for name in filled)
+    lines = f"SELECT body, {parse} AS parsed FROM ({_LINES})"
+    return f"INSERT INTO {table} ({names}) SELECT {', '.join(filled.values())} FROM ({lines})"
+
+
 def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path, prefix: str = "") -> None:
     """Inserts the receipts from `start`, and their attachments, into the tables named with `prefix`."""
+    derived = {"leaf_hash": columns.LEAF_HASH, **columns.RECEIPT_COLUMNS}
+    insert = _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
     for lines in outbox.batches(start):
-        connection.execute(f"INSERT INTO {prefix}receipts BY NAME {_RECEIPTS}", (lines,))
+        connection.execute(insert, (lines,))
     for attachment in outbox.attachments(start):
         if attachment.kind == "policy_set":
             _insert_policy_set(connection, attachment, prefix)
@@ -113,13 +115,15 @@ def append(connection: Connection, tree: Frontier, outbox: Outbox, root: Path, k
     extend_by_rows(connection, tree, outbox.size)
     # What is signed is thus what the host committed, and also what the rows hash to.
     check_same_history(tree, outbox)
-    connection.execute("INSERT INTO checkpoints VALUES (?, ?, ?)", (tree.size, key.sign(tree), tree.pack()))
+    query = "INSERT INTO checkpoints (size, note, frontier) VALUES (?, ?, ?)"
+    connection.execute(query, (tree.size, key.sign(tree), tree.pack()))
     connection.commit()
 
 
 def _insert_policy_set(connection: Connection, attachment: Attachment, prefix: str) -> None:
     connection.execute(
-        f"INSERT INTO {prefix}policy_sets SELECT $1, $2, $3 WHERE $1 NOT IN (SELECT digest FROM policy_sets)",
+        f"INSERT INTO {prefix}policy_sets (digest, seq, document)"
+        " SELECT $1, $2, $3 WHERE $1 NOT IN (SELECT digest FROM policy_sets)",
         (sha256(attachment.content.encode()).hexdigest(), attachment.seq, attachment.content),
     )
 
@@ -138,6 +142,7 @@ def _insert_runs(connection: Connection, seq: int, path: Path, prefix: str) -> N
                 )
                 return
             file.seek(0)
+            derived = {"seq": "$2", "client_id": "$3", "operation_id": "$4", **columns.RUN_COLUMNS}
+            insert = _insert_lines(connection, f"{prefix}simulation_runs", columns.PARSE_RUN, derived)
             while lines := file.read(BATCH_BYTES) + file.readline():
-                parameters = (lines.removesuffix(b"\n"), seq, client_id, operation_id)
-                connection.execute(f"INSERT INTO {prefix}simulation_runs BY NAME {_RUNS}", parameters)
+                connection.execute(insert, (lines.removesuffix(b"\n"), seq, client_id, operation_id))

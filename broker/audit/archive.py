@@ -7,7 +7,7 @@ point, the next move therefore neither loses a receipt nor adds one twice.
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import duckdb
@@ -50,18 +50,25 @@ def create(workspace: Workspace) -> None:
 
 
 def _create_archive(workspace: Workspace, key: VerifierKey) -> None:
+    try:
+        with _replacing(workspace) as draft, database.new_archive(draft, database.latest_version(), str(key)):
+            pass
+    except duckdb.Error as error:
+        raise database.explain(workspace.archive, error) from error
+
+
+@contextmanager
+def _replacing(workspace: Workspace) -> Iterator[Path]:
+    """A path whose file becomes the archive if the block ends well. What a kill left there is dropped."""
     scratch = workspace.root / ".new-archive"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(mode=0o700)
-    draft = scratch / workspace.archive.name
     try:
-        with database.new_archive(draft) as connection:
-            connection.execute("INSERT INTO archive_info VALUES (?, ?)", (database.FORMAT_VERSION, str(key)))
-    except duckdb.Error as error:
-        raise database.explain(workspace.archive, error) from error
-    draft.rename(workspace.archive)
-    scratch.rmdir()
-    sync_folder(workspace.root)
+        yield scratch / workspace.archive.name
+        (scratch / workspace.archive.name).rename(workspace.archive)
+        sync_folder(workspace.root)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def workspace_key(workspace: Workspace) -> SigningKey:
@@ -80,6 +87,7 @@ class Archiver:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
+        self._up_to_date = False
 
     def check(self) -> None:
         """Raises SetupError unless archive and outbox together are the history that the state knows."""
@@ -92,9 +100,44 @@ class Archiver:
             if count != tree.size:
                 raise database.damaged(path, f"it holds {count:,} receipts, and {tree.size:,} were signed")
             appending.follow_outbox(connection, tree, outbox)
+            self._up_to_date = database.format_version(connection, path) == database.latest_version()
+
+    def prepare(self) -> None:
+        """Checks and migrates the archive before the state is written. An auditor's lock must not stop that.
+
+        The state's high-water mark then stands in for the check, and the first move migrates.
+        """
+        with suppress(ArchiveBusy):
+            self.check()
+            self._migrate()
+
+    def _migrate(self) -> None:
+        if self._up_to_date:
+            return
+        path, latest = self._workspace.archive, database.latest_version()
+        with self._open(write=True) as connection:
+            if (version := database.format_version(connection, path)) < latest:
+                connection.execute("CHECKPOINT audit")  # No WAL may outlive the file that it belongs to.
+                try:
+                    # Closing this gives up DuckDB's lock too, so it stays open until after the rename.
+                    with path.open("rb") as original, _replacing(self._workspace) as draft:
+                        draft.touch(mode=0o600)
+                        with draft.open("wb") as copy:
+                            shutil.copyfileobj(original, copy)
+                        with database.open_archive(draft, write=True, threads=1) as migrated:
+                            database.migrate(migrated, version, latest)
+                            migrated.execute("CHECKPOINT audit")
+                except (duckdb.Error, OSError) as error:
+                    raise SetupError(
+                        "migration_failed",
+                        f"cannot bring {quoted(path, 400)} to format {latest}: {database.first_line(error)}",
+                        "it is unchanged; a migration needs free space of twice its size",
+                    ) from error
+        self._up_to_date = True
 
     def move(self) -> int:
         """Appends what the archive lacks, and returns its size. The outbox may be cleared below that."""
+        self._migrate()
         try:
             return self._move(f"SET memory_limit = '{MEMORY_MB}MiB'")
         except database.OutOfMemory:

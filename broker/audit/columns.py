@@ -1,7 +1,6 @@
 """How each column follows from a row's body. Archiving fills them by these, and verifying checks them."""
 
 import json
-from collections.abc import Mapping
 
 _TEXT, _TEXTS, _COUNT, _FLAG = "VARCHAR", "VARCHAR[]", "BIGINT", "BOOLEAN"
 _NUMBER, _NUMBERS = "DOUBLE", "DOUBLE[]"
@@ -92,7 +91,3 @@ RUN_COLUMNS = {name: f"parsed.{name}" for name in _RUN_SHAPE}
 PARSE_RECEIPT = f"try(json_transform(body, '{json.dumps(_RECEIPT_SHAPE)}'))"
 PARSE_RUN = f"try(json_transform(body, '{json.dumps(_RUN_SHAPE)}'))"
 LEAF_HASH = r"sha256('\x00'::BLOB || encode(body))"
-
-
-def select_list(columns: Mapping[str, str]) -> str:
-    return ", ".join(f'{expression} AS "{name}"' for name, expression in columns.items())

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,8 @@ from duckdb import DuckDBPyConnection as Connection
 from broker.audit.checkpoints import BadCheckpoint, VerifierKey
 from broker.domain.errors import BrokerError, SetupError, quoted
 from broker.domain.merkle import Frontier
-from broker.shipped import SCHEMAS
+from broker.shipped import migrations
 
-FORMAT_VERSION = 1
 TABLES = ("archive_info", "receipts", "checkpoints", "policy_sets", "simulation_runs")
 
 RESTORE_HINT = (
@@ -80,20 +79,35 @@ def new_engine(threads: int | None = None) -> Connection:
     return connection
 
 
-def define(connection: Connection) -> None:
-    for name in ("audit.sql", "audit-views.sql"):
-        connection.execute((SCHEMAS / name).read_text(encoding="utf-8"))
+def latest_version() -> int:
+    return len(migrations("audit"))
+
+
+def migrate(connection: Connection, version: int, target: int) -> None:
+    """Only for a draft: DuckDB may fail to replay a change of tables from its WAL, after a kill."""
+    for script in migrations("audit")[version:target]:
+        connection.execute(script.read_text(encoding="utf-8"))
+    connection.execute("UPDATE archive_info SET format_version = ?", (target,))
 
 
 @contextmanager
-def new_archive(path: Path) -> Iterator[Connection]:
-    """Makes a file with empty tables. Give it its final name only afterwards."""
+def new_archive(path: Path, version: int, key: str | None = None) -> Iterator[Connection]:
+    """Makes a file with empty tables, and with `key` the row of `archive_info`. Name it only afterwards."""
     with closing(new_engine()) as connection:
         connection.execute(f"ATTACH {literal(path)} AS audit ({_OLDEST_CLIENT}, {WRITE_OPTIONS}); USE audit")
         path.chmod(0o600)
-        define(connection)
+        migrate(connection, 0, version)
+        if key is not None:
+            query = "INSERT INTO archive_info (format_version, verifier_key) VALUES (?, ?)"
+            connection.execute(query, (version, key))
         yield connection
         connection.execute("CHECKPOINT audit")
+
+
+def columns_in(connection: Connection, table: str, known: Mapping[str, str]) -> dict[str, str]:
+    """Those of the `known` columns that the table has, since a file may be of an older format."""
+    present = {name for name, *_ in connection.execute(f"FROM {table} LIMIT 0").description}
+    return {name: expression for name, expression in known.items() if name in present}
 
 
 @contextmanager
@@ -105,7 +119,7 @@ def open_archive(
         raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
     with closing(new_engine(threads)) as connection:
         _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
-        check_format(connection, path)
+        format_version(connection, path)
         try:
             yield connection
         except RuntimeError as error:
@@ -142,7 +156,8 @@ def explain(path: Path, error: duckdb.Error) -> SetupError:
     return damaged(path, why)
 
 
-def check_format(connection: Connection, path: Path) -> None:
+def format_version(connection: Connection, path: Path) -> int:
+    """Raises unless it is one that this release knows."""
     try:
         versions = connection.execute("SELECT format_version FROM archive_info LIMIT 2").fetchall()
     except (duckdb.CatalogException, duckdb.BinderException) as error:
@@ -151,13 +166,12 @@ def check_format(connection: Connection, path: Path) -> None:
     except duckdb.Error as error:
         raise explain(path, error) from error
     match versions:
-        case [(int(version),)] if version > FORMAT_VERSION:
-            message = (
-                f"{quoted(path, 400)} has format {version}, and this broker knows format {FORMAT_VERSION}"
-            )
+        case [(int(version),)] if version > (known := latest_version()):
+            message = f"{quoted(path, 400)} has format {version}, and this broker knows format {known}"
             raise SetupError("newer_format", message, "upgrade broker")
-        case _ if versions != [(FORMAT_VERSION,)]:
-            raise damaged(path, "archive_info does not give one format version")
+        case [(int(version),)] if version > 0:
+            return version
+    raise damaged(path, "archive_info does not give one format version")
 
 
 def stored_key(connection: Connection, path: Path) -> VerifierKey:

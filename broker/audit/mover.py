@@ -4,10 +4,9 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import Any, TypeVar
 
-from broker.audit.archive import ArchiveBusy, Archiver
+from broker.audit.archive import Archiver
 from broker.domain.errors import BrokerError, Refusal
 from broker.gate.recorder import Recorder
 from broker.state.store import Store
@@ -35,10 +34,8 @@ class Mover:
         """All use of DuckDB in the host goes through here."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, function)
 
-    async def check(self) -> None:
-        """An auditor's lock must not keep the host down. The state's high-water mark holds meanwhile."""
-        with suppress(ArchiveBusy):
-            await self.in_thread(self._archiver.check)
+    async def prepare(self) -> None:
+        await self.in_thread(self._archiver.prepare)
 
     def health(self) -> dict[str, Any]:
         return {
@@ -67,7 +64,7 @@ class Mover:
                 self._recorder.archived = cleared
         except Refusal as error:
             problem = error.message
-        except (BrokerError, ArchiveBusy, OSError) as error:
+        except (BrokerError, OSError) as error:
             problem = str(error)
         except Exception as error:
             log.exception("the archiver failed")

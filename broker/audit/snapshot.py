@@ -4,8 +4,9 @@ import glob
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
@@ -163,29 +164,31 @@ def as_archive(snapshot: Path) -> Iterator[Path]:
     with TemporaryDirectory(prefix="broker-snapshot-") as folder:
         archive = Path(folder, "audit.duckdb")
         try:
-            with database.new_archive(archive) as connection:
+            # The version first: another format may well have other columns.
+            with closing(database.new_engine()) as engine:
+                engine.execute(f"CREATE VIEW archive_info AS {_rows(snapshot, 'archive_info')}")
+                version = database.format_version(engine, snapshot)
+            with database.new_archive(archive, version) as connection:
                 _load_parquet(connection, snapshot)
         except duckdb.Error as error:
             raise invalid(f"cannot read {quoted(snapshot, 400)}: {database.first_line(error)}") from error
         yield archive
 
 
+def _rows(folder: Path, name: str) -> str:
+    # DuckDB takes a file's name as a pattern, and a folder's name with `=` as a column.
+    pattern = Path(glob.escape(str(folder.absolute())), f"{name}.parquet")
+    return f"SELECT * FROM read_parquet({literal(pattern)}, hive_partitioning = false)"
+
+
 def _load_parquet(connection: Connection, folder: Path) -> None:
-    def rows(name: str) -> str:
-        # DuckDB takes a file's name as a pattern, and a folder's name with `=` as a column.
-        pattern = Path(glob.escape(str(folder.absolute())), f"{name}.parquet")
-        return f"SELECT * FROM read_parquet({literal(pattern)}, hive_partitioning = false)"
+    rows = partial(_rows, folder)
 
     def columns(query: str) -> list[tuple[str, str]]:
         return [(name, type) for name, type, *_ in connection.execute(f"DESCRIBE {query}").fetchall()]
 
     connection.execute("SET threads = 1")
-    # The version first: a later format may well have other columns.
-    info = f"SELECT format_version, verifier_key FROM ({rows('archive_info')})"
-    connection.execute(f"INSERT INTO archive_info {info}")
-    database.check_format(connection, folder)
-
-    # Loading casts values and takes columns by place, so it would hide what another reader is shown.
+    # Loading casts values, so it would hide what another reader is shown.
     findings = Findings()
     for name in _PARQUET_FILES:
         if columns(rows(name)) != columns(f"FROM {name}"):
@@ -193,8 +196,7 @@ def _load_parquet(connection: Connection, folder: Path) -> None:
     findings.raise_if_any()
 
     for name in TABLES:
-        if name != "archive_info":
-            connection.execute(f"INSERT INTO {name} {rows(name)}")
+        connection.execute(f"INSERT INTO {name} BY NAME {rows(name)}")
     for name in PARQUET_VIEWS:
         differing = f"({rows(name)} EXCEPT ALL FROM {name}) UNION ALL (FROM {name} EXCEPT ALL {rows(name)})"
         if connection.execute(f"{differing} LIMIT 1").fetchall():

@@ -35,9 +35,9 @@ UNION ALL SELECT 'type', schema_name, type_name, '' FROM system.main.duckdb_type
 """
 
 
-def check_layout(connection: Connection, findings: Findings) -> bool:
-    """1. The file defines our tables and views, and nothing else. Returns whether the other steps can run."""
-    expected = _reference_objects()
+def check_layout(connection: Connection, path: Path, findings: Findings) -> bool:
+    """1. The file defines its format's tables and views, and no more. Returns whether to go on."""
+    expected = _reference_objects(database.format_version(connection, path))
     found = _objects(connection)
     usable = True
     for kind, name in sorted(expected.keys() | found.keys()):
@@ -55,12 +55,12 @@ def check_layout(connection: Connection, findings: Findings) -> bool:
 
 
 @cache
-def _reference_objects() -> dict[tuple[str, str], str]:
+def _reference_objects(version: int) -> dict[tuple[str, str], str]:
     """Through a file, because DuckDB spells a definition differently once it has stored it."""
     with TemporaryDirectory(prefix="broker-reference-") as folder:
         path = Path(folder, "audit.duckdb")
-        with database.new_archive(path) as connection:
-            connection.execute("INSERT INTO archive_info VALUES (?, '')", (database.FORMAT_VERSION,))
+        with database.new_archive(path, version, key=""):
+            pass
         with database.open_archive(path) as connection:
             return _objects(connection)
 
@@ -72,8 +72,11 @@ def _objects(connection: Connection) -> dict[tuple[str, str], str]:
     }
 
 
-def _disagreements(table: str, keys: str, parse: str, derived: Mapping[str, str], where: str) -> str:
+def _disagreements(
+    connection: Connection, table: str, keys: str, parse: str, derived: Mapping[str, str], where: str
+) -> str:
     """A query for the rows whose columns are not what their body gives, each with those columns' names."""
+    derived = database.columns_in(connection, table, derived)
     differs = {name: f'"{name}" IS DISTINCT FROM {expression}' for name, expression in derived.items()}
     names = ", ".join(f"CASE WHEN {test} THEN '{name}' END" for name, test in differs.items())
     # An aggregate's filter, because DuckDB would push a WHERE down and parse the body once for each column.
@@ -92,7 +95,7 @@ def checking_columns(connection: Connection, findings: Findings, progress: OnPro
     A cursor sees the archive alone, which is enough: the outbox's columns were derived as it was read.
     """
     query = _disagreements(
-        "receipts", "seq", columns.PARSE_RECEIPT, columns.RECEIPT_COLUMNS, "seq BETWEEN ? AND ?"
+        connection, "receipts", "seq", columns.PARSE_RECEIPT, columns.RECEIPT_COLUMNS, "seq BETWEEN ? AND ?"
     )
     ends = f"SELECT min(seq), max(seq) FROM receipts WHERE seq >= 0 GROUP BY seq // {_RECEIPTS_AT_ONCE}"
     with connection.cursor() as cursor:
@@ -150,7 +153,7 @@ def check_runs(connection: Connection, findings: Findings, progress: OnProgress)
         findings.add(Step.SIMULATION_RUNS, message, seq)
 
     query = _disagreements(
-        "simulation_runs", "seq, run_index", columns.PARSE_RUN, columns.RUN_COLUMNS, "true"
+        connection, "simulation_runs", "seq, run_index", columns.PARSE_RUN, columns.RUN_COLUMNS, "true"
     )
     for ((seq, index, names),) in connection.execute(query).fetchall():
         message = f"run {index} of receipt {seq} disagrees with its body in {names}"

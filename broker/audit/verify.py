@@ -84,7 +84,7 @@ def _run_steps(
     findings = Findings()
 
     # 1. The tables and views are ours, and the file is this key's.
-    if not tables.check_layout(connection, findings):
+    if not tables.check_layout(connection, record.path, findings):
         findings.raise_if_any()
     if (own := database.stored_key(connection, record.path)) != key:
         message = f"the file names the key with fingerprint {own.fingerprint}, not {key.fingerprint}"

@@ -156,7 +156,7 @@ async def open_host(
         with store.opening():
             maintenance.check_identity(workspace, store)
             host = Host(workspace, config, store, clock or Clock(), extra_tools)
-            await host.mover.check()
+            await host.mover.prepare()
 
         stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)

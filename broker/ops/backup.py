@@ -2,10 +2,9 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from tempfile import mkdtemp
 
 from broker.admin.maintenance import maintenance
 from broker.audit.snapshot import export_for_backup
@@ -15,29 +14,54 @@ from broker.gate.running import RESTORED
 from broker.state import sqlite
 from broker.workspace import Workspace, sync_folder
 
-_NOT_COPIED = ("state.*", "audit.duckdb*", "audit.size", "host.json", "host.lock", "owner.json")
+_LOST_AND_FOUND = "lost+found"
+_UNFINISHED = ".unfinished"
+_NOT_COPIED = (
+    "state.*",
+    "audit.duckdb*",
+    "audit.size",
+    "host.json",
+    "host.lock",
+    "owner.json",
+    _LOST_AND_FOUND,
+)
 """Without owner.json the host issues a new token, so one that was replaced since does not come back."""
-_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive")
+_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive", _UNFINISHED)
 _RUNS_IN_PROGRESS = ("chunks", "*.partial")
 """They come and go during the copy, and nothing resumes after a restore."""
 
 
 @contextmanager
-def _new_folder(target: Path) -> Iterator[Path]:
-    """`target` appears whole or not at all."""
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+def _filling(target: Path, last: str) -> Iterator[Path]:
+    """A draft, whose files move into `target`. Only `last` makes that a backup or a workspace.
+
+    The draft is inside `target`, because nothing can be renamed onto a mount point, or into one.
+    """
+    is_new, draft = not target.exists(), target / _UNFINISHED
+    if draft.exists():
+        message = f"{target} holds a copy that is under way, or was cut short"
+        raise SetupError("not_empty", message, "empty it, or name a new folder")
+    if not is_new and not (target.is_dir() and {path.name for path in target.iterdir()} <= {_LOST_AND_FOUND}):
         raise SetupError("not_empty", f"{target} already exists, and is not empty", "name a new folder")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = Path(mkdtemp(dir=target.parent, prefix=f".{target.name}-"))
+    draft.mkdir(mode=0o700, parents=True)
     try:
+        with suppress(PermissionError):  # A mount point may be root's. The files are private all the same.
+            target.chmod(0o700)
         yield draft
-        draft.chmod(0o700)
         for path in draft.rglob("*"):
             sync_folder(path)
-        draft.replace(target)
+        # The archive first: a host does not take a folder that has one for a new workspace.
+        archive = Workspace(draft).archive
+        for path in sorted(draft.iterdir(), key=lambda path: (path.name == last, path != archive)):
+            if path.name == last:
+                sync_folder(target)
+            path.rename(target / path.name)
+        sync_folder(target)
         sync_folder(target.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+        if is_new and not any(target.iterdir()):
+            target.rmdir()
 
 
 def _copy_files(root: Path, target: Path) -> None:
@@ -57,10 +81,10 @@ def _copy_files(root: Path, target: Path) -> None:
 
 
 def back_up(workspace: Workspace, target: Path) -> None:
-    target = target.resolve()  # A folder cannot be renamed onto a link.
+    target = target.resolve()
     if target.is_relative_to(workspace.require().root):
         raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
-    with _new_folder(target) as draft:
+    with _filling(target, workspace.state_backup.name) as draft:
         backup = Workspace(draft)
         # The state comes first. Files that it names never change, so later copies of them agree with it.
         sqlite.copy(workspace.state, backup.state_backup)
@@ -77,7 +101,7 @@ async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
     if workspace.root.is_relative_to(source.resolve()):
         raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
     sqlite.check_integrity(backup.state_backup, "use another backup")
-    with _new_folder(workspace.root) as draft:
+    with _filling(workspace.root, workspace.state.name) as draft:
         restored = Workspace(draft)
         _copy_files(source, draft)
         shutil.copy(backup.state_backup, restored.state)

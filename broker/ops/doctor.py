@@ -33,6 +33,7 @@ from broker.ops.permissions import permission_faults
 from broker.ops.telemetry import check_telemetry
 from broker.policy.engine import load_policy
 from broker.review.check import check as review_rules
+from broker.simulation.results import RUNS_JSONL
 from broker.state.database import StateError
 from broker.state.sqlite import check_integrity
 from broker.state.store import read_state
@@ -44,6 +45,7 @@ _RENEW_WITHIN = timedelta(days=30)
 _LOW_DISK_BYTES = 512 << 20
 _ANSWER_WITHIN_S = 5
 _ARCHIVE_WAIT_S = 2
+_MOST_EVIDENCE = 50_000
 _RESTORE = "keep the folder as evidence, and go on from a backup with `broker restore`"
 _RENEW = "stop the host, then run `broker certificate renew`"
 _STATE_FAULTS = ("damaged_state", "newer_format", "migration_failed")
@@ -83,6 +85,7 @@ class _Doctor:
             ("permissions", self._permissions, "run broker as the user who owns the workspace"),
             ("state", self._state, _RESTORE),
             ("archive", self._archive, _RESTORE),
+            ("evidence", self._evidence, _RESTORE),
             ("disk", self._disk, "check the disk"),
             ("clock", self._clock, _RESTORE),
             ("certificate", self._certificate, _RENEW),
@@ -160,6 +163,16 @@ class _Doctor:
         else:
             verified = f"last verified {last.time}" if last else "`broker audit verify` has not been run"
             yield ok(f"audit.duckdb agrees with its key and the state; {verified}")
+
+    def _evidence(self) -> Diagnoses:
+        self._after("state")
+        with read_state(self._workspace) as store:
+            folders = store.records.evidence_folders(_MOST_EVIDENCE)
+        if lost := [name for name in folders if not (self._workspace.root / name / RUNS_JSONL).is_file()]:
+            message = f"evidence is missing from {len(lost):,} of {len(folders):,} folders, such as {lost[0]}"
+            yield failed(message, "copy those folders back from a backup")
+        else:
+            yield ok(f"no folder is missing, of the newest {len(folders):,}" if folders else "there is none")
 
     def _disk(self) -> Diagnoses:
         free = shutil.disk_usage(self._workspace.root).free

@@ -98,6 +98,11 @@ class Records:
         query = "SELECT data FROM records WHERE kind = ? ORDER BY position DESC LIMIT ? OFFSET ?"
         return [_decode(data) for (data,) in self._execute(query, (kind, limit, offset))]
 
+    def evidence_folders(self, limit: int) -> list[str]:
+        """Of the newest evidence, relative to the workspace. One record at a time is held."""
+        query = "SELECT data FROM records WHERE kind = 'evidence' ORDER BY position DESC LIMIT ?"
+        return [_decode(data).body["folder"] for (data,) in self._execute(query, (limit,))]
+
     def handle(self, client_id: str, record_id: str, kind: RecordKind) -> str:
         if (handle := self._handles[client_id, record_id]) is None:
             handle = f"{kind[:3]}_{secrets.token_hex(12)}"

@@ -258,7 +258,8 @@ FAULTS = {
     "diverged": (lambda w: change_state(w, "UPDATE tree SET frontier = zeroblob(96)"), "history_diverged"),
     "outbox changed": (
         lambda w: change_state(
-            w, """UPDATE tree SET size = 27; INSERT INTO outbox VALUES (26, '{"seq":26}')"""
+            w,
+            """UPDATE tree SET size = 28; INSERT INTO outbox VALUES (26, '{"seq":26}'), (27, '{"seq":27}')""",
         ),
         "history_diverged",
     ),

@@ -16,6 +16,7 @@ from broker.client import Owner
 from broker.gate.clock import Clock
 from broker.upstream.pins import Pins, pins_file
 from broker.workspace import Workspace, write_private
+from tests.compatibility.stored import RELEASES, Stored
 from tests.harness import eventually
 from tests.ops.support import host_table, make_certificate, served
 
@@ -236,3 +237,12 @@ def test_a_running_host_adds_its_own_account(workspace):
         assert "files is down" in upstream
         owner.act("reload_policy")
         assert "and in force" in doctor(workspace)[1]
+
+
+@pytest.mark.parametrize("lost", ["evidence", "evidence/*", "evidence/*/runs.jsonl"])
+def test_lost_evidence_is_found(tmp_path, lost):
+    workspace = Stored(RELEASES / "0.1.0", tmp_path).take_over().workspace
+    assert "evidence" not in [check for check, _, _ in faults(workspace)]
+    next(workspace.root.glob(lost)).rename(tmp_path / "elsewhere")
+    ((status, said),) = [(status, said) for check, status, said in faults(workspace) if check == "evidence"]
+    assert (status, "missing from 1 of 1 folders, such as evidence/" in said) == ("failed", True)

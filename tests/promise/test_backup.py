@@ -7,7 +7,9 @@ from uuid import uuid4
 import pytest
 
 from broker.client import Client, Owner, Person, result_of
+from broker.ops.backup import back_up
 from tests.harness import GOAL, eventually, prepared, terms
+from tests.migrating import die_at_rename, is_killed
 from tests.promise.hosts import ForkedHost, archived, command
 from tests.promise.support import ONE_WORKER, refused
 
@@ -152,3 +154,33 @@ def test_a_damaged_backup_restores_nothing(story, tmp_path, name):
     done = command("restore", tmp_path / "backup", "--root", tmp_path / "new")
     assert (done.exit_code, name in done.output) == (1, True), done.output
     assert [path.name for path in tmp_path.iterdir()] == ["backup"]
+
+
+@pytest.mark.parametrize("there", [[], ["lost+found"]])
+def test_backup_and_restore_fill_a_folder_that_cannot_be_replaced(story, tmp_path, there):
+    """As a mount point: it stays the same folder, and nothing is made beside it."""
+    disks = backup, root = tmp_path / "backup", tmp_path / "root"
+    for disk in disks:
+        disk.mkdir()
+        for name in there:
+            (disk / name / disk.name).mkdir(parents=True)
+    before = [disk.stat().st_ino for disk in disks], tmp_path.stat().st_mtime_ns
+    assert command("backup", backup, "--root", story.old.root).exit_code == 0
+    assert command("restore", backup, "--root", root).exit_code == 0
+    assert ([disk.stat().st_ino for disk in disks], tmp_path.stat().st_mtime_ns) == before
+    assert not (root / "lost+found" / "backup").exists()
+    assert command("audit", "verify", "--root", root).exit_code == 0
+
+
+def back_up_until(workspace, target, renames):
+    die_at_rename(renames)
+    back_up(workspace, target)
+
+
+def test_a_backup_that_was_cut_short_is_not_one(story, tmp_path):
+    # The archive's export renames once, and then each entry is moved.
+    for renames in (0, 2, len(list(story.backup.iterdir()))):
+        target = tmp_path / str(renames)
+        assert is_killed(back_up_until, story.old.workspace, target, renames)
+        assert "not a backup" in command("restore", target, "--root", tmp_path / "new").output
+        assert "cut short" in command("backup", target, "--root", story.old.root).output
