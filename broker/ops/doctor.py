@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +36,7 @@ from broker.review.check import check as review_rules
 from broker.simulation.results import RUNS_JSONL
 from broker.state.database import StateError
 from broker.state.sqlite import check_integrity
-from broker.state.store import read_state
+from broker.state.store import Store, read_state
 from broker.workspace import Workspace, expand_home
 
 Diagnoses = Iterator[Diagnosis]
@@ -69,12 +69,14 @@ def examine(workspace: Workspace) -> Iterator[tuple[str, Diagnosis]]:
     except OSError as error:
         yield "workspace", failed(str(error), "run broker as the user who owns the workspace")
     else:
-        yield from _Doctor(workspace).examine()
+        with ExitStack() as stack:
+            yield from _Doctor(workspace, stack).examine()
 
 
 class _Doctor:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, stack: ExitStack) -> None:
         self._workspace = workspace
+        self._stack = stack
         self._failed: set[str] = set()
         self._health: dict[str, Any] = {}
         """A running host's own account."""
@@ -112,6 +114,11 @@ class _Doctor:
         return load_config(self._workspace)
 
     @cached_property
+    def _store(self) -> Store:
+        """Opened once, because opening a state of an older format copies it."""
+        return self._stack.enter_context(read_state(self._workspace))
+
+    @cached_property
     def _catalog(self) -> Catalog:
         return load_catalog(self._workspace)
 
@@ -140,9 +147,8 @@ class _Doctor:
 
     def _state(self) -> Diagnoses:
         check_integrity(self._workspace.state, _RESTORE)
-        with read_state(self._workspace) as store:
-            store.check()
-            yield ok(f"state.sqlite is sound, and knows {store.journal.tree()[0]:,} receipts")
+        self._store.check()
+        yield ok(f"state.sqlite is sound, and knows {self._store.journal.tree()[0]:,} receipts")
 
     def _archive(self) -> Diagnoses:
         self._after("state")
@@ -166,8 +172,7 @@ class _Doctor:
 
     def _evidence(self) -> Diagnoses:
         self._after("state")
-        with read_state(self._workspace) as store:
-            folders = store.records.evidence_folders(_MOST_EVIDENCE)
+        folders = self._store.records.evidence_folders(_MOST_EVIDENCE)
         if lost := [name for name in folders if not (self._workspace.root / name / RUNS_JSONL).is_file()]:
             message = f"evidence is missing from {len(lost):,} of {len(folders):,} folders, such as {lost[0]}"
             yield failed(message, "copy those folders back from a backup")
@@ -183,8 +188,7 @@ class _Doctor:
 
     def _clock(self) -> Diagnoses:
         self._after("state")
-        with read_state(self._workspace) as store:
-            *_, recorded_ms = store.journal.tree()
+        *_, recorded_ms = self._store.journal.tree()
         if (ahead_ms := recorded_ms - int(time.time() * 1000)) > SLACK_MS:
             yield warning(
                 f"the workspace's clock is {timedelta(seconds=ahead_ms // 1000)} ahead of this machine's",
@@ -195,8 +199,7 @@ class _Doctor:
 
     def _certificate(self) -> Diagnoses:
         self._after("state")
-        with read_state(self._workspace) as store:
-            certificate = checked_certificate(self._workspace, store)
+        certificate = checked_certificate(self._workspace, self._store)
         yield _expiry("the workspace's certificate", certificate, _RENEW)
 
     def _listening(self) -> Diagnoses:
@@ -220,8 +223,7 @@ class _Doctor:
         if not path.exists():
             yield warning("owner.json is missing", "restart the host, which issues a new one")
             return
-        with read_state(self._workspace) as store:
-            check_owner(self._workspace, store)
+        check_owner(self._workspace, self._store)
         yield ok("owner.json holds the owner's token")
 
     def _host(self) -> Diagnoses:
@@ -279,9 +281,8 @@ class _Doctor:
             yield ok("no front end or webhook needs one")
         elif not faults:
             self._after("state", "policies")
-            with read_state(self._workspace) as store:
-                # Making these reads and checks every key, and writes nothing.
-                Host(self._workspace, config, store, Clock(), ())
+            # Making these reads and checks every key, and writes nothing.
+            Host(self._workspace, config, self._store, Clock(), ())
             yield ok("those of the front ends and webhooks can be used")
 
 

@@ -65,7 +65,7 @@ def _tools(specs):
 
 def _audit_columns():
     with closing(database.new_engine()) as connection:
-        database.define(connection)
+        database.migrate(connection, 0, database.latest_version())
         query = "SELECT table_name || '.' || column_name FROM duckdb_columns() WHERE NOT internal ORDER BY 1"
         return [name for (name,) in connection.execute(query).fetchall()]
 
