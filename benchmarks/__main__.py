@@ -6,7 +6,19 @@ from importlib import import_module
 
 from benchmarks.report import show
 
-NAMES = ["call", "mcp", "simulation", "policy", "audit", "waiting", "neighbours", "pages", "growth", "crashes", "soak"]
+NAMES = [
+    "call",
+    "mcp",
+    "simulation",
+    "policy",
+    "audit",
+    "waiting",
+    "neighbours",
+    "pages",
+    "growth",
+    "crashes",
+    "soak",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of: {', '.join(NAMES)}")

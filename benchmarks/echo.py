@@ -10,6 +10,8 @@ from typing import Any
 import uvloop
 from litestar import Litestar, post
 
+from broker.domain.bounds import Bounds
+from broker.host.connections import Connections
 from broker.host.listening import bind, listening, tls_context
 from broker.workspace import Workspace
 
@@ -29,7 +31,9 @@ def echo_server(workspace: Workspace) -> Iterator[str]:
 async def _serve(workspace: Workspace) -> None:
     listener = bind("127.0.0.1", 0)
     app = Litestar([echo], openapi_config=None, logging_config=None)
-    async with listening(app, listener, tls_context(workspace.certificate, workspace.tls_key)):
+    async with listening(
+        app, listener, tls_context(workspace.certificate, workspace.tls_key), Connections(Bounds())
+    ):
         print(listener.getsockname()[1], flush=True)
         await asyncio.to_thread(sys.stdin.read)
 

@@ -23,7 +23,9 @@ def call(name: str, amount: float) -> str:
 def answer(method: str, params: dict) -> str | None:
     if method == "initialize":
         about = {"name": "loud", "version": "1"}
-        return json.dumps({"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about})
+        return json.dumps(
+            {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+        )
     if method == "tools/list":
         return json.dumps({"tools": [{"name": n, "inputSchema": SCHEMA} for n in ("text", "rows", "flood")]})
     return call(params["name"], params["arguments"]["amount"]) if method == "tools/call" else None

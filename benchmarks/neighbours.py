@@ -125,6 +125,7 @@ def beside(name: str, seconds: float) -> list[Figure]:
     with TemporaryDirectory() as folder:
         host = HostProcess(folder, config=CONFIG)
         try:
+            assert host.cli("upstream", "accept", "loud", "--yes").returncode == 0
             host.start(preexec_fn=_few_files)
             calls = 1 if nuisance is unknown_argument else 10**6
             noisy = host.agent(["loud.*", "tasks.*", "people.*"], calls=calls, size=10**11)

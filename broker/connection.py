@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx2
 import msgspec
 
-from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, invalid, quoted
+from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, advice, invalid, quoted
 from broker.domain.operations import ErrorReply
 from broker.workspace import Workspace, expand_home
 
@@ -34,9 +34,8 @@ def read_token(path: str | Path) -> str:
         token = msgspec.json.decode(text, type=_Credential).token.strip()
     except OSError as error:
         message = f"cannot read the credential {quoted(path, 400)}: {error.strerror}"
-        raise SetupError(
-            "credential", message, "name the file that `broker connect` or `enroll` wrote"
-        ) from None
+        hint = advice(error, "name the file that `broker connect` or `enroll` wrote")
+        raise SetupError("credential", message, hint) from None
     except (msgspec.DecodeError, UnicodeDecodeError):
         token = ""
     if not (token and token.isascii() and token.isprintable()):
@@ -76,15 +75,20 @@ class Endpoint:
             return _checked_url(f"https://127.0.0.1:{self.port}")
         try:
             url = msgspec.json.decode(self.workspace.host_file.read_bytes(), type=_HostFile).url
-        except (OSError, msgspec.DecodeError):
+        except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
             raise self.not_running() from None
+        except OSError as error:
+            message = f"cannot read {quoted(self.workspace.host_file, 400)}: {error.strerror}"
+            raise Refusal("unavailable", message, advice(error, "check --root")) from None
         return _checked_url(url)
 
+    @property
+    def _place(self) -> str:
+        return quoted(self.url) if self.url else f"the workspace {quoted(self.workspace.root, 400)}"
+
     def not_running(self) -> Refusal:
-        where = quoted(self.url) if self.url else f"the workspace {quoted(self.workspace.root, 400)}"
-        return Refusal(
-            "unavailable", f"no host is running at {where}", "the owner starts it with `broker serve`"
-        )
+        message = f"no host is running at {self._place}"
+        return Refusal("unavailable", message, "the owner starts it with `broker serve`")
 
     @cached_property
     def tls(self) -> ssl.SSLContext:
@@ -96,7 +100,9 @@ class Endpoint:
             return ssl.create_default_context(cafile=certificate)
         except OSError as error:
             message = f"cannot read the host's certificate {quoted(certificate, 400)}: {error.strerror}"
-            raise SetupError("certificate", message, "check --root, or give --url and --ca") from None
+            hint = "check --root, or give --url and --ca"
+            hint = hint if isinstance(error, ssl.SSLError) else advice(error, hint)
+            raise SetupError("certificate", message, hint) from None
 
     def explain(self, error: httpx2.HTTPError | httpx2.InvalidURL) -> Refusal | OutcomeUnknown:
         """Tells a request that was never sent from one whose reply was lost."""
@@ -112,7 +118,21 @@ class Endpoint:
         if "SSL" in str(error) and "EOF" not in str(error):
             message = f"the server did not present the host's certificate, so no token was sent: {error}"
             return Refusal("untrusted_host", message, "check --root, --port, --url and --ca")
-        return self.not_running()
+        cause = _first_cause(error)
+        if isinstance(cause, ConnectionRefusedError):
+            return self.not_running()
+        why = str(cause) if isinstance(error, httpx2.ConnectError) else "it took too long"
+        message = f"cannot connect to the host at {self._place}: {why or 'it closed the connection'}"
+        return Refusal("unavailable", message, "nothing was sent, so try again; the host's log may say more")
+
+
+def _first_cause(error: BaseException) -> BaseException:
+    """The HTTP client wraps the system's error in several of its own."""
+    while True:
+        inner = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+        if (inner := inner or error.__context__) is None or getattr(error, "errno", None):
+            return error
+        error = inner
 
 
 def decode_reply(response: httpx2.Response, kind: type[T]) -> T:

@@ -59,9 +59,11 @@ class Wire:
         ids = {"operation_id": str(operation_id), "grant_id": self.grant_id}
         return self.post("/v1/inspect", ids | {"wait_seconds": wait_s})
 
-    def mcp(self, name, arguments):
+    def mcp(self, name, arguments, *, plain=True):
+        """A call that is not `plain` has a header twice, and so goes through the SDK."""
         params = {"name": name, "arguments": arguments}
-        return self.post("/mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+        request = self.post("/mcp", {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+        return request if plain else request.replace(b"\r\n", b"\r\nx: 1\r\nx: 2\r\n", 1)
 
 
 def reply(connection):

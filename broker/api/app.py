@@ -8,51 +8,50 @@ from typing import Any
 from litestar import Litestar, Request, Response, asgi, get
 from litestar.exceptions import HTTPException
 from litestar.types import ASGIApp, Receive, Scope, Send
+from msgspec import json
 
 from broker.api import openapi
+from broker.api.exchange import Endpoint, Exchange, Reply
 from broker.api.routes import ROUTES, Route
-from broker.api.wire import bearer_token, error_reply, read_body, send_json
+from broker.api.shares import Shares
 from broker.domain.decoding import convert, parse_json
 from broker.domain.errors import Refusal, nearest, quoted
-from broker.domain.operations import ErrorReply, Operation
+from broker.domain.operations import ErrorReply, Operation, Problem
 from broker.domain.requests import Info
-from broker.gate.gate import as_refusal
 from broker.host.host import Host
 
 _FEATURES = ["approvals", "artifacts", "conversation", "mcp-stdio", "simulation", "sub-grants", "upstreams"]
 
 
-def _handler(host: Host, route: Route) -> ASGIApp:
-    gate, bounds = host.gate, host.bounds
+def _error_reply(refusal: Refusal) -> ErrorReply:
+    return ErrorReply(Problem.of(refusal))
 
-    async def handle(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
-            refusal = Refusal("method_not_allowed", f"{route.path} takes only POST")
-            return await send_json(send, 405, error_reply(refusal), (b"allow", b"POST"))
-        try:
-            token = bearer_token(scope)
-            with gate.throttle.request(gate.authenticate(token, route.role).id):
-                body = await read_body(receive, bounds.request_bytes)
-                actor = gate.authenticate(token, route.role)  # A body can outlast its credential.
-                request = convert(parse_json(body, bounds.nesting_depth), route.request)
-                reply = await route.answer(host, actor, request)
-            status = reply.http_status if isinstance(reply, Operation) else 200
-        except Exception as error:
-            refusal = as_refusal(error)
-            status, reply = refusal.http_status, error_reply(refusal)
-        return await send_json(send, status, reply)
 
-    return handle
+def _refuse(refusal: Refusal, _body: bytes) -> Reply:
+    return refusal.http_status, json.encode(_error_reply(refusal))
+
+
+def _handler(host: Host, route: Route) -> Endpoint:
+    def parse(body: bytes) -> object:
+        return convert(parse_json(body, host.bounds.nesting_depth), route.request)
+
+    async def answer(exchange: Exchange) -> Reply:
+        if exchange.scope["method"] != "POST":
+            raise Refusal("method_not_allowed", f"{route.path} takes only POST")
+        reply = await route.answer(host, *await exchange.read(route.role, parse))
+        return reply.http_status if isinstance(reply, Operation) else 200, json.encode(reply)
+
+    return Endpoint(answer, _refuse)
 
 
 def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
     path = request.scope["path"]
     if error.status_code == 405:
         refusal = Refusal("method_not_allowed", f"{path} takes only GET")
-        return Response(error_reply(refusal), status_code=405, headers={"allow": "GET"})
+        return Response(_error_reply(refusal), status_code=405, headers={"allow": "GET"})
     hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
     return Response(
-        error_reply(Refusal("not_found", f"there is no route {quoted(path)}", hint)), status_code=404
+        _error_reply(Refusal("not_found", f"there is no route {quoted(path)}", hint)), status_code=404
     )
 
 
@@ -66,19 +65,28 @@ class _Api(Litestar):
         await handle(scope, receive, send)
 
 
-def make_app(host: Host, mcp: ASGIApp | None = None) -> Litestar:
+def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
     release = version("broker")
     # Made when first asked for, by which time the Workbench has added its action.
-    description = cache(lambda: openapi.document(host.actions.known.values()))
+    description = cache(lambda: json.encode(openapi.document(host.actions.known.values())))
     features = [*_FEATURES, "http-mcp"] if mcp else _FEATURES
-    calls = {route.path: _handler(host, route) for route in ROUTES} | ({"/mcp": mcp} if mcp else {})
+    shares = Shares(host.bounds)
+
+    def served(endpoint: Endpoint) -> ASGIApp:
+        async def handle(scope: Scope, receive: Receive, send: Send) -> None:
+            await Exchange(host, shares, scope, receive, send).serve(endpoint)
+
+        return handle
+
+    calls = {route.path: served(_handler(host, route)) for route in ROUTES}
+    calls |= {"/mcp": served(mcp)} if mcp else {}
 
     @get("/v1/info")
     async def info() -> Info:
         return Info(version=release, ready=host.fault is None, features=features)
 
-    @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"])
-    async def openapi_document() -> dict[str, Any]:
+    @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"], media_type="application/json")
+    async def openapi_document() -> bytes:
         return description()
 
     app = _Api(

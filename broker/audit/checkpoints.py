@@ -11,7 +11,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import SetupError, advice, quoted
 from broker.domain.merkle import Frontier
 
 _ED25519 = b"\x01"
@@ -146,7 +146,7 @@ def read_text(path: Path, limit_bytes: int) -> str:
 
 def _unusable(code: str, what: str, path: Path, error: Exception, hint: str) -> SetupError:
     why = error.strerror if isinstance(error, OSError) else error
-    return SetupError(code, f"cannot use the {what} {quoted(path, 400)}: {why}", hint)
+    return SetupError(code, f"cannot use the {what} {quoted(path, 400)}: {why}", advice(error, hint))
 
 
 def _split_key(text: str) -> tuple[str, bytes, bytes]:

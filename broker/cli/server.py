@@ -13,6 +13,7 @@ from msgspec import json
 
 from broker.api.app import make_app
 from broker.config import load_config
+from broker.host.connections import raise_file_limit
 from broker.host.exposure import LOOPBACK, addresses
 from broker.host.host import Host, open_host
 from broker.host.listening import bind_remembered, listening
@@ -47,7 +48,7 @@ async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -
         app = await stack.enter_async_context(observed(host, make_app(host, mcp)))
         await stack.enter_async_context(serve_workbench(host))
         for listener, tls in listeners.items():
-            await stack.enter_async_context(listening(app, listener, tls))
+            await stack.enter_async_context(listening(app, listener, tls, host.connections))
         url = f"https://{LOOPBACK}:{port}"
         write_private(host.workspace.host_file, json.encode({"url": url}) + b"\n")
         stack.callback(host.workspace.host_file.unlink, missing_ok=True)
@@ -75,6 +76,7 @@ async def _serve(
 
 def serve(workspace: Workspace, port: int | None, http_mcp: bool, ready: Callable[[str], None]) -> None:
     os.umask(0o077)
+    raise_file_limit()
     logs.configure_logging()
     logs.set_level(load_config(workspace).telemetry.log_level)
     uvloop.run(_serve(workspace, port, http_mcp, ready))

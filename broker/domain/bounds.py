@@ -6,6 +6,8 @@ from typing import Any
 HEARTBEAT_S = 30
 PRESENCE_LAPSE_S = 90
 MAX_GRANT_S = 366 * 24 * 3600
+SMALL_BYTES = 1 << 15
+"""A result of this size, or less, needs no room in `buffered_bytes`."""
 SHORTEST_ID = 4
 """A command takes this many characters, or more, as the start of an id."""
 
@@ -21,6 +23,10 @@ class Bounds:
     result_bytes: int = _bound(8 << 20, "Size of one result; a larger one is withheld")
     page_items: int = _bound(50, "Tools or experiments on one page")
     open_requests_per_client: int = _bound(512, "Requests of one client that the host holds at once")
+    open_connections: int = _bound(4096, "Connections of all clients, up to half the limit on open files")
+    buffered_bytes_per_client: int = _bound(32 << 20, "Room for a client's large replies, and for its bodies")
+    buffered_bytes: int = _bound(128 << 20, "The same for all clients together")
+    stall_s: int = _bound(20, "How long a reply may lie unread, or a MiB of a body take to arrive")
     running_per_client: int = _bound(128, "Operations of one client that run at once")
     waiting_per_client: int = _bound(1000, "Operations of one client that wait for a person")
     connections_per_client: int = _bound(64, "Named presence connections; the stalest makes way")

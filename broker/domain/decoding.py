@@ -19,6 +19,9 @@ _UNKNOWN_FIELD = re.compile(r"Object contains unknown field `(.*?)`(?: - at `\$(
 _FLOAT_FOR_INT = re.compile(r"Expected `int(?: \| null)?`, got `float`")
 _BYTE_OFFSET = re.compile(r" ?\(byte (\d+)\)")
 _LAST_KEY = re.compile(rb'"([^"\\]{1,64})"\s*:[^:]*$')
+_NOT_FINITE = re.compile(rb"NaN|Infinity")
+_SEARCHED_BYTES = 1 << 14
+"""The search is slow, so in a longer body a line and a field stand for the path."""
 _LARGEST_EXACT_FLOAT = 2**53
 
 
@@ -88,9 +91,12 @@ def _not_json(body: bytes, reason: str) -> Refusal:
     if not text.strip():
         return invalid("the JSON is empty", "send an object")
     # The standard library reads the numbers that msgspec refuses, and so can tell where they are.
-    with suppress(ValueError, RecursionError):
-        check_finite(json.loads(text, parse_int=float))
+    if len(body) <= _SEARCHED_BYTES:
+        with suppress(ValueError, RecursionError):
+            check_finite(json.loads(text, parse_int=float))
     offset = _BYTE_OFFSET.search(reason)
+    if offset and _NOT_FINITE.search(body, max(0, int(offset[1]) - 1), int(offset[1]) + 9):
+        reason = "a number is NaN or infinite"
     before = body[: int(offset[1])] if offset else body.rstrip()
     line, key = before.count(b"\n") + 1, _LAST_KEY.search(before[-300:])
     after = f", after the field {quoted(key[1].decode(errors='replace'))}" if key else ""

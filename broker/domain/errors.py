@@ -1,5 +1,6 @@
 """Errors, typed by who has to act. A message is one line; advice goes in the hint."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from unicodedata import normalize
@@ -20,6 +21,8 @@ HTTP_STATUS = {
     "rate_limited": 429,
     "unavailable": 503,
 }
+_MACHINE = re.compile("unable to open database|database is locked|disk I/O error|disk is full|out of memory")
+"""SQLite's words, which hide the system's own."""
 
 
 class BrokerError(Exception):
@@ -66,6 +69,16 @@ class _Interrupted(OutcomeUnknown, Notice):
 
 class SetupError(BrokerError):
     """The workspace, its configuration or its rules need the attention of whoever keeps them."""
+
+
+def advice(error: Exception, otherwise: str) -> str:
+    """`otherwise` is for a file that is missing or damaged, which a fault of the machine does not show."""
+    lasting = FileNotFoundError | NotADirectoryError | IsADirectoryError
+    if "Too many open files" in str(error):
+        return "raise the limit on open files (`ulimit -n`), or close some, and try again"
+    if (isinstance(error, OSError) and not isinstance(error, lasting)) or _MACHINE.search(str(error)):
+        return "check permissions, the disk, memory and the limit on open files, and try again"
+    return otherwise
 
 
 def invalid(message: str, hint: str | None = None) -> Refusal:

@@ -29,7 +29,7 @@ from broker.gate.registry import Registry
 from broker.gate.release import Releases
 from broker.gate.replies import describe, forbidden
 from broker.gate.running import Running, guarded
-from broker.gate.throttle import Throttle
+from broker.gate.throttle import CALLER, Throttle
 from broker.gate.tool import Marker, Parsed, Tool
 from broker.gate.users import FrontEnds
 from broker.state.operations import OperationRow, Submission
@@ -124,7 +124,10 @@ class Admission:
         decided = self._decide(call, tool, parsed)
         if (decision := decided.verdict.decision) != "allow":
             self._throttle.spend(client_id, size, waits=decision == "pending")
-        return describe(store, row, self._carry_out(call, decided))
+        result = self._carry_out(call, decided)
+        if decision == "allow":
+            CALLER.get().admitted()
+        return describe(store, row, result)
 
     def admit_approved(self, call: Call, item: Item) -> None:
         """An approval is of the very call that the person saw, and everything else is decided anew."""

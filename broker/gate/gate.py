@@ -11,7 +11,7 @@ from time import monotonic
 from typing import TypeVar
 
 from broker.domain.actors import Actor, Role
-from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, Bounds
+from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, SMALL_BYTES, Bounds
 from broker.domain.errors import Refusal
 from broker.domain.grants import User
 from broker.domain.operations import Operation
@@ -36,9 +36,9 @@ from broker.gate.call import Calls
 from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
-from broker.gate.release import Releases
+from broker.gate.release import Releases, Unloaded
 from broker.gate.running import Running
-from broker.gate.throttle import Throttle
+from broker.gate.throttle import CALLER, Throttle
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.policy.engine import Policy
@@ -110,6 +110,9 @@ class Gate:
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
     ) -> Operation:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
+        return await self._with_room(client_id, await self._execute(client_id, request, wait_s))
+
+    async def _execute(self, client_id: str, request: ExecuteRequest, wait_s: float | None) -> Operation:
         started = monotonic()
         try:
             with self._store.database:
@@ -131,14 +134,16 @@ class Gate:
         with self._store.database:
             row = self._own_operation(client_id, request)
             operation = self._deliver(row)
-        return await self._follow(row.key, operation, request.wait_seconds or 0)
+        return await self._with_room(
+            client_id, await self._follow(row.key, operation, request.wait_seconds or 0)
+        )
 
     async def cancel(self, client_id: str, request: CancelRequest) -> Operation:
         with self._store.database:
             row = self._own_operation(client_id, request)
             self.running.stop(row, Actor("client", client_id))
             operation = self._deliver(row)
-        return await self._once_durable(operation)
+        return await self._with_room(client_id, await self._once_durable(operation))
 
     async def presence(self, client_id: str, request: PresenceRequest) -> Presence:
         presence, connection, now = self._store.presence, request.connection or "default", self.clock.now()
@@ -176,6 +181,19 @@ class Gate:
     async def _once_durable(self, reply: T) -> T:
         await self._store.database.durable()
         return reply
+
+    async def _with_room(self, client_id: str, operation: Operation) -> Operation:
+        """A large result is not held while it waits for room, so its delivery is decided after the wait."""
+        caller, unloaded = CALLER.get(), isinstance(operation.result, Unloaded)
+        size = operation.result.size if unloaded else len(operation.result or b"")
+        if not unloaded and (size <= SMALL_BYTES or caller.take_room(size)):
+            return operation
+        key = client_id, operation.operation_id
+        del operation
+        await caller.wait_for_room(size)
+        with self._store.database:
+            operation = self.releases.deliver(self._calls.on(self._store.operations[key]), size)
+        return await self._once_durable(operation)
 
     def _deliver(self, row: OperationRow) -> Operation:
         return self.releases.deliver(self._calls.on(row))

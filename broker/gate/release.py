@@ -8,7 +8,9 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from msgspec import json
+from msgspec.structs import replace
 
+from broker.domain.bounds import SMALL_BYTES
 from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown
 from broker.domain.facts import WORKSPACE, Facts
 from broker.domain.grants import NOTHING, Usage
@@ -32,6 +34,12 @@ class Release(NamedTuple):
 
 
 _NOTHING_TO_RELEASE = Release(None, {}, {})
+
+
+class Unloaded(NamedTuple):
+    """Stands for a result that is neither decided nor read, until there is room for it. It is never sent."""
+
+    size: int
 
 
 class Releases:
@@ -116,13 +124,15 @@ class Releases:
         store.operations.save(row, result)
         return result
 
-    def deliver(self, call: Call) -> Operation:
+    def deliver(self, call: Call, room_bytes: int = SMALL_BYTES) -> Operation:
         """The operation for its client, on any occasion but the one on which it was settled."""
         store, row = call.store, call.row
         # A failure stored by 0.1.0 quotes its tool without `has_reason`.
         failed = row.discloses and row.status == "failed" and row.error and row.error.code != "withheld"
         if not (row.has_result or row.has_reason or failed):
             return describe(store, row)
+        if row.has_result and (size := store.operations.result_size(row.key)) > room_bytes:
+            return replace(describe(store, row), result=Unloaded(size), error=None)
         release = self.decide(call, 0)
         if not release.withheld:
             return with_result(store, row)

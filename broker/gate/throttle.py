@@ -1,6 +1,6 @@
 """Keeps one noisy client from starving the others, or filling the disk with denials."""
 
-from collections import defaultdict
+from contextvars import ContextVar
 
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal
@@ -10,30 +10,29 @@ _BYTES_PER_REFUSAL = 4096
 _SLOW_S = 0.02
 
 
-class OpenRequests:
-    """Entered once for each open request of one client."""
+class Caller:
+    """What the gate and a transport tell each other of the request at hand. With no transport, nothing."""
 
-    def __init__(self, bound: int) -> None:
-        self._bound = bound
-        self._count = 0
+    parsing_s = 0.0
 
-    def __enter__(self) -> None:
-        if self._count >= self._bound:
-            message = f"this client already has {self._bound} requests open"
-            raise Refusal("rate_limited", message, "wait for their replies")
-        self._count += 1
+    def admitted(self) -> None:
+        """A grant pays for this request."""
 
-    def __exit__(self, *_: object) -> None:
-        self._count -= 1
+    def take_room(self, size: int) -> bool:
+        """For a result of `size` bytes, until the reply has left. False if there is none now."""
+        return True
+
+    async def wait_for_room(self, size: int) -> None:
+        pass
+
+
+CALLER: ContextVar[Caller] = ContextVar("caller", default=Caller())  # noqa: B039
 
 
 class Throttle:
     def __init__(self, bounds: Bounds, clock: Clock) -> None:
         self._bounds = bounds
         self._clock = clock
-        self._open: dict[str, OpenRequests] = defaultdict(
-            lambda: OpenRequests(bounds.open_requests_per_client)
-        )
         self._repaid_at_ms: dict[str, float] = {}
         self._allowances: dict[tuple[str, bool], tuple[float, int]] = {}
 
@@ -48,14 +47,11 @@ class Throttle:
                 "wait a few seconds, and correct the arguments before you send them again",
             )
 
-    def spend_time(self, client_id: str, spent_s: float) -> None:
-        """Pays for a refused call that kept all others waiting, such as a hard case for a tool's schema."""
-        if spent_s > _SLOW_S:
+    def spend_time(self, client_id: str, deciding_s: float = 0) -> None:
+        """Pays for a refused call that kept all others waiting: its parsing, and a decision that was slow."""
+        if spent_s := CALLER.get().parsing_s + (deciding_s if deciding_s > _SLOW_S else 0):
             since_ms = max(self._repaid_at_ms.get(client_id, 0), self._now_ms())
             self._repaid_at_ms[client_id] = since_ms + spent_s / self._bounds.refusal_time_s * 60_000
-
-    def request(self, subject: str) -> OpenRequests:
-        return self._open[subject]
 
     def spend(self, client_id: str, size_bytes: int = 0, *, waits: bool = False) -> None:
         """Pays for a call that is written down at no cost to a grant: one that is denied, or `waits`.

@@ -25,6 +25,7 @@ from broker.gate.housekeeping import Housekeeping
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
+from broker.host.connections import Connections
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
 from broker.people.conversations import Conversations
@@ -51,6 +52,7 @@ class Host:
         self.runner = Runner(config.simulation.workers, config.simulation.scheduler)
         self.clock = clock
         self.bounds = bounds = config.bounds
+        self.connections = Connections(bounds)
         fixed = [*fixed_tools(workspace, config, self.tasks, self.runner), *extra_tools]
         self.servers = Servers(workspace, config, fixed)
         tools = {tool.spec.id: tool for tool in self.servers.tools()}

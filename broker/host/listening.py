@@ -4,10 +4,10 @@ import asyncio
 import socket
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from email.utils import formatdate
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ import uvicorn
 from uvicorn.server import ServerState
 
 from broker.domain.errors import SetupError
+from broker.host.connections import Connection, Connections
 from broker.host.host import Host
 
 PEM_HINT = "give a PEM chain with the server's certificate first, and its PEM key with no passphrase"
+_CLOSING_S = 1
 
 
 def bind(address: str, port: int) -> socket.socket:
@@ -65,33 +67,10 @@ class _State(ServerState):
         pass
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.server_state = _State()
-        self.stop = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        """uvicorn's own wakes ten times a second, to keep the date and to see whether it should stop."""
-        await self.stop.wait()
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the host's to handle, once for all its servers."""
-        yield
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Closing TLS politely waits for the peer, and an idle client never answers.
-        connections: list[Any] = list(self.server_state.connections)
-        for connection in connections:
-            idle = connection.cycle is None or connection.cycle.response_complete
-            if idle and not connection.transport.get_write_buffer_size():
-                connection.transport.abort()
-        await super().shutdown(sockets)
-
-
 @asynccontextmanager
-async def listening(app: Any, listener: socket.socket, tls: ssl.SSLContext | None) -> AsyncIterator[None]:
+async def listening(
+    app: Any, listener: socket.socket, tls: ssl.SSLContext | None, connections: Connections
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
         app,
         http="httptools",
@@ -105,19 +84,34 @@ async def listening(app: Any, listener: socket.socket, tls: ssl.SSLContext | Non
         proxy_headers=False,
         # Longer than clients keep an idle connection, so that a request never meets a closing one.
         timeout_keep_alive=120,
-        timeout_graceful_shutdown=1,
     )
     config.load()
-    config.ssl = tls
-    server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
+    state = _State()
+    new = partial(Connection, connections, config, state)
+    accepting = asyncio.create_task(connections.accept(listener, tls, new))
     try:
-        while not server.started:
-            if task.done():
-                task.result()
-            await asyncio.sleep(0.005)
         yield
     finally:
-        server.should_exit = True
-        server.stop.set()
-        await task
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
+        await _close([each for each in connections.open if each.server_state is state], state)
+
+
+async def _close(connections: list[Connection], state: ServerState) -> None:
+    """Replies that are under way get a moment to leave."""
+    for connection in connections:
+        if not connection.transport or (
+            connection.is_idle and not connection.transport.get_write_buffer_size()
+        ):
+            connection.drop()
+        else:
+            connection.shutdown()
+    deadline = time.monotonic() + _CLOSING_S
+    while (state.connections or state.tasks) and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+    for connection in connections:
+        connection.drop()
+    for task in state.tasks:
+        task.cancel()
+    await asyncio.gather(*state.tasks, return_exceptions=True)

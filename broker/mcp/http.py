@@ -7,16 +7,14 @@ from typing import Any
 from urllib.parse import parse_qsl
 from uuid import UUID
 
-from litestar.types import ASGIApp, Receive, Scope, Send
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from mcp.shared.inbound import x_mcp_header_map
-from msgspec import Struct
+from msgspec import Struct, json
 
-from broker.api.wire import bearer_token, read_body, send_json
+from broker.api.exchange import Endpoint, Exchange, Reply
 from broker.domain.decoding import convert
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.requests import Short
-from broker.gate.gate import as_refusal
 from broker.host.host import Host
 from broker.mcp.agent import Agent
 from broker.mcp.local import LocalBackend
@@ -26,6 +24,7 @@ from broker.mcp.plain import plain_call
 from broker.mcp.server import Context, make_server
 
 _AGENT = "broker.agent"
+_EXCHANGE = "broker.exchange"
 _REMEMBERED_AGENTS = 1024
 _STATUS = {"wrong_host": 421, "wrong_origin": 403}
 
@@ -44,6 +43,7 @@ class McpEndpoint:
         self._agent = lru_cache(_REMEMBERED_AGENTS)(self._new_agent)
         self._mirroring: tuple[str, dict[str, dict[str, Any]]] = ("", {})
         server = make_server(_agent_of)
+        server.middleware.append(_metered)
         server.get_tool_input_schema = self._mirroring_schema
         self._server_info = server.server_info_stamp
         # With event streams, a client that disconnects would cancel its request.
@@ -51,30 +51,23 @@ class McpEndpoint:
             server, stateless=True, json_response=True, max_request_body_size=host.bounds.request_bytes
         )
 
-    async def handle(self, scope: Any, receive: Any, send: Any) -> None:
-        bounds, body = self._gate.bounds, b""
-        try:
-            self._check_addresses(scope)
-            token = bearer_token(scope)
-            client_id = self._gate.authenticate(token, "client").id
-            with self._gate.throttle.request(client_id):
-                agent = self._agent(client_id, scope["query_string"])
-                body = (await read_body(receive, bounds.request_bytes)).removeprefix(b"\xef\xbb\xbf")
-                self._gate.authenticate(token, "client")  # A body can outlast its credential.
-                message = parse_message(body, bounds.nesting_depth) if scope["method"] == "POST" else {}
-                await self._backend(client_id).keep_presence()
-                call = plain_call(scope["headers"], message)
-                if call and not self._mirroring_schema(call.name):
-                    await send_json(send, 200, await call.answer(agent, self._server_info))
-                else:
-                    await self.manager.handle_request(
-                        scope | {_AGENT: agent}, _replaying(body, receive), send
-                    )
-        except Exception as error:
-            refusal = as_refusal(error)
-            await send_json(
-                send, _STATUS.get(refusal.code, refusal.http_status), error_message(refusal, body)
-            )
+    async def answer(self, exchange: Exchange) -> Reply | None:
+        scope, depth = exchange.scope, self._gate.bounds.nesting_depth
+        self._check_addresses(scope)
+        client, message = await exchange.read(
+            "client", lambda body: parse_message(body, depth) if scope["method"] == "POST" else {}
+        )
+        agent = self._agent(client.id, scope["query_string"])
+        await self._backend(client.id).keep_presence()
+        call = plain_call(scope["headers"], message)
+        if call and not self._mirroring_schema(call.name):
+            return 200, json.encode(await call.answer(agent, self._server_info))
+        del message, call  # The SDK parses it again.
+        receive = _replaying(exchange.body.removeprefix(b"\xef\xbb\xbf"), exchange.receive)
+        await self.manager.handle_request(
+            scope | {_AGENT: agent, _EXCHANGE: exchange}, receive, exchange.send
+        )
+        return None
 
     def _check_addresses(self, scope: Any) -> None:
         """Keeps out web pages, and names that were pointed at this machine."""
@@ -102,6 +95,16 @@ class McpEndpoint:
         return self._mirroring[1].get(name)
 
 
+def _refuse(refusal: Refusal, body: bytes) -> Reply:
+    return _STATUS.get(refusal.code, refusal.http_status), json.encode(error_message(refusal, body))
+
+
+async def _metered(context: Context, call_next: Any) -> Any:
+    """The SDK may run a handler in a task of its own."""
+    assert context.request is not None
+    return await context.request.scope[_EXCHANGE].metered(call_next(context))
+
+
 def _agent_of(context: Context) -> Agent:
     assert context.request is not None
     agent: Agent = context.request.scope[_AGENT]
@@ -126,11 +129,7 @@ def _replaying(body: bytes, receive: Any) -> Any:
 
 
 @asynccontextmanager
-async def mcp_endpoint(host: Host, port: int) -> AsyncIterator[ASGIApp]:
+async def mcp_endpoint(host: Host, port: int) -> AsyncIterator[Endpoint]:
     endpoint = McpEndpoint(host, port)
-
-    async def mcp(scope: Scope, receive: Receive, send: Send) -> None:
-        await endpoint.handle(scope, receive, send)
-
     async with endpoint.manager.run():
-        yield mcp
+        yield Endpoint(endpoint.answer, _refuse)

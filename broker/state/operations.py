@@ -119,6 +119,10 @@ class Operations:
         result: bytes | None = self._execute(query, key).fetchone()[0]
         return result
 
+    def result_size(self, key: Key) -> int:
+        query = "SELECT length(result) FROM operations WHERE client_id = ? AND operation_id = ?"
+        return self._execute(query, key).fetchone()[0] or 0
+
     def find(self, key: Key) -> tuple[OperationRow, str] | None:
         """The operation that answers a request UUID, and that request's fingerprint."""
         found = self._execute(

@@ -13,6 +13,8 @@ import pytest
 from starlette.requests import Request
 from starlette.responses import StreamingResponse
 
+from broker.domain.bounds import Bounds
+from broker.host.connections import Connections
 from broker.host.listening import bind, listening
 from tests.mcp.support import http_options
 
@@ -76,7 +78,10 @@ async def relay(host, agent):
         finally:
             await reply.aclose()
 
-    async with httpx2.AsyncClient(**http_options(agent)) as http, listening(forward, listener, None):
+    async with (
+        httpx2.AsyncClient(**http_options(agent)) as http,
+        listening(forward, listener, None, Connections(Bounds())),
+    ):
         yield f"http://{own.decode()}/mcp"
 
 

@@ -1,0 +1,204 @@
+"""One request to /v1 or /mcp, from its credential until its reply has left.
+
+All clients share one event loop and one heap. So a request takes room before its body is read or a large
+result is loaded, and the loop's time that no grant pays for is repaid by waiting; see shares.py.
+It works at the ASGI level, where the governed call's time is saved.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from time import monotonic, thread_time
+from types import coroutine
+from typing import Any, NamedTuple, TypeVar
+
+from broker.api.shares import Room, Share, Shares
+from broker.domain.actors import Actor, Role
+from broker.domain.bounds import SMALL_BYTES
+from broker.domain.errors import Refusal, invalid
+from broker.gate.gate import as_refusal
+from broker.gate.throttle import CALLER, Caller
+from broker.host.connections import Connection
+from broker.host.host import Host
+
+T = TypeVar("T")
+Reply = tuple[int, bytes]
+"""A status, and JSON."""
+
+_JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+_EXTRA_HEADERS = {
+    401: [(b"www-authenticate", b"Bearer")],
+    405: [(b"allow", b"POST")],
+    429: [(b"retry-after", b"1")],
+    503: [(b"retry-after", b"1")],
+}
+_SLICE_BYTES = 1 << 16
+_SMALL_BODY_BYTES = 1 << 13
+_PARSED_PER_BYTE = 4
+"""A body is held as objects too, which take more than its text."""
+
+
+class Endpoint(NamedTuple):
+    answer: Callable[["Exchange"], Awaitable[Reply | None]]
+    """Begins with `Exchange.read`. It gives None if it has sent the reply itself."""
+    refuse: Callable[[Refusal, bytes], Reply]
+    """Is given as much of the body as was read."""
+
+
+class Exchange(Caller):
+    def __init__(self, host: Host, shares: Shares, scope: Any, receive: Any, send: Any) -> None:
+        self.scope, self.receive, self._send = scope, receive, send
+        self.body = b""
+        self._host, self._shares = host, shares
+        self._connection: Connection = scope["state"]["connection"]
+        self._share: Share | None = None
+        self._held: dict[Room, int] = {}
+        self._debt_s = 0.0
+        self._free = self._metering = False
+
+    async def serve(self, endpoint: Endpoint) -> None:
+        token = CALLER.set(self)
+        try:
+            await self.metered(self._serve(endpoint))
+        finally:
+            CALLER.reset(token)
+            self.body = b""
+            for room in list(self._held):
+                self._hold(room, 0)
+            if self._share:
+                self._share.open_requests -= 1
+                self._share = None
+
+    async def _serve(self, endpoint: Endpoint) -> None:
+        try:
+            reply = await endpoint.answer(self)
+        except Exception as error:
+            # Under another name, the error would be in a cycle with this frame, and keep the whole request.
+            reply = endpoint.refuse(as_refusal(error), self.body)
+        if reply:
+            status, body = reply
+            headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
+            await self.send({"type": "http.response.start", "status": status, "headers": headers})
+            await self.send({"type": "http.response.body", "body": body})
+
+    async def read(self, role: Role, parse: Callable[[bytes], T]) -> tuple[Actor, T]:
+        gate, (token, size) = self._host.gate, _token_and_size(self.scope)
+        share = self._open(gate.authenticate(token, role))
+        await share.turn()
+        self.body = await self._read_body(share, size)
+        await share.turn()
+        actor = gate.authenticate(token, role)  # A body can outlast its credential.
+        started = monotonic()
+        try:
+            parsed = parse(self.body)
+        except Refusal:
+            self.parsing_s = monotonic() - started
+            if role == "client":
+                gate.throttle.spend_time(actor.id)
+                gate.throttle.require_time(actor.id)
+            raise
+        self.parsing_s = monotonic() - started
+        return actor, parsed
+
+    def _open(self, actor: Actor) -> Share:
+        shares, bound = self._shares, self._host.connections.requests_per_client
+        self._connection.holder = subject = f"{actor.role}:{actor.id}"
+        share = shares.owners if actor.is_owner else shares.arrive(subject)
+        if share.open_requests >= bound:
+            message = f"this client already has {bound} requests open"
+            raise Refusal("rate_limited", message, "wait for their replies")
+        share.open_requests += 1
+        self._share, self._free = share, not actor.is_owner
+        return share
+
+    async def _read_body(self, share: Share, size: int | None) -> bytes:
+        """Stops reading as soon as the limit is passed."""
+        bounds, body = self._host.bounds, bytearray()
+        size = bounds.request_bytes if size is None else min(size, bounds.request_bytes)
+        if size > _SMALL_BODY_BYTES:
+            await share.bodies.wait_for(share, size * _PARSED_PER_BYTE)
+            self._hold(share.bodies, size * _PARSED_PER_BYTE)
+        allowed_s = bounds.stall_s * max(1, size >> 20)
+        stalled = asyncio.get_running_loop().call_later(allowed_s, self._connection.drop)
+        try:
+            while (message := await self.receive())["type"] == "http.request":
+                body += message["body"]
+                if len(body) > bounds.request_bytes:
+                    reason = f"the request is larger than {bounds.request_bytes} bytes"
+                    raise Refusal("too_large", reason, "send less")
+                if not message["more_body"]:
+                    if len(body) < size and self._held:
+                        self._hold(share.bodies, len(body) * _PARSED_PER_BYTE)
+                    return bytes(body)
+        finally:
+            stalled.cancel()
+        raise invalid("the connection closed before the request was whole")
+
+    async def send(self, message: Any) -> None:
+        """In slices, since TLS would keep a buffer as large as the largest write."""
+        body = message.get("body", b"")
+        if len(body) > SMALL_BYTES and (share := self._share):
+            self._hold(share.replies, len(body))
+            for start in range(0, len(body), _SLICE_BYTES):
+                if self._connection.is_gone:
+                    break
+                await self._send(message | {"body": body[start : start + _SLICE_BYTES], "more_body": True})
+            message = message | {"body": b""}
+        await self._send(message)
+
+    def admitted(self) -> None:
+        self._free = False
+        if self._share:
+            self._share.repaid_at -= self._debt_s
+        self._debt_s = 0
+
+    def take_room(self, size: int) -> bool:
+        if (share := self._share) and (free := share.replies.is_free(share, size)):
+            self._hold(share.replies, size)
+        return not share or free
+
+    async def wait_for_room(self, size: int) -> None:
+        if share := self._share:
+            self._hold(share.replies, 0)
+            await share.replies.wait_for(share, size)
+            self._hold(share.replies, size)
+            await share.repay()
+
+    def _hold(self, room: Room, size: int) -> None:
+        if self._share:
+            room.add(self._share, size - self._held.get(room, 0))
+            self._held[room] = size
+
+    @coroutine
+    def metered(self, work: Coroutine[Any, Any, T]) -> Generator[Any, Any, T]:
+        """Awaits `work`, and charges each of its steps on the loop to the client, if the request is free."""
+        resume: Callable[[Any], Any] = work.send
+        value = None
+        while True:
+            started, nested, self._metering = thread_time(), self._metering, True
+            try:
+                awaited = resume(value)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            finally:
+                value, self._metering = None, nested
+                if self._free and self._share and not nested:
+                    self._debt_s += self._shares.charge(self._share, thread_time() - started)
+            try:
+                resume, value = work.send, (yield awaited)
+            except BaseException as error:
+                resume, value = work.throw, error
+            del awaited
+
+
+def _token_and_size(scope: Any) -> tuple[str, int | None]:
+    """A chunked body has no size."""
+    token, size = None, 0
+    for name, value in scope["headers"]:
+        if name == b"authorization" and token is None:
+            scheme, _, rest = value.decode("latin-1").partition(" ")
+            token = rest.strip() if scheme.lower() == "bearer" else ""
+        elif name == b"content-length":
+            size = int(value)
+        elif name == b"transfer-encoding":
+            size = None
+    return token or "", size
