@@ -129,6 +129,7 @@ def beside(name: str, seconds: float) -> list[Figure]:
             host.start(preexec_fn=_few_files)
             calls = 1 if nuisance is unknown_argument else 10**6
             noisy = host.agent(["loud.*", "tasks.*", "people.*"], calls=calls, size=10**11)
+            noisy.presence()
             process, began = psutil.Process(host.process.pid), spawn.Event()
             with Wire.of(host, host.agent(["tasks.*"], calls=10**6, size=10**11)) as other:
                 quiet, _ = _calls_ms(other, process, seconds / 4)

@@ -51,7 +51,8 @@ class Arguments:
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
         with _within_limits(sent):
             value = self._settle(sent)
-            error = best_match(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
+            errors = list(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
+            error = best_match(errors)  # It may be a branch's, whose path needs the others alive.
         if error is not None:
             text = (
                 error.message if len(error.message) < 300 else f"{error.message[:100]}…{error.message[-150:]}"

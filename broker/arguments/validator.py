@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from time import thread_time
 from typing import Any
+from weakref import proxy
 
 import attrs
 from jsonschema import Draft202012Validator, ValidationError
@@ -97,6 +98,8 @@ def _bounded(dialect: Any) -> type[Validator]:
     }
     for name in {"unevaluatedProperties", "unevaluatedItems"} & dialect.VALIDATORS.keys():
         keywords[name] = partial(_unevaluated, dialect.VALIDATORS[name])
+    for name in {"anyOf", "oneOf"} & dialect.VALIDATORS.keys():
+        keywords[name] = partial(_without_cycles, dialect.VALIDATORS[name])
     bounded: Any = extend(dialect, keywords)  # type: ignore[no-untyped-call]
     stock_evolve = bounded.evolve
 
@@ -144,6 +147,14 @@ def _unevaluated(
     if isinstance(value, dict | list):
         _require_time(len(value) ** 2 * _COMPARISON_S)
     return stock(validator, allowed, value, schema)
+
+
+def _without_cycles(stock: Callable[..., Errors], *arguments: Any) -> Errors:
+    """An error and those of its branches name each other, which would leave the value to the collector."""
+    for error in stock(*arguments):
+        for branch in error.context:
+            branch.parent = proxy(error)
+        yield error
 
 
 def _unique_items(_validator: Validator, wanted: bool, value: Any, _schema: Any) -> Errors:

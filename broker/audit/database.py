@@ -11,7 +11,7 @@ import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit.checkpoints import BadCheckpoint, VerifierKey
-from broker.domain.errors import BrokerError, SetupError, quoted
+from broker.domain.errors import BrokerError, SetupError, advice, quoted
 from broker.domain.merkle import Frontier
 from broker.shipped import migrations
 
@@ -150,8 +150,8 @@ def explain(path: Path, error: duckdb.Error) -> SetupError:
     if re.search("Out of Memory|(failed to|could not) (allocate|pin)", why):
         message = f"there is too little memory to use {quoted(path, 400)}: {why}"
         return OutOfMemory("archive_unavailable", message, "free some memory, and try again")
-    if re.search("No space left|Permission denied|Read-only file|File too large|quota|Too many open", why):
-        hint = "make room, or fix the file's permissions; receipts wait in state.sqlite meanwhile"
+    if hint := advice(error, ""):
+        hint += "; receipts wait in state.sqlite meanwhile"
         return SetupError("archive_unavailable", f"cannot use the archive {quoted(path, 400)}: {why}", hint)
     return damaged(path, why)
 

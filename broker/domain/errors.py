@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Self
 from unicodedata import normalize
 
 from broker.domain.tokens import TOKEN
@@ -21,8 +22,11 @@ HTTP_STATUS = {
     "rate_limited": 429,
     "unavailable": 503,
 }
-_MACHINE = re.compile("unable to open database|database is locked|disk I/O error|disk is full|out of memory")
-"""SQLite's words, which hide the system's own."""
+_MACHINE = re.compile(
+    "No space left|Permission denied|Read-only file|File too large|quota|Input/output error|Cannot allocate"
+    "|unable to open database|database is locked|disk I/O error|disk is full|out of memory"
+)
+"""DuckDB quotes the system's words, and SQLite has its own."""
 
 
 class BrokerError(Exception):
@@ -36,6 +40,11 @@ class BrokerError(Exception):
 
     def __str__(self) -> str:
         return f"{self.message} ({self.hint})" if self.hint else self.message
+
+    def detached(self) -> Self:
+        """For keeping as a value. Its tracebacks lead to the frames that keep it, and so make a cycle."""
+        self.__cause__ = self.__context__ = None
+        return self.with_traceback(None)
 
 
 class Refusal(BrokerError):
@@ -77,7 +86,7 @@ def advice(error: Exception, otherwise: str) -> str:
     if "Too many open files" in str(error):
         return "raise the limit on open files (`ulimit -n`), or close some, and try again"
     if (isinstance(error, OSError) and not isinstance(error, lasting)) or _MACHINE.search(str(error)):
-        return "check permissions, the disk, memory and the limit on open files, and try again"
+        return "make room, or check permissions, memory and the limit on open files, and try again"
     return otherwise
 
 

@@ -145,7 +145,7 @@ class Admission:
         try:
             row.resources = tuple(tool.names(call, parsed.value))
         except Failure as error:
-            failure = error.with_traceback(None)
+            failure = error.detached()
         visible, redacted = parsed.input, {}
         if hidden := tool.spec.redact:
             redacted = {name: store.keyed_digest(visible[name]) for name in hidden if name in visible}

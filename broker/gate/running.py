@@ -61,7 +61,7 @@ def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None =
     except Refusal:
         raise
     except Failure as failure:
-        outcome: BrokerError = failure
+        outcome: BrokerError = failure.detached()
     except Exception:
         log.exception("%s failed", call.row.tool)
         outcome = mishap or _unexpected()

@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import json
 
 from broker.domain.browsing import Filter, Line
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import SetupError, advice, quoted
 from broker.domain.receipts import Attachment, Receipt
 from broker.state import sqlite
 from broker.state.journal import read_tree
@@ -76,5 +76,5 @@ def read_outbox(state: Path) -> Iterator[Outbox]:
         raise SetupError(
             "state_unreadable",
             f"cannot read {quoted(state, 400)}: {error}",
-            "check the disk and the file's permissions; if it is damaged, use `broker restore`",
+            advice(error, "if it is damaged, use `broker restore`"),
         ) from error

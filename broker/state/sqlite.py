@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from sqlite3 import Connection, Error
 
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import SetupError, advice, quoted
 from broker.shipped import migrations
 from broker.workspace import sync_folder
 
@@ -47,7 +47,8 @@ def connect(path: Path, *, read_only: bool = False) -> Connection:
         (application,) = connection.execute("PRAGMA application_id").fetchone()
         version, known = _version(connection), len(migrations("state"))
     except Error as error:
-        raise SetupError("damaged_state", f"cannot open {path}: {error}", "see `broker restore`") from None
+        hint = advice(error, "see `broker restore`") if path.is_file() else "see `broker restore`"
+        raise SetupError("damaged_state", f"cannot open {path}: {error}", hint) from None
     if application != APPLICATION_ID or version < 1:
         connection.close()
         raise SetupError("damaged_state", f"{path} is not a broker's state", "see `broker restore`")

@@ -50,7 +50,10 @@ def act(_, asked):
     if asked.fault == "crash":
         raise ValueError
     if asked.fault:
-        raise {"failure": Failure, "unknown": OutcomeUnknown}[asked.fault]("no", "it went wrong")
+        try:
+            raise KeyError
+        except KeyError as cause:
+            raise (Failure if asked.fault == "failure" else OutcomeUnknown)("no", "it went wrong") from cause
     return Told("x" * asked.size)
 
 
@@ -124,7 +127,8 @@ async def until(probe):
             await asyncio.sleep(0.01)
 
 
-async def test_no_kind_of_refusal_leaves_its_request_for_the_collector(tmp_path):
+async def test_no_kind_of_refusal_leaves_its_request_for_the_collector(tmp_path, caplog):
+    caplog.set_level("CRITICAL")  # pytest would keep each logged traceback.
     text = "x" * (MB // 2)
     calls = {
         "unknown argument": ("t.now", {"stray": text}),
@@ -167,7 +171,7 @@ async def test_no_kind_of_refusal_leaves_its_request_for_the_collector(tmp_path)
         finally:
             tracemalloc.stop()
             gc.enable()
-        assert {name: size for name, size in kept.items() if size > len(text)} == {}
+        assert not (left := [name for name, size in kept.items() if size > len(text)]), "; ".join(left)
 
 
 READS = {
@@ -206,7 +210,7 @@ async def test_waiters_that_wake_together_take_turns_and_all_clients_share_one_b
             held = tracemalloc.get_traced_memory()[0]
         finally:
             tracemalloc.stop()
-        assert 2 * LARGE < held < 3 * LARGE
+        assert 2 * LARGE < held < 4 * LARGE  # Two replies, each in a buffer half as large again.
         for wire in wires:
             assert (await ask(wire, wire.execute("t.now", {})))[0] == 429, "unsent replies are open"
         for wire in wires:
@@ -298,6 +302,7 @@ def test_the_soft_limit_on_files_is_raised(tmp_path):
         with Wire.of(host, agent) as wire:
             for _ in range(300):
                 wire.connect(tls=False)
+            host.owner.close()
             host.act("status")
             assert psutil.Process(host.process.pid).num_fds() > 300
     finally:
