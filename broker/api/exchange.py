@@ -192,7 +192,8 @@ class Exchange(Caller):
 
 def _token_and_size(scope: Any) -> tuple[str, int | None]:
     """A chunked body has no size."""
-    token, size = None, 0
+    token: str | None = None
+    size: int | None = 0
     for name, value in scope["headers"]:
         if name == b"authorization" and token is None:
             scheme, _, rest = value.decode("latin-1").partition(" ")

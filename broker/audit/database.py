@@ -117,7 +117,11 @@ def open_archive(
     """An existing archive of a format that we know, as the default database `audit`."""
     if not path.is_file():
         raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
-    with closing(new_engine(threads)) as connection:
+    try:
+        engine = new_engine(threads)
+    except duckdb.Error as error:
+        raise explain(path, error) from error
+    with closing(engine) as connection:
         _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
         format_version(connection, path)
         try:

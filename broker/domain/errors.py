@@ -80,7 +80,7 @@ class SetupError(BrokerError):
     """The workspace, its configuration or its rules need the attention of whoever keeps them."""
 
 
-def advice(error: Exception, otherwise: str) -> str:
+def advice(error: object, otherwise: str) -> str:
     """`otherwise` is for a file that is missing or damaged, which a fault of the machine does not show."""
     lasting = FileNotFoundError | NotADirectoryError | IsADirectoryError
     if "Too many open files" in str(error):

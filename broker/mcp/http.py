@@ -99,10 +99,10 @@ def _refuse(refusal: Refusal, body: bytes) -> Reply:
     return _STATUS.get(refusal.code, refusal.http_status), json.encode(error_message(refusal, body))
 
 
-async def _metered(context: Context, call_next: Any) -> Any:
+async def _metered(ctx: Context, call_next: Any) -> Any:
     """The SDK may run a handler in a task of its own."""
-    assert context.request is not None
-    return await context.request.scope[_EXCHANGE].metered(call_next(context))
+    assert ctx.request is not None
+    return await ctx.request.scope[_EXCHANGE].metered(call_next(ctx))
 
 
 def _agent_of(context: Context) -> Agent:

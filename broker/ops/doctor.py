@@ -19,7 +19,7 @@ from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
 from broker.config import Config, load_config
 from broker.connection import Endpoint
-from broker.domain.errors import BrokerError, SetupError
+from broker.domain.errors import BrokerError, SetupError, advice
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.host.catalog import load_catalog
@@ -296,7 +296,7 @@ def _guarded(check: Callable[[], Diagnoses], general_fix: str) -> Diagnoses:
     except OSError as error:
         yield failed(str(error), "check that the file is there, and that this user may read it")
     except StateError as error:
-        yield failed(f"cannot read state.sqlite: {error}", _RESTORE)
+        yield failed(f"cannot read state.sqlite: {error}", advice(error, _RESTORE))
 
 
 def _expiry(what: str, certificate: x509.Certificate, fix: str) -> Diagnosis:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from broker.domain.errors import SetupError
+from broker.domain.errors import SetupError, advice
 from broker.domain.merkle import HASH_BYTES
 from broker.domain.receipts import Attachment
 from broker.state.database import Database, Staged
@@ -11,7 +11,7 @@ from broker.state.database import Database, Staged
 
 def damaged(why: object) -> SetupError:
     hint = "put the latest state.sqlite back, or go on from a backup with `broker restore`"
-    return SetupError("damaged_state", f"state.sqlite is damaged: {why}", hint)
+    return SetupError("damaged_state", f"state.sqlite is damaged: {why}", advice(why, hint))
 
 
 def read_tree(execute: Callable[[str], Any]) -> tuple[int, bytes, int]:

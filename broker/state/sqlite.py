@@ -119,7 +119,7 @@ def check_integrity(path: Path, hint: str) -> None:
         except Error as error:
             finding = str(error)
     if finding != "ok":
-        raise SetupError("damaged_state", f"{path} is damaged: {quoted(finding)}", hint)
+        raise SetupError("damaged_state", f"{path} is damaged: {quoted(finding)}", advice(finding, hint))
 
 
 def error_name(error: BaseException) -> str | None:
