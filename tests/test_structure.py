@@ -1,6 +1,7 @@
 """What import-linter cannot see."""
 
 import ast
+import re
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -36,3 +37,15 @@ def test_only_the_transition_table_changes_a_status():
         if isinstance(node, ast.Attribute) and node.attr == "status" and isinstance(node.ctx, ast.Store)
     }
     assert setters == {"state/operations.py"}
+
+
+def test_each_private_part_of_a_library_is_imported_in_one_file():
+    importers = {}
+    for path, node in nodes("."):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                if private := re.match(r"(?!broker\.).+?\._[^_.][^.]*|uvicorn\.[a-z_]+", name):
+                    importers.setdefault(private[0], set()).add(str(path.relative_to(PACKAGE)))
+    assert "mcp.client._probe" in importers
+    assert {name: files for name, files in importers.items() if len(files) > 1} == {}

@@ -80,10 +80,10 @@ class _InWorkspace:
 
     def review(self, name: str) -> Review:
         config = load_config(self._workspace)
-        link = Supervisor(name, configured(config, name), self._workspace, config.bounds.result_bytes)
-        offered = asyncio.run(ask_once(link))
-        self._asked[name] = link, offered
-        return review_in(self._workspace, name, link.upstream, offered)
+        supervisor = Supervisor(name, configured(config, name), self._workspace, config.bounds.result_bytes)
+        offered = asyncio.run(ask_once(supervisor))
+        self._asked[name] = supervisor, offered
+        return review_in(self._workspace, name, supervisor.upstream, offered)
 
     def accept(self, review: Review, settings: Proposals) -> str | None:
         change = Change(self._workspace, review.name)

@@ -19,15 +19,15 @@ from broker.workspace import Workspace, write_private
 class Served:
     """An upstream as the gate has it."""
 
-    link: Supervisor
+    supervisor: Supervisor
     upstream: Upstream
     pins: Pins | None
     tools: list[Tool]
 
 
-def served(workspace: Workspace, link: Supervisor, upstream: Upstream, pins: Pins | None) -> Served:
-    tools = upstream_tools(link, upstream, pins, folder_of(upstream, workspace)) if pins else []
-    return Served(link, upstream, pins, tools)
+def served(workspace: Workspace, supervisor: Supervisor, upstream: Upstream, pins: Pins | None) -> Served:
+    tools = upstream_tools(supervisor, upstream, pins, folder_of(upstream, workspace)) if pins else []
+    return Served(supervisor, upstream, pins, tools)
 
 
 class Change:
@@ -39,13 +39,13 @@ class Change:
         self._file = pins_file(workspace, name)
         self._before = self._file.read_bytes() if self._file.exists() else None
 
-    def accept(self, link: Supervisor, offered: Definitions, proposals: Proposals) -> None:
+    def accept(self, supervisor: Supervisor, offered: Definitions, proposals: Proposals) -> None:
         earlier = read_pins(self.workspace, self.name) or Pins()
         tools, faults = usable(offered)
         self.settings.fill(self.name, proposals)
         absent = tuple(sorted({*earlier.tools, *earlier.absent, *faults} - tools.keys()))
         pins = Pins(tools, absent, left_out={name: digest(offered[name]) for name in faults})
-        self.after = served(self.workspace, link, configured(self.settings.config, self.name), pins)
+        self.after = served(self.workspace, supervisor, configured(self.settings.config, self.name), pins)
 
     def remove(self) -> None:
         if self.name in self.settings.config.upstreams or self._before is None:

@@ -56,7 +56,7 @@ class Servers:
         self._workspace, self._config, self._other_tools = workspace, config, other_tools
         self._served = {
             check_name(name): served(
-                workspace, self._link(name, upstream), upstream, read_pins(workspace, name)
+                workspace, self._supervisor(name, upstream), upstream, read_pins(workspace, name)
             )
             for name, upstream in config.upstreams.items()
         }
@@ -72,7 +72,7 @@ class Servers:
     def _tools_of(self, upstreams: dict[str, Served]) -> list[Tool]:
         return [*self._other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
 
-    def _link(self, name: str, upstream: Upstream) -> Supervisor:
+    def _supervisor(self, name: str, upstream: Upstream) -> Supervisor:
         return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes)
 
     @asynccontextmanager
@@ -95,16 +95,16 @@ class Servers:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEAD_START_S):
                     for each in accepted:
-                        await each.link.tried.wait()
+                        await each.supervisor.tried.wait()
             yield
         finally:
-            closing = [each.link.close() for each in self._served.values()]
+            closing = [each.supervisor.close() for each in self._served.values()]
             await asyncio.gather(*closing, *self._closing, return_exceptions=True)
 
     def health(self) -> dict[str, dict[str, Any]]:
         return {
             name: {
-                "state": each.link.state if each.pins else "not accepted",
+                "state": each.supervisor.state if each.pins else "not accepted",
                 "tools": len(each.tools),
                 "held_back": _held_back(each),
                 "problem": _problem(each),
@@ -113,8 +113,8 @@ class Servers:
         }
 
     def _start(self, each: Served) -> None:
-        each.link.upstream, each.link.on_listed = each.upstream, self._hide_held_back
-        each.link.start()
+        each.supervisor.upstream, each.supervisor.on_listed = each.upstream, self._hide_held_back
+        each.supervisor.start()
 
     def _hide_held_back(self) -> None:
         ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
@@ -125,14 +125,16 @@ class Servers:
 
     async def _offered(self, name: str, upstream: Upstream) -> Definitions:
         running = self._served.get(name)
-        if not (running and running.pins and running.link.serves(upstream)):
-            return await ask_once(self._link(name, upstream))
-        offered = await running.link.tools()
+        if not (running and running.pins and running.supervisor.serves(upstream)):
+            return await ask_once(self._supervisor(name, upstream))
+        offered = await running.supervisor.tools()
         if upstream.url or _held_back(running):
             return offered
         # The program may have been upgraded since it started. Some refuse to run twice at once.
         with suppress(SetupError):
-            if (fresh := await ask_once(self._link(name, upstream))) != running.link.offered_at_start:
+            if (
+                fresh := await ask_once(self._supervisor(name, upstream))
+            ) != running.supervisor.offered_at_start:
                 return fresh
         return offered
 
@@ -149,12 +151,12 @@ class Servers:
         change = Change(self._workspace, name)
         upstream, running = configured(change.settings.config, name), self._served.get(name)
         _check_domain_is_free(name, self._other_tools)
-        if running and running.link.serves(upstream) and running.link.offered == offered:
-            link = running.link
+        if running and running.supervisor.serves(upstream) and running.supervisor.offered == offered:
+            supervisor = running.supervisor
         else:
-            link = self._link(name, upstream)
+            supervisor = self._supervisor(name, upstream)
         settings = {tool: own.model_dump(exclude_defaults=True) for tool, own in request.settings.items()}
-        await asyncio.to_thread(change.accept, link, offered, settings)
+        await asyncio.to_thread(change.accept, supervisor, offered, settings)
         return await self._prepare(change)
 
     async def _prepare_remove(self, request: Named) -> _Prepared:
@@ -202,8 +204,8 @@ class Servers:
     def _switch(self, change: Change) -> None:
         before, self._served = self._served.get(change.name), self._after(change)
         self._reviewed.pop(change.name, None)
-        if before and not (change.after and change.after.link is before.link):
-            task = asyncio.create_task(before.link.close(drain=True))
+        if before and not (change.after and change.after.supervisor is before.supervisor):
+            task = asyncio.create_task(before.supervisor.close(drain=True))
             self._closing.add(task)
             task.add_done_callback(self._closing.discard)
         if change.after:
@@ -219,26 +221,26 @@ def _report(act: Act, request: Named) -> object:
 
 def _held_back(each: Served) -> list[str]:
     """The tools that are new, changed or gone."""
-    if each.pins is None or each.link.offered is None:
+    if each.pins is None or each.supervisor.offered is None:
         return []
     pinned = {name: digest(definition) for name, definition in each.pins.tools.items()}
-    offered = dict(each.link.digests.items() - each.pins.left_out.items())
+    offered = dict(each.supervisor.digests.items() - each.pins.left_out.items())
     return sorted(name for name in {*pinned, *offered} if pinned.get(name) != offered.get(name))
 
 
 def _problem(each: Served) -> str | None:
     if each.pins is None:
-        return f"it has no tools until you run `broker upstream accept {each.link.name}`"
-    if not each.link.problem and (held := _held_back(each)):
-        return f"tools held back: {len(held)}; see `broker upstream diff {each.link.name}`"
-    return each.link.problem
+        return f"it has no tools until you run `broker upstream accept {each.supervisor.name}`"
+    if not each.supervisor.problem and (held := _held_back(each)):
+        return f"tools held back: {len(held)}; see `broker upstream diff {each.supervisor.name}`"
+    return each.supervisor.problem
 
 
-async def ask_once(link: Supervisor) -> Definitions:
+async def ask_once(supervisor: Supervisor) -> Definitions:
     try:
-        return await link.tools()
+        return await supervisor.tools()
     finally:
-        await link.close()
+        await supervisor.close()
 
 
 def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Definitions) -> Review:

@@ -49,7 +49,7 @@ class Supervisor:
         self.problem: str | None = None
         self.on_listed: Callable[[], None] = lambda: None
         self._address: Address | None = None
-        self._session: Channel | None = None
+        self._channel: Channel | None = None
         """Set only while the list of tools is known to be current."""
         self._waiting: list[asyncio.Future[Channel | None]] = []
         self._wanted, self._doubted, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -59,7 +59,7 @@ class Supervisor:
 
     @property
     def state(self) -> str:
-        return "up" if self._session else "down" if self.problem else "starting"
+        return "up" if self._channel else "down" if self.problem else "starting"
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._keep())
@@ -91,14 +91,14 @@ class Supervisor:
     async def tools(self) -> Definitions:
         """Asks the server anew."""
         self.start()
-        if self._session:
+        if self._channel:
             self._doubt()
         try:
             async with asyncio.timeout(2 * self.upstream.start_timeout_s + _SIGN_OF_LIFE_S):
-                session = await self._next_session()
+                channel = await self._next_channel()
         except TimeoutError:
-            session = None
-        if session is None or self.offered is None:
+            channel = None
+        if channel is None or self.offered is None:
             message = f"the upstream {quoted(self.name)} is not available: {self.problem or 'it is busy'}"
             raise SetupError("upstream_unavailable", message, "check its table in broker.toml")
         return self.offered
@@ -108,16 +108,16 @@ class Supervisor:
     ) -> dict[str, Any]:
         """Raises Failure if the call certainly had no effect, else OutcomeUnknown or Oversized."""
         for _ in range(2):
-            if self._closed or (session := self._session or await self._session_within(timeout_s)) is None:
+            if self._closed or (channel := self._channel or await self._channel_within(timeout_s)) is None:
                 break
             if self.holds_back(tool, pinned):
                 raise Failure("tool_changed", *held_back(self.name, tool))
             self._calls += 1
             try:
                 async with asyncio.timeout(timeout_s):
-                    return await session.call(tool, arguments)
+                    return await channel.call(tool, arguments)
             except NotSent:
-                self._give_up(session)
+                self._give_up(channel)
             except TurnedAway as fault:
                 self._doubt()
                 raise self._unavailable(f"refused the call: {fault}") from None
@@ -138,35 +138,35 @@ class Supervisor:
         hint = "try again later, as a new request; the owner finds the cause with `broker upstream list`"
         return Failure("upstream_unavailable", f"the upstream {quoted(self.name)} {what}", hint)
 
-    async def _session_within(self, timeout_s: float) -> "Channel | None":
+    async def _channel_within(self, timeout_s: float) -> "Channel | None":
         with suppress(TimeoutError):
             async with asyncio.timeout(max(timeout_s, self.upstream.start_timeout_s)):
-                return await self._next_session()
+                return await self._next_channel()
         return None
 
-    def _next_session(self) -> "asyncio.Future[Channel | None]":
+    def _next_channel(self) -> "asyncio.Future[Channel | None]":
         """The outcome of the attempt that is under way, or of the next."""
         self._waiting.append(asyncio.get_running_loop().create_future())
         self._wanted.set()
         return self._waiting[-1]
 
-    def _release(self, session: "Channel | None") -> None:
+    def _release(self, channel: "Channel | None") -> None:
         waiting, self._waiting = self._waiting, []
         self._wanted.clear()
         self.tried.set()
         for waiter in waiting:
             if not waiter.done():
-                waiter.set_result(session)
+                waiter.set_result(channel)
 
     def _doubt(self) -> None:
         """Calls wait until the server has listed its tools again."""
-        self._session = None
+        self._channel = None
         self._doubted.set()
 
-    def _give_up(self, session: "Channel") -> None:
-        if self._session is session:
-            self._session = None
-        session.ended.set()
+    def _give_up(self, channel: "Channel") -> None:
+        if self._channel is channel:
+            self._channel = None
+        channel.ended.set()
 
     async def _keep(self) -> None:
         await load_sdk()
@@ -197,25 +197,25 @@ class Supervisor:
 
         address = self._address = read_address(self.name, self.upstream, self._workspace)
         patience_s = self.upstream.start_timeout_s
-        async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as session:
-            ended = asyncio.create_task(session.ended.wait())
+        async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as channel:
+            ended = asyncio.create_task(channel.ended.wait())
             ended.add_done_callback(lambda _: None if ended.cancelled() else self._doubt())
             self.offered_at_start = None
             try:
-                while not session.ended.is_set():
+                while not channel.ended.is_set():
                     self._doubted.clear()
                     self._may_hang = False
                     async with asyncio.timeout(patience_s):
-                        self._listed(by_name(await session.tools()))
-                    self._session = None if self._doubted.is_set() else session
-                    self._release(session)
+                        self._listed(by_name(await channel.tools()))
+                    self._channel = None if self._doubted.is_set() else channel
+                    self._release(channel)
                     await self._doubted.wait()
                     # A server that keeps announcing changes must not keep the host busy.
                     await asyncio.sleep(0.05)
                     patience_s = _SIGN_OF_LIFE_S if self._may_hang else self.upstream.timeout_s
                 raise UpstreamFault("the connection ended")
             finally:
-                self._session = None
+                self._channel = None
                 ended.cancel()
 
     def _listed(self, offered: Definitions) -> None:

@@ -31,12 +31,12 @@ def holds_paths(arguments: Arguments, name: str) -> bool:
     return "string" in shape.types or ("array" in shape.types and "string" in shape.items.types)
 
 
-def upstream_tools(link: Supervisor, upstream: Upstream, pins: Pins, folder: Path | None) -> list[Tool]:
+def upstream_tools(supervisor: Supervisor, upstream: Upstream, pins: Pins, folder: Path | None) -> list[Tool]:
     """Raises SetupError for a setting that names nothing, which would otherwise silently not apply."""
     for name in upstream.tools.keys() - {*pins.tools, *pins.absent}:
-        message = f"broker.toml: the upstream {quoted(link.name)} has no accepted tool {quoted(name)}"
+        message = f"broker.toml: the upstream {quoted(supervisor.name)} has no accepted tool {quoted(name)}"
         raise SetupError("invalid_config", message, nearest(name, pins.tools))
-    return [_tool(link, upstream, name, definition, folder) for name, definition in pins.tools.items()]
+    return [_tool(supervisor, upstream, name, definition, folder) for name, definition in pins.tools.items()]
 
 
 def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, Any]) -> ToolSpec:
@@ -71,22 +71,22 @@ def _check(spec: ToolSpec, arguments: Arguments) -> None:
 
 
 def _tool(
-    link: Supervisor, upstream: Upstream, name: str, definition: dict[str, Any], folder: Path | None
+    supervisor: Supervisor, upstream: Upstream, name: str, definition: dict[str, Any], folder: Path | None
 ) -> Tool:
-    spec, pinned = spec_of(link.name, upstream, name, definition), digest(definition)
+    spec, pinned = spec_of(supervisor.name, upstream, name, definition), digest(definition)
     arguments = Arguments(spec.input_schema)
     _check(spec, arguments)
     timeout_s = upstream.tools.get(name, UpstreamTool()).timeout_s or upstream.timeout_s
 
     def parse(sent: dict[str, Any]) -> Parsed:
-        if link.holds_back(name, pinned):
-            raise Refusal("unknown_tool", *held_back(link.name, name))
+        if supervisor.holds_back(name, pinned):
+            raise Refusal("unknown_tool", *held_back(supervisor.name, name))
         value = arguments.parse(sent)
         return Parsed(value, value, resolve_arguments(value, spec.paths, folder))
 
     async def work(_: Work, value: dict[str, Any]) -> object:
         try:
-            result = await link.call(name, pinned, value, timeout_s)
+            result = await supervisor.call(name, pinned, value, timeout_s)
         except Oversized:
             return Marker.TOO_LARGE
         if result.get("isError"):
