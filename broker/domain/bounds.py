@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+BULK_BYTES = 256 << 10
+"""JSON from an upstream that is larger than this is passed on as text, and not as objects."""
+
 HEARTBEAT_S = 30
 PRESENCE_LAPSE_S = 90
 MAX_GRANT_S = 366 * 24 * 3600

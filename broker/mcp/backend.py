@@ -1,12 +1,16 @@
 """The gate as one client reaches it: over the API for stdio, and directly for /mcp."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from broker.domain import requests as bodies
 from broker.domain.operations import Operation
 
 WATCH_S = 1.0
 """Time between looks for a change in the list of tools."""
+
+
+class Bulky(dict[str, Any]):
+    """A large MCP result that is valid in every revision. Its members are left for msgspec to encode."""
 
 
 class Backend(Protocol):

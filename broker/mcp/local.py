@@ -1,13 +1,16 @@
 """The backend of /mcp: the gate itself."""
 
+from contextlib import suppress
+from typing import Any, Literal
+
 import msgspec
 
 from broker.domain import requests as bodies
-from broker.domain.bounds import HEARTBEAT_S
+from broker.domain.bounds import BULK_BYTES, HEARTBEAT_S
 from broker.domain.errors import Refusal
 from broker.domain.operations import Operation
 from broker.gate.gate import Gate
-from broker.mcp.backend import WATCH_S
+from broker.mcp.backend import WATCH_S, Bulky
 
 _GRANTS_NAMED = 100
 _PRESENT = bodies.PresenceRequest(active=True, connection="mcp-http")
@@ -54,7 +57,27 @@ class LocalBackend:
         return await self._gate.wait_for_tools(WATCH_S)
 
 
+class _Text(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    type: Literal["text"]
+    text: str
+
+
+class _Plain(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
+    """An upstream's result that every revision of the protocol carries as it is."""
+
+    content: list[_Text]
+    structured_content: dict[str, msgspec.Raw] | None = None
+    is_error: bool | None = None
+    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
+
+
 def _decoded(operation: Operation) -> Operation:
     if operation.result is None:
         return operation
+    if len(operation.result) > BULK_BYTES:
+        with suppress(msgspec.ValidationError):
+            plain = msgspec.json.decode(operation.result, type=_Plain)
+            members = zip(_Plain.__struct_encode_fields__, msgspec.structs.astuple(plain), strict=True)
+            bulky = Bulky({name: value for name, value in members if value is not None})
+            return msgspec.structs.replace(operation, result=bulky)
     return msgspec.structs.replace(operation, result=msgspec.json.decode(operation.result))

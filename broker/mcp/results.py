@@ -14,6 +14,7 @@ from broker.domain.errors import BrokerError
 from broker.domain.operations import Operation
 from broker.domain.tools import BUILTIN_DOMAINS
 from broker.mcp.agent import ANSWER_WITHIN_S
+from broker.mcp.backend import Bulky
 
 Json = dict[str, Any]
 
@@ -89,6 +90,8 @@ def _described(operation: Operation, shown_apart: Json | None) -> Json:
 def _as_mcp(operation: Operation, protocol_version: str) -> Json | None:
     """An upstream's result, if this client's revision of the protocol can carry it as it is."""
     value = operation.result
+    if isinstance(value, Bulky):
+        return value | _COMPLETE
     if operation.tool.partition(".")[0] in BUILTIN_DOMAINS or not isinstance(value, dict):
         return None
     if not isinstance(value.get("content"), list):

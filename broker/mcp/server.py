@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 import mcp_types as types
+import msgspec
 from mcp.server import Server, ServerRequestContext
 from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
 from mcp.shared.exceptions import MCPError
@@ -45,9 +46,10 @@ def make_server(agent_of: Callable[[Context], Agent]) -> Server[Any]:
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> Json:
         header = context.request.headers.get(USER_CONTEXT_HEADER) if context.request else None
         user_context = header or (context.meta or {}).get(USER_CONTEXT_KEY)
-        return await answer_call(
+        result = await answer_call(
             agent_of(context), params.name, params.arguments, user_context, context.protocol_version
         )
+        return msgspec.json.decode(msgspec.json.encode(result), type=Json)  # The SDK cannot encode `Bulky`.
 
     async def listen(
         context: Context, params: types.SubscriptionsListenRequestParams

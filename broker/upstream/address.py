@@ -1,6 +1,7 @@
 """How to reach an upstream, with its secrets read, and how to keep them from going further."""
 
 import json
+import re
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,15 +9,22 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from broker.config.secrets import read_secret
 from broker.config.upstreams import SecretValue, Upstream, url_fault
 from broker.domain.errors import SetupError, quoted
+from broker.upstream.pacing import Pace
 from broker.workspace import Workspace, expand_home
 
 MASK = "[secret]"
 _SHORTEST = 4
 """Masking anything shorter would garble ordinary text, and give the secret away by where it struck."""
 _KEY_IN_A_PATH = 20
+_STRING = rb'"(?:[^"\\]++|\\.)*+"'
+_SCALAR = re.compile(_STRING + rb"|(?<![\w.+-])-?\d++(?![.eE])")
+_STRETCH = re.compile(rb'(?:%s|[^",]++|,){1,500}+' % _STRING)
+"""A short run of JSON that ends between two tokens."""
 
 
 class Scrubber:
@@ -42,6 +50,21 @@ class Scrubber:
         if isinstance(value, dict):
             return {self.text(key): self.value(item) for key, item in value.items()}
         return MASK if type(value) is int and str(value) in self._forms else value
+
+    async def encoded(self, text: bytes, pace: Pace) -> bytes:
+        """As `value`, for valid JSON text. Raises ValueError for half of a surrogate pair."""
+        # But for these two escapes, JSON has one way to write a string.
+        signs = [b"\\u", b"\\/", *(msgspec.json.encode(form)[1:-1] for form in self._forms)]
+        if not any([sign in text async for sign in pace.through(signs)]):
+            return text
+        clean = bytearray()
+        async for found in pace.through(_STRETCH.finditer(text)):
+            stretch = found[0]
+            clean += _SCALAR.sub(self._scalar, stretch) if any(map(stretch.__contains__, signs)) else stretch
+        return bytes(clean)
+
+    def _scalar(self, found: re.Match[bytes]) -> bytes:
+        return msgspec.json.encode(self.value(msgspec.json.decode(found[0])))
 
 
 def _parts(secret: str) -> list[str]:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Any
 
 import mcp_types as types
+import msgspec
 from mcp.client._probe import negotiate_auto
 from mcp.client.session import ClientSession, IncomingMessage
 from mcp.client.streamable_http import streamable_http_client
@@ -16,9 +17,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from pydantic import TypeAdapter, ValidationError
 
 from broker.domain.errors import quoted
-from broker.upstream import http
+from broker.upstream import bulk, http
 from broker.upstream.address import Address
 from broker.upstream.faults import NotSent, Oversized, Unanswered, UpstreamFault
+from broker.upstream.pacing import Pace
 from broker.upstream.stdio import Pipes, open_pipes
 
 MAX_PAGES = 1000
@@ -35,10 +37,10 @@ for _logger in ("httpx2", "httpcore2", "mcp.client", "client"):
 
 
 class Channel:
-    def __init__(self, session: ClientSession, address: Address, ended: asyncio.Event) -> None:
+    def __init__(self, session: ClientSession, address: Address, pace: Pace) -> None:
         self._session = session
         self.address = address
-        self.ended = ended
+        self._pace = pace
 
     async def tools(self) -> list[dict[str, Any]]:
         found: list[dict[str, Any]] = []
@@ -55,7 +57,10 @@ class Channel:
         raise UpstreamFault(f"its list of tools goes past {MAX_PAGES} pages or {MAX_TOOLS} tools")
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Sends the call once. A protocol error comes back as a result with `isError`."""
+        """Sends the call once. A protocol error comes back as a result with `isError`.
+
+        A large `content` or `structuredContent` is `msgspec.Raw`.
+        """
         request = types.CallToolRequest(params=types.CallToolRequestParams(name=tool, arguments=arguments))
         try:
             result: dict[str, Any] = await self._session.send_request(request, _AS_SENT)
@@ -71,7 +76,14 @@ class Channel:
         # The server's name and version belong to this connection, not to the result.
         if (meta := result.get("_meta")) and meta.pop(types.SERVER_INFO_META_KEY, None) and not meta:
             del result["_meta"]
-        return dict(self.address.scrubber.value(result))
+        aside, scrubber = result.pop(bulk.KEY, {}), self.address.scrubber
+        result = scrubber.value(result)
+        try:
+            for name, text in aside.items():
+                result[name] = msgspec.Raw(await scrubber.encoded(text.encode(), self._pace))
+        except ValueError:
+            raise Unanswered("the server's answer is not valid JSON") from None
+        return result
 
 
 def _fault_of(error: MCPError) -> UpstreamFault | None:
@@ -105,17 +117,13 @@ def explain(error: BaseException) -> str:
 
 @asynccontextmanager
 async def _over_stdio(
-    name: str, address: Address, limit: int, changed: Callable[[], None]
-) -> AsyncIterator[tuple[ClientSession, asyncio.Event]]:
-    def notified(method: str) -> None:
-        if method == "notifications/tools/list_changed":
-            changed()
-
-    pipes = Pipes(name, address, limit, notified)
-    async with open_pipes(address, pipes) as process:
+    name: str, address: Address, limit: int, pace: Pace, changed: Callable[[], None]
+) -> AsyncIterator[ClientSession]:
+    pipes = Pipes(name, address, limit, changed)
+    async with open_pipes(address, pipes, pace) as process:
         try:
             async with ClientSession(dispatcher=pipes, client_info=_WE) as session:
-                yield session, pipes.output.ended
+                yield session
         except Exception as error:
             reason = explain(error)
             if await process.ended():
@@ -126,15 +134,16 @@ async def _over_stdio(
 
 @asynccontextmanager
 async def _over_http(
-    name: str, address: Address, limit: int, changed: Callable[[], None]
-) -> AsyncIterator[tuple[ClientSession, asyncio.Event]]:
+    name: str, address: Address, limit: int, pace: Pace, changed: Callable[[], None]
+) -> AsyncIterator[ClientSession]:
     async def notified(message: IncomingMessage) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             changed()
 
-    client = await asyncio.to_thread(http.http_client, address, limit)
+    client = await asyncio.to_thread(http.http_client, address, limit, pace)
+    # Bulk that is set aside is escaped once more, which at most doubles it.
     transport = streamable_http_client(
-        address.url, http_client=client, max_sse_event_size=limit, keep_open_on_network_error=True
+        address.url, http_client=client, max_sse_event_size=2 * limit, keep_open_on_network_error=True
     )
     async with (
         asyncio.timeout(None) as goodbye,
@@ -143,7 +152,7 @@ async def _over_http(
         ClientSession(*streams, message_handler=notified, client_info=_WE) as session,
     ):
         try:
-            yield session, asyncio.Event()
+            yield session
         finally:
             goodbye.reschedule(asyncio.get_running_loop().time() + _GOODBYE_S)
 
@@ -168,10 +177,11 @@ async def _subscribe(session: ClientSession, changed: Callable[[], None], heard:
 async def connect(
     name: str, address: Address, limit: int, within_s: float, changed: Callable[[], None]
 ) -> AsyncIterator[Channel]:
-    """`changed` is called when the server's tools may have changed. `limit` bounds one message's bytes."""
+    """`changed` is called if the tools may have changed or the server has ended. `limit` is in bytes."""
     async with AsyncExitStack() as stack:
         over = _over_stdio if address.command else _over_http
-        session, ended = await stack.enter_async_context(over(name, address, limit, changed))
+        pace = Pace()
+        session = await stack.enter_async_context(over(name, address, limit, pace, changed))
         async with asyncio.timeout(within_s):
             await negotiate_auto(session)
         offers = session.discover_result and session.discover_result.capabilities.tools
@@ -180,4 +190,4 @@ async def connect(
             stack.callback(asyncio.create_task(_subscribe(session, changed, heard)).cancel)
             with suppress(TimeoutError):
                 await asyncio.wait_for(heard.wait(), 1)
-        yield Channel(session, address, ended)
+        yield Channel(session, address, pace)

@@ -9,7 +9,8 @@ import logging
 import re
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -21,15 +22,21 @@ from mcp.shared.dispatcher import CallOptions, OnNotify, OnNotifyIntercept, OnRe
 from mcp.shared.exceptions import MCPError, RequestTimeoutError
 from mcp_types import METHOD_NOT_FOUND, REQUEST_TIMEOUT, ErrorData
 
+from broker.domain.bounds import BULK_BYTES
 from broker.domain.errors import quoted
+from broker.upstream import bulk
 from broker.upstream.address import Address
 from broker.upstream.faults import NotSent, Oversized, Unanswered
+from broker.upstream.pacing import Pace
 from broker.upstream.process import Process
 
 log = logging.getLogger("broker.upstream")
 
 _EDGE_BYTES = 256
 _LOG_LINE_BYTES = 64 << 10
+_READ_BYTES = 16 << 10
+_UNREAD_BYTES = 1 << 20
+"""A server that leaves this much of its input unread gets no answers to its requests."""
 # A message's own id stands before or after its body. Anchoring tells it from any `id` within the body.
 _VERSION = rb'"jsonrpc"\s*:\s*"2\.0"'
 _ID_FIRST = re.compile(rb'\s*\{\s*(?:%s\s*,\s*)?"id"\s*:\s*(\d+)\s*,(?!\s*"method")' % _VERSION)
@@ -40,15 +47,16 @@ class _Message(msgspec.Struct):
     jsonrpc: str | None = None
     id: int | str | None = None
     method: str | None = None
-    params: dict[str, Any] | None = None
-    result: Any = None
+    params: msgspec.Raw = msgspec.Raw(b"null")
+    result: msgspec.Raw = msgspec.Raw()
     error: Any = None
 
 
 _decode = msgspec.json.Decoder(_Message).decode
+_decode_params = msgspec.json.Decoder(dict[str, Any] | None).decode
 
 
-class Lines(asyncio.Protocol):
+class Lines:
     """Splits a stream into lines. Of a line past `limit`, only its two ends are kept."""
 
     def __init__(
@@ -59,6 +67,16 @@ class Lines(asyncio.Protocol):
         self._start: bytes | None = None
         self.ended = asyncio.Event()
 
+    async def read(self, stream: asyncio.StreamReader, pace: Pace) -> None:
+        try:
+            while data := await stream.read(_READ_BYTES):
+                async for piece in pace.through(data.splitlines(keepends=True)):
+                    self.data_received(piece)
+            if self._held:
+                self._flush()
+        finally:
+            self.ended.set()
+
     def data_received(self, data: bytes) -> None:
         *whole, rest = data.split(b"\n")
         for piece in whole:
@@ -68,11 +86,6 @@ class Lines(asyncio.Protocol):
             else:
                 self._on_line(piece)
         self._hold(rest)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        if self._held:
-            self._flush()
-        self.ended.set()
 
     def _hold(self, piece: bytes) -> None:
         self._held += piece
@@ -91,8 +104,8 @@ class Lines(asyncio.Protocol):
 
 
 class Pipes:
-    def __init__(self, name: str, address: Address, limit: int, notified: Callable[[str], None]) -> None:
-        self._name, self._scrubber, self._notified = name, address.scrubber, notified
+    def __init__(self, name: str, address: Address, limit: int, changed: Callable[[], None]) -> None:
+        self._name, self._scrubber, self._changed = name, address.scrubber, changed
         self._ids = count(1)
         self._pending: dict[int | str, asyncio.Future[dict[str, Any]]] = {}
         self._intercept: OnNotifyIntercept | None = None
@@ -113,6 +126,7 @@ class Pipes:
         task_status.started()
         try:
             await self.output.ended.wait()
+            self._changed()
         finally:
             self.output.ended.set()
             for request_id in list(self._pending):
@@ -148,22 +162,26 @@ class Pipes:
 
     def _receive(self, line: bytes) -> None:
         try:
-            message = _decode(line)
+            self._handle(_decode(line), line)
         except (ValueError, RecursionError):
             if found := _ID_FIRST.match(line) or _ID_LAST.search(line[-_EDGE_BYTES:]):
                 self._settle(int(found[1]), Unanswered("the server's answer is not valid JSON"))
             else:
                 self._log(line)
-            return
+
+    def _handle(self, message: _Message, line: bytes) -> None:
         if message.jsonrpc is None:
             self._log(line)
         elif message.method is None:
             if message.id is not None:
                 self._settle(coerce_request_id(message.id), _outcome(message))
         elif message.id is None:
-            self._notified(message.method)
-            if self._intercept:
-                self._intercept(message.method, message.params)
+            if message.method == "notifications/tools/list_changed":
+                self._changed()
+            if self._intercept and len(line) <= BULK_BYTES:
+                self._intercept(message.method, _decode_params(message.params))
+        elif self.input.get_write_buffer_size() > _UNREAD_BYTES:
+            return
         elif message.method == "ping":
             self._send({"id": message.id, "result": {}})
         else:
@@ -190,30 +208,26 @@ class Pipes:
 
 
 def _outcome(message: _Message) -> dict[str, Any] | Exception:
-    if message.error is None and isinstance(message.result, dict):
-        return message.result
+    if message.error is None and memoryview(message.result)[:1] == b"{":
+        return bulk.set_aside(message.result)
     with suppress(ValueError):
         return MCPError.from_error_data(ErrorData.model_validate(message.error))
     return Unanswered("the server's answer is neither a result nor an error")
 
 
 @asynccontextmanager
-async def open_pipes(address: Address, pipes: Pipes) -> AsyncIterator[Process]:
+async def open_pipes(address: Address, pipes: Pipes, pace: Pace) -> AsyncIterator[Process]:
     loop = asyncio.get_running_loop()
     process = Process(address, get_default_environment())
-    readers = []
-    try:
+    async with AsyncExitStack() as stack:
+        # The readers go last, since a server cannot end while it waits to write.
+        readers = stack.enter_context(ExitStack())
+        stack.push_async_callback(process.stop)
         pipes.input, _ = await loop.connect_write_pipe(asyncio.Protocol, process.server.stdin)
-        try:
-            readers.append((await loop.connect_read_pipe(lambda: pipes.output, process.server.stdout))[0])
-            readers.append((await loop.connect_read_pipe(lambda: pipes.errors, process.server.stderr))[0])
-            yield process
-        finally:
-            if not pipes.input.is_closing():
-                pipes.input.abort()
-    finally:
-        try:
-            await process.stop()
-        finally:
-            for reader in readers:
-                reader.close()
+        stack.callback(lambda: pipes.input.is_closing() or pipes.input.abort())
+        for lines, pipe in (pipes.output, process.server.stdout), (pipes.errors, process.server.stderr):
+            stream = asyncio.StreamReader()
+            transport, _ = await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, stream), pipe)
+            readers.callback(transport.close)
+            readers.callback(asyncio.create_task(lines.read(stream, pace)).cancel)
+        yield process

@@ -12,11 +12,12 @@ from broker.config.upstreams import Upstream
 from broker.domain.digests import digest
 from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
 from broker.upstream.address import Address, read_address
-from broker.upstream.faults import NotSent, TurnedAway, Unanswered, UpstreamFault
+from broker.upstream.faults import NotSent, TurnedAway, Unanswered
 from broker.upstream.pins import Definitions, by_name
 from broker.workspace import Workspace
 
 if TYPE_CHECKING:
+    from broker.gate.call import Work
     from broker.upstream.channel import Channel
 
 log = logging.getLogger("broker.upstream")
@@ -29,6 +30,7 @@ _STEADY_S = 10
 """A connection that lasted this long starts the back-off afresh."""
 _SIGN_OF_LIFE_S = 3
 """After a call timed out, a server that cannot list its tools this quickly is taken to hang."""
+_BETWEEN_LISTS_S = 0.05
 
 
 async def load_sdk() -> None:
@@ -104,20 +106,22 @@ class Supervisor:
         return self.offered
 
     async def call(
-        self, tool: str, pinned: str, arguments: dict[str, Any], timeout_s: float
+        self, work: "Work", tool: str, pinned: str, arguments: dict[str, Any], timeout_s: float
     ) -> dict[str, Any]:
         """Raises Failure if the call certainly had no effect, else OutcomeUnknown or Oversized."""
         for _ in range(2):
+            work.unsent = True
             if self._closed or (channel := self._channel or await self._channel_within(timeout_s)) is None:
                 break
             if self.holds_back(tool, pinned):
                 raise Failure("tool_changed", *held_back(self.name, tool))
             self._calls += 1
+            work.unsent = False
             try:
                 async with asyncio.timeout(timeout_s):
                     return await channel.call(tool, arguments)
             except NotSent:
-                self._give_up(channel)
+                self._doubt()
             except TurnedAway as fault:
                 self._doubt()
                 raise self._unavailable(f"refused the call: {fault}") from None
@@ -163,11 +167,6 @@ class Supervisor:
         self._channel = None
         self._doubted.set()
 
-    def _give_up(self, channel: "Channel") -> None:
-        if self._channel is channel:
-            self._channel = None
-        channel.ended.set()
-
     async def _keep(self) -> None:
         await load_sdk()
         from broker.upstream.channel import explain
@@ -198,25 +197,37 @@ class Supervisor:
         address = self._address = read_address(self.name, self.upstream, self._workspace)
         patience_s = self.upstream.start_timeout_s
         async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as channel:
-            ended = asyncio.create_task(channel.ended.wait())
-            ended.add_done_callback(lambda _: None if ended.cancelled() else self._doubt())
             self.offered_at_start = None
             try:
-                while not channel.ended.is_set():
-                    self._doubted.clear()
-                    self._may_hang = False
-                    async with asyncio.timeout(patience_s):
-                        self._listed(by_name(await channel.tools()))
-                    self._channel = None if self._doubted.is_set() else channel
-                    self._release(channel)
-                    await self._doubted.wait()
+                while True:
+                    began_s = time.thread_time()
+                    await self._list(channel, patience_s)
                     # A server that keeps announcing changes must not keep the host busy.
-                    await asyncio.sleep(0.05)
+                    rested_at = time.monotonic() + min(3 * (time.thread_time() - began_s), _SIGN_OF_LIFE_S)
+                    await self._doubted.wait()
+                    await asyncio.sleep(max(_BETWEEN_LISTS_S, rested_at - time.monotonic()))
                     patience_s = _SIGN_OF_LIFE_S if self._may_hang else self.upstream.timeout_s
-                raise UpstreamFault("the connection ended")
             finally:
                 self._channel = None
-                ended.cancel()
+
+    async def _list(self, channel: "Channel", patience_s: float) -> None:
+        """A failure here is the only cause of a restart, and it does not count while a call is under way.
+
+        No new call is sent meanwhile, so a server that hangs is restarted once the last has had its time.
+        """
+        while True:
+            self._doubted.clear()
+            self._may_hang = False
+            try:
+                async with asyncio.timeout(patience_s):
+                    self._listed(by_name(await channel.tools()))
+                break
+            except Exception:
+                if not self._calls:
+                    raise
+            await asyncio.sleep(_FIRST_PAUSE_S)
+        self._channel = None if self._doubted.is_set() else channel
+        self._release(channel)
 
     def _listed(self, offered: Definitions) -> None:
         self.offered, self.problem = offered, None

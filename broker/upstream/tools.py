@@ -12,6 +12,7 @@ from broker.domain.errors import Refusal, SetupError, nearest, quoted
 from broker.domain.tools import ToolSpec
 from broker.gate.call import Work
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
+from broker.upstream.bulk import text_of
 from broker.upstream.faults import Oversized
 from broker.upstream.pins import Pins
 from broker.upstream.supervisor import Supervisor, held_back
@@ -84,13 +85,13 @@ def _tool(
         value = arguments.parse(sent)
         return Parsed(value, value, resolve_arguments(value, spec.paths, folder))
 
-    async def work(_: Work, value: dict[str, Any]) -> object:
+    async def work(work: Work, value: dict[str, Any]) -> object:
         try:
-            result = await supervisor.call(name, pinned, value, timeout_s)
+            result = await supervisor.call(work, name, pinned, value, timeout_s)
         except Oversized:
             return Marker.TOO_LARGE
         if result.get("isError"):
-            said = " ".join(block["text"] for block in result["content"] if block.get("type") == "text")
+            said = text_of(result)
             raise ToolError(quoted(said or "the tool reported an error", _ERROR_CHARACTERS)[1:-1], result)
         return result
 

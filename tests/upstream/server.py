@@ -42,6 +42,17 @@ def call(request_id, params):
             os._exit(3)
         case "hang":
             time.sleep(60)
+        case "sleep":
+            time.sleep(arguments["seconds"])
+        case "chatter":
+            stream = getattr(sys, arguments["on"])
+            for _ in range(arguments["lines"] // 1000):
+                stream.write((arguments["line"] + "\n") * 1000)
+            stream.flush()
+        case "rows":
+            rows = ",".join(['{"n":1}'] * arguments["rows"] + [json.dumps(os.environ.get("TOKEN"))])
+            result = f'{{"content":[],"structuredContent":{{"rows":[{rows}]}}}}'
+            return print(f'{{"jsonrpc":"2.0","id":{request_id},"result":{result}}}', flush=True)
         case "return":
             return arguments["result"]
         case "refuse":
@@ -69,9 +80,11 @@ def main():
         (FOLDER / "pids").write_text(f"{os.getpid()} {helper.pid}")
     if script().get("broken"):
         sys.exit(f"cannot log in with {os.environ.get('TOKEN')}")
+    while script().get("asleep"):
+        time.sleep(0.01)
     for line in sys.stdin:
         request = json.loads(line)
-        if "id" not in request:
+        if "id" not in request or "method" not in request:
             continue
         method, params = request["method"], request.get("params", {})
         if method == "initialize":

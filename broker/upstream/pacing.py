@@ -1,0 +1,34 @@
+"""Keeps what an upstream sends from taking the event loop away from everyone else."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_SHARE = 0.25
+_BURST_S = 0.01
+"""Work that a quiet upstream may cause at once, so that ordinary calls never pause."""
+_SHORTEST_PAUSE_S = 0.001
+
+
+class Pace:
+    """One connection's share of the loop. While its reader pauses, the pipe fills and the server waits."""
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    async def spend(self, cost_s: float) -> None:
+        now = time.monotonic()
+        self._paid_until = max(self._paid_until, now - _BURST_S / _SHARE) + cost_s / _SHARE
+        if self._paid_until > now:
+            await asyncio.sleep(max(self._paid_until - now, _SHORTEST_PAUSE_S))
+
+    async def through(self, items: Iterable[T]) -> AsyncIterator[T]:
+        """Spends the time that each item takes, so the loop's body must not await."""
+        began = time.thread_time()
+        for item in items:
+            yield item
+            await self.spend(time.thread_time() - began)
+            began = time.thread_time()
