@@ -77,7 +77,7 @@ class Channel:
         if (meta := result.get("_meta")) and meta.pop(types.SERVER_INFO_META_KEY, None) and not meta:
             del result["_meta"]
         aside, scrubber = result.pop(bulk.KEY, {}), self.address.scrubber
-        result = scrubber.value(result)
+        result = dict(scrubber.value(result))
         try:
             for name, text in aside.items():
                 result[name] = msgspec.Raw(await scrubber.encoded(text.encode(), self._pace))

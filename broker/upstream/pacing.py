@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _SHARE = 0.25
-_BURST_S = 0.01
+_BURST_S = 0.001
 """Work that a quiet upstream may cause at once, so that ordinary calls never pause."""
 _SHORTEST_PAUSE_S = 0.001
 

@@ -208,7 +208,7 @@ class Pipes:
 
 
 def _outcome(message: _Message) -> dict[str, Any] | Exception:
-    if message.error is None and memoryview(message.result)[:1] == b"{":
+    if message.error is None and bytes(memoryview(message.result)[:1]) == b"{":
         return bulk.set_aside(message.result)
     with suppress(ValueError):
         return MCPError.from_error_data(ErrorData.model_validate(message.error))
@@ -224,7 +224,7 @@ async def open_pipes(address: Address, pipes: Pipes, pace: Pace) -> AsyncIterato
         readers = stack.enter_context(ExitStack())
         stack.push_async_callback(process.stop)
         pipes.input, _ = await loop.connect_write_pipe(asyncio.Protocol, process.server.stdin)
-        stack.callback(lambda: pipes.input.is_closing() or pipes.input.abort())
+        stack.callback(lambda: None if pipes.input.is_closing() else pipes.input.abort())
         for lines, pipe in (pipes.output, process.server.stdout), (pipes.errors, process.server.stderr):
             stream = asyncio.StreamReader()
             transport, _ = await loop.connect_read_pipe(partial(asyncio.StreamReaderProtocol, stream), pipe)

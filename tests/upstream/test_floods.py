@@ -72,8 +72,6 @@ async def most_in_one_turn(seen, call):
 async def test_others_run_between_the_lines_of_a_flood(tmp_path, monkeypatch):
     seen, receive = [], Lines.data_received
     monkeypatch.setattr(Lines, "data_received", lambda *given: (seen.append(1), receive(*given)))
-    monkeypatch.setattr("broker.upstream.pacing._BURST_S", 0.0005)
-    monkeypatch.setattr("broker.upstream.pacing._SHARE", 0.9)
     async with governed(tmp_path, Scripted(tmp_path / "s").table()) as (_, agent):
         for on, line in [("stderr", ""), *(("stdout", line) for line in ("", "junk", NOTICE, PING, CHANGED))]:
             flood = {"do": "chatter", "on": on, "line": line, "lines": 3000}
