@@ -11,6 +11,7 @@ NAMES = [
     "mcp",
     "simulation",
     "policy",
+    "scanning",
     "audit",
     "waiting",
     "neighbours",

@@ -2,12 +2,13 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, get_type_hints
 
 import msgspec
 
+from broker.arguments.contents import dialect_fault, load_readers, read_contents
 from broker.arguments.paths import resolve_arguments
 from broker.domain.decoding import convert
 from broker.domain.errors import Failure, OutcomeUnknown
@@ -30,12 +31,17 @@ def tool(
     labels: tuple[str, ...] = (),
     paths: tuple[str, ...] = (),
     redact: tuple[str, ...] = (),
+    urls: tuple[str, ...] = (),
+    emails: tuple[str, ...] = (),
+    sql: Mapping[str, str] | None = None,
 ) -> Callable[[Callable[[Any], Any]], Tool]:
     """Decorates `def name(arguments: Fields) -> Fields`, whose docstring is the tool's description.
 
     The function runs at most once for a request: on the host's event loop if it is async, else in a thread.
     It raises `Failure` if it did nothing. Any other exception leaves the outcome unknown.
     """
+    dialects = dict(sql or {})
+    parsed = {*urls, *emails, *dialects}
 
     def make(function: Callable[[Any], Any]) -> Tool:
         kinds = list(get_type_hints(function).values())
@@ -44,8 +50,12 @@ def tool(
         arguments, result = kinds
         if band not in BANDS:
             raise TypeError(f"`{tool_id}`: the band is one of {', '.join(BANDS)}")
-        for name in {*paths, *redact} - set(arguments.__struct_encode_fields__):
+        for name in {*paths, *redact, *parsed} - set(arguments.__struct_encode_fields__):
             raise TypeError(f"`{tool_id}` has no argument `{name}`")
+        for name in parsed & set(redact):
+            raise TypeError(f"`{tool_id}` cannot redact `{name}`: what it holds is decided and recorded")
+        if fault := dialect_fault(dialects):
+            raise TypeError(f"`{tool_id}` {fault[0]} ({fault[1]})")
 
         async def work(_: Work, value: Any) -> object:
             if inspect.iscoroutinefunction(function):
@@ -58,9 +68,13 @@ def tool(
         def parse(sent: dict[str, Any]) -> Parsed:
             as_json = plain.parse(sent).input
             resolved = resolve_arguments(as_json, paths, None)
-            return Parsed(convert(as_json, arguments, "arguments"), as_json, resolved)
+            contents = read_contents(as_json, spec)
+            return Parsed(convert(as_json, arguments, "arguments"), as_json, resolved, contents)
 
-        spec = msgspec.structs.replace(plain.spec, paths=paths, redact=redact)
-        return replace(plain, spec=spec, parse=parse if paths else plain.parse)
+        spec = msgspec.structs.replace(
+            plain.spec, paths=paths, redact=redact, urls=urls, emails=emails, sql=dialects
+        )
+        load_readers(spec)
+        return replace(plain, spec=spec, parse=parse if paths or parsed else plain.parse)
 
     return make

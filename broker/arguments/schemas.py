@@ -180,11 +180,18 @@ class Shape:
         return tidied
 
     def _undeclared(self, name: str, where: str) -> "Shape":
-        other = self._other(name)
-        free_form = self is not self._root.shape and not any(self._all("properties"))
-        if not (other._schemas or free_form) or _loosely(name) in map(_loosely, self.fields):
+        if not self.takes(name):
             raise invalid(f"unknown field {quoted(name)} at {quoted(where)}", nearest(name, self.fields))
-        return other
+        return self._other(name)
+
+    @property
+    def free_form(self) -> bool:
+        return self is not self._root.shape and not any(self._all("properties"))
+
+    def takes(self, name: str) -> bool:
+        """Whether a field that is not declared by name may be sent."""
+        is_open = self.free_form or bool(self._other(name)._schemas)
+        return is_open and _loosely(name) not in map(_loosely, self.fields)
 
     def _other(self, name: str) -> "Shape":
         """The shape of a field that is not declared by name."""

@@ -162,7 +162,7 @@ def _accept(workspace: Workspace, names: Iterable[str], yes: bool, hints: bool |
     done, trusted = _Accepted([], []), not yes if hints is None else hints
     with open_editor(workspace) as editor:
         reviews = _reviews(editor, dict.fromkeys(names), done.faults)
-        proposed = [(review, propose(workspace, review, trusted)) for review in reviews]
+        proposed = [(review, propose(workspace, review, trusted, confirmed=not yes)) for review in reviews]
         if proposed and not yes:
             require_consent(
                 "Accept these tools, with these settings?", "not confirmed, so nothing was accepted"

@@ -9,7 +9,7 @@ import click
 from broker.cli.common import note, print_table, printable
 from broker.config import load_config
 from broker.domain.errors import quoted
-from broker.domain.tools import ToolSpec
+from broker.domain.tools import CONTENT_KEYS, ToolSpec
 from broker.upstream.review import Proposals, Review
 from broker.upstream.settings import configured
 from broker.upstream.tools import spec_of
@@ -19,24 +19,27 @@ _SETTINGS = ["band", "writes", "labels", "paths", "redact"]
 
 
 def print_tools(specs: list[ToolSpec]) -> None:
-    print_table(["tool", *_SETTINGS], [_row(spec, {}) for spec in specs])
+    keys = _columns(specs, {})
+    print_table(["tool", *keys], [_row(spec, {}, keys) for spec in specs])
 
 
-def propose(workspace: Workspace, review: Review, trusted: bool) -> Proposals:
+def propose(workspace: Workspace, review: Review, trusted: bool, *, confirmed: bool) -> Proposals:
     """Shows what accepting would mean, and returns the settings to write."""
     own = configured(load_config(workspace), review.name)
     hinted = review.from_hints if trusted else {}
+    contents = review.contents if confirmed else {}
     settings = {
         tool: proposal
         for tool in review.tools
-        if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}))
+        if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}) | contents.get(tool, {}))
     }
     print_changes(review, with_new=False)
-    rows = []
-    for tool, definition in review.tools.items():
-        row = _row(spec_of(review.name, own, tool, definition), settings.get(tool, {}))
+    specs = {tool: spec_of(review.name, own, tool, definition) for tool, definition in review.tools.items()}
+    rows, keys = [], _columns(list(specs.values()), settings)
+    for tool, spec in specs.items():
+        row = _row(spec, settings.get(tool, {}), keys)
         rows.append([*row, "new" if tool in review.new else "changed" * (tool in review.changed)])
-    print_table(["tool", *_SETTINGS, ""], rows)
+    print_table(["tool", *keys, ""], rows)
     if settings:
         note("* is proposed, and goes into broker.toml.")
     if hinted:
@@ -48,17 +51,33 @@ def propose(workspace: Workspace, review: Review, trusted: bool) -> Proposals:
         note(f"`broker upstream diff {review.name}` shows all that a server's new tools tell an agent.")
     for tool, missed in review.undeclared_paths.items():
         note(f"warning: `paths` of {quoted(tool)} leaves out {', '.join(map(quoted, missed))}")
+    for tool, held in ({} if confirmed else review.contents).items():
+        declared = "; ".join(f"`{key}`: {', '.join(map(quoted, names))}" for key, names in held.items())
+        note(f"With --yes, nothing is declared of what {quoted(tool)} seems to hold ({declared}).")
+    for tool, names in review.unknown_dialect.items():
+        note(
+            f"{quoted(tool)} seems to take SQL in {quoted(names[0])}. `sql` declares that, with its dialect."
+        )
     return settings
 
 
-def _row(spec: ToolSpec, proposal: dict[str, Any]) -> list[str]:
-    cells = (_cell(proposal.get(key, getattr(spec, key))) + "*" * (key in proposal) for key in _SETTINGS)
+def _columns(specs: list[ToolSpec], proposals: Proposals) -> list[str]:
+    """Few servers' tools hold each kind, so an empty column is left out."""
+    proposed = {key for proposal in proposals.values() for key in proposal}
+    used = [key for key in CONTENT_KEYS if key in proposed or any(getattr(spec, key) for spec in specs)]
+    return [*_SETTINGS, *used]
+
+
+def _row(spec: ToolSpec, proposal: dict[str, Any], keys: list[str]) -> list[str]:
+    cells = (_cell(proposal.get(key, getattr(spec, key))) + "*" * (key in proposal) for key in keys)
     return [spec.id, *cells]
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, dict):
+        return ",".join(f"{name}={dialect}" for name, dialect in value.items())
     return value if isinstance(value, str) else ",".join(value)
 
 

@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, StrictBool, Tag, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, StrictBool, Tag, model_validator
 
 from broker.config.models import StrictModel
 from broker.config.secrets import Secret
@@ -28,6 +28,25 @@ def _form(value: Any) -> str:
 Value = Annotated[Annotated[str, Tag("text")] | Annotated[SecretValue, Tag("secret")], Discriminator(_form)]
 
 
+def _dotted(table: Any) -> Any:
+    """TOML reads `a.b = 1`, with no quotes around the key, as a table within a table."""
+    if not isinstance(table, dict):
+        return table
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        inner = {f"{key}.{k}": v for k, v in _dotted(value).items()} if isinstance(value, dict) else {}
+        for name, member in (inner or {key: value}).items():
+            if any(f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.") for other in flat):
+                raise ValueError(f"{quoted(name)} is declared twice, or both as a value and as an object")
+            if "" in name.split("."):
+                raise ValueError(f"{quoted(name)} is not a name such as `parameters.amount`")
+            flat[name] = member
+    return flat
+
+
+FieldType = Literal["string", "integer", "number", "boolean", "strings", "integers", "numbers", "booleans"]
+
+
 class _Treatment(StrictModel):
     band: Band | None = None
     """Default: the upstream's, else `elevated`."""
@@ -42,6 +61,14 @@ class UpstreamTool(_Treatment):
     """Arguments that hold a path or a list of paths, each resolved and decided."""
     redact: tuple[str, ...] | None = None
     """Arguments that Cedar does not see, and that receipts hold as keyed digests."""
+    urls: tuple[str, ...] | None = None
+    """Arguments that hold a URL or a list of URLs, which rules read as `context.url`."""
+    emails: tuple[str, ...] | None = None
+    """Arguments that hold mail addresses, which rules read as `context.email`."""
+    sql: Annotated[dict[str, str], BeforeValidator(_dotted)] | None = None
+    """Arguments that hold SQL, each with its dialect, which rules read as `context.sql`."""
+    fields: Annotated[dict[str, FieldType], BeforeValidator(_dotted)] = {}
+    """Types for fields of a free-form object, by dotted name. They are enforced, and rules can read them."""
     timeout_s: Seconds | None = None
     """Default: the upstream's."""
 

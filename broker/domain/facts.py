@@ -69,6 +69,40 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 WORKSPACE = Resource("Workspace", "workspace")
 
 
+class Url(Struct, frozen=True, omit_defaults=True):
+    scheme: str
+    host: str
+    """In lower case and ASCII, with no final dot. An IPv6 address is in brackets."""
+    port: int
+    """The one written, else the scheme's own, else 0."""
+    path: str
+    ip: str | None = None
+    """The host as Cedar's `ip()` takes it, if it is an address. One mapped from IPv4 is given as IPv4."""
+
+
+class Email(Struct, frozen=True):
+    address: str
+    domain: str
+
+
+class Sql(Struct, frozen=True):
+    """What all the statements of one text do and name. Each is sorted."""
+
+    kinds: tuple[str, ...]
+    tables: tuple[str, ...]
+    functions: tuple[str, ...]
+
+
+class Contents(Struct, frozen=True, omit_defaults=True):
+    """What was read from the arguments that a tool declares to hold URLs, addresses or SQL."""
+
+    urls: tuple[Url, ...] = ()
+    emails: tuple[Email, ...] = ()
+    sql: tuple[Sql, ...] = ()
+    unreadable: tuple[str, ...] = ()
+    """The kinds that could not be read: `url`, `email` or `sql`."""
+
+
 class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Decided once for each grant of `chain`, each of `resources` and each of `paths`. All must allow."""
 

@@ -12,6 +12,10 @@ BUILTIN_DOMAINS = frozenset(
     | {"agent_conversation"}
 )
 
+CONTENT_KEYS = ("urls", "emails", "sql")
+"""The fields of a ToolSpec that name arguments to be parsed."""
+SQL_DIALECTS = ("bigquery", "duckdb", "mysql", "postgres", "snowflake", "sqlite", "tsql")
+
 
 class ToolSpec(Struct, frozen=True, kw_only=True):
     id: str
@@ -26,6 +30,12 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     """Arguments that hold a path or a list of paths."""
     redact: tuple[str, ...] = ()
     """Arguments that Cedar does not see, and that receipts hold as keyed digests."""
+    urls: tuple[str, ...] = ()
+    """Arguments that hold a URL or a list of them. Here and below, `a.b` names a field of an object."""
+    emails: tuple[str, ...] = ()
+    """Arguments that hold mail addresses."""
+    sql: dict[str, str] = {}
+    """Arguments that hold SQL, each with its dialect."""
 
     @property
     def domain(self) -> str:

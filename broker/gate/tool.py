@@ -13,9 +13,9 @@ import msgspec
 from broker.domain.decoding import convert
 from broker.domain.digests import digest
 from broker.domain.errors import Failure, invalid, quoted
-from broker.domain.facts import Resource
+from broker.domain.facts import Contents, Resource
 from broker.domain.grants import Usage
-from broker.domain.tools import Band, ToolSpec
+from broker.domain.tools import CONTENT_KEYS, Band, ToolSpec
 from broker.gate.call import Call, Work
 
 ONE_CALL = Usage(tool_calls=1)
@@ -48,6 +48,7 @@ class Parsed(NamedTuple):
     input: dict[str, Any]
     """As JSON, with defaults and redacted arguments."""
     paths: tuple[str, ...] = ()
+    contents: Contents = Contents()
 
 
 def _nothing_named(call: Call, arguments: Any) -> Iterable[Resource]:
@@ -84,7 +85,10 @@ class Tool:
 
     @cached_property
     def definition(self) -> str:
-        return digest([self.spec, self.origin])
+        """Waiting calls and standing approvals store it, so a key that a tool does not use is left out."""
+        fields = msgspec.structs.asdict(self.spec)
+        used = {key: value for key, value in fields.items() if value or key not in CONTENT_KEYS}
+        return digest([used, self.origin])
 
 
 def define(

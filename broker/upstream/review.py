@@ -9,7 +9,7 @@ from broker.arguments.schemas import Arguments
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.domain.digests import digest
 from broker.upstream.pins import Definitions, Pins
-from broker.upstream.tools import holds_paths, unusable
+from broker.upstream.tools import holds_text, unusable
 
 Proposals = dict[str, dict[str, Any]]
 
@@ -24,6 +24,20 @@ _SENSITIVE = re.compile(
     r"(file_?|new_?)?contents?|edits|file_?text|(old|new)_?(text|str|string)"
     r"|(\w+_)?(password|passphrase|secret)|(api|private)_?key|((access|auth|api)_?)token"
 )
+_URL = re.compile(r"(\w+_)?(url|uri|href)s?")
+_EMAIL = re.compile(r"(\w+_)?e_?mails?(_address(es)?)?|b?cc")
+_EMAIL_IF_ABOUT_MAIL = re.compile(r"(reply_)?to|recipients?")
+_SQL = re.compile(r"sql(_\w+)?|\w+_sql")
+_SQL_IF_ABOUT_SQL = re.compile(r"query|queries|statements?")
+_SIGNS_OF_DIALECT = {
+    "postgres": r"postgres|supabase|\bneon\b|\bpg\b",
+    "mysql": r"mysql|mariadb",
+    "sqlite": r"sqlite",
+    "duckdb": r"duckdb|motherduck",
+    "snowflake": r"snowflake",
+    "bigquery": r"bigquery",
+    "tsql": r"\bt-?sql|mssql|sql server",
+}
 
 
 class Review(Struct, frozen=True, kw_only=True):
@@ -43,6 +57,10 @@ class Review(Struct, frozen=True, kw_only=True):
     """Lower bands, on the server's word alone."""
     undeclared_paths: dict[str, list[str]]
     """Arguments that look like paths, and that the owner's own `paths` leave out."""
+    contents: Proposals = {}
+    """`urls`, `emails` and `sql`. What cannot be parsed is denied, so these need the owner's confirmation."""
+    unknown_dialect: dict[str, list[str]] = {}
+    """Arguments that look like SQL, where nothing tells for which database."""
 
     @property
     def differs(self) -> bool:
@@ -60,7 +78,7 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
     new = [tool for tool in tools if tool not in pins.tools]
     changed = {t: old for t, old in pins.tools.items() if t in tools and digest(old) != digest(tools[t])}
     read_by_rules = set(re.findall(r'\binput\s*(?:\.|\[\s*"|\s+has\s+"?)\s*(\w+)', rules))
-    from_schemas, from_hints, undeclared = {}, {}, {}
+    from_schemas, from_hints, undeclared, contents, unknown_dialect = {}, {}, {}, {}, {}
     for tool, definition in tools.items():
         own = upstream.tools.get(tool, UpstreamTool())
         owners = own.model_fields_set | upstream.model_fields_set
@@ -70,18 +88,31 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
             continue
         arguments = Arguments(definition["inputSchema"])
         paths = _paths(tool, definition, arguments) if upstream.command else []
+        declared = [*(own.urls or ()), *(own.emails or ()), *(own.sql or ()), *own.fields]
+        read = {*read_by_rules, *(own.paths or ()), *(field.partition(".")[0] for field in declared)}
         guessed = {
             "paths": [path for path in paths if path not in (own.redact or ())],
             "redact": [
                 field
                 for field in arguments.shape.fields
-                if _SENSITIVE.fullmatch(field.lower()) and field not in {*read_by_rules, *(own.paths or ())}
+                if _SENSITIVE.fullmatch(field.lower()) and field not in read
             ],
         }
         if proposal := {key: names for key, names in guessed.items() if names and key not in owners}:
             from_schemas[tool] = proposal
         if own.paths and (missed := [path for path in paths if path not in own.paths]):
             undeclared[tool] = missed
+        taken = {*(own.redact or ()), *(own.paths or ()), *guessed["redact"], *paths}
+        about = f"{tool} {definition.get('description', '')}".lower()
+        held: dict[str, Any] = _contents(about, arguments, taken)
+        held = {key: names for key, names in held.items() if names and key not in owners}
+        if queries := held.pop("sql", None):
+            if dialect := _dialect(f"{name} {about} {upstream.command}".lower()):
+                held["sql"] = dict.fromkeys(queries, dialect)
+            else:
+                unknown_dialect[tool] = queries
+        if held:
+            contents[tool] = held
     return Review(
         name=name,
         digest=digest(offered),
@@ -93,6 +124,8 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
         from_schemas=from_schemas,
         from_hints=from_hints,
         undeclared_paths=undeclared,
+        contents=contents,
+        unknown_dialect=unknown_dialect,
     )
 
 
@@ -105,6 +138,34 @@ def _hinted(definition: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def _contents(about: str, arguments: Arguments, taken: set[str]) -> dict[str, list[str]]:
+    fields = arguments.shape.fields
+    words = {
+        name: re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+        for name in fields
+        if name not in taken and holds_text(fields[name])
+    }
+
+    def named(always: re.Pattern[str], also: re.Pattern[str] | None = None) -> list[str]:
+        return [
+            name for name, word in words.items() if always.fullmatch(word) or (also and also.fullmatch(word))
+        ]
+
+    return {
+        "urls": named(_URL),
+        "emails": named(_EMAIL, _EMAIL_IF_ABOUT_MAIL if "mail" in about else None),
+        "sql": named(_SQL, _SQL_IF_ABOUT_SQL if re.search(r"sql|\bselect query", about) else None),
+    }
+
+
+def _dialect(about: str) -> str | None:
+    """The wrong dialect would misread a query, so there is no default."""
+    named = [
+        dialect for dialect, sign in _SIGNS_OF_DIALECT.items() if re.search(sign, about.replace("_", " "))
+    ]
+    return named[0] if len(named) == 1 else None
+
+
 def _paths(tool: str, definition: dict[str, Any], arguments: Arguments) -> list[str]:
     fields = arguments.shape.fields
     if _SIGNS_OF_ELSEWHERE & fields.keys():
@@ -114,5 +175,5 @@ def _paths(tool: str, definition: dict[str, Any], arguments: Arguments) -> list[
         name
         for name in fields
         if (_PATH.fullmatch(name.lower()) or (about_files and name in _PATH_IF_ABOUT_FILES))
-        and holds_paths(arguments, name)
+        and holds_text(fields[name])
     ]

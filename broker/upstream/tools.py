@@ -4,12 +4,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
+from broker.arguments.contents import dialect_fault, load_readers, read_contents
+from broker.arguments.fields import InvalidField, with_fields
 from broker.arguments.paths import resolve_arguments
-from broker.arguments.schemas import Arguments, schema_fault
+from broker.arguments.schemas import Arguments, Shape, schema_fault
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.domain.digests import digest
 from broker.domain.errors import Refusal, SetupError, nearest, quoted
-from broker.domain.tools import ToolSpec
+from broker.domain.tools import CONTENT_KEYS, ToolSpec
 from broker.gate.call import Work
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
 from broker.upstream.bulk import text_of
@@ -27,8 +31,7 @@ def unusable(name: str, definition: dict[str, Any]) -> str | None:
     return schema_fault(definition["inputSchema"])
 
 
-def holds_paths(arguments: Arguments, name: str) -> bool:
-    shape = arguments.shape.fields[name]
+def holds_text(shape: Shape) -> bool:
     return "string" in shape.types or ("array" in shape.types and "string" in shape.items.types)
 
 
@@ -55,35 +58,59 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
         labels=tuple(dict.fromkeys([*upstream.labels, *own.labels])),
         paths=own.paths or (),
         redact=own.redact or (),
+        urls=own.urls or (),
+        emails=own.emails or (),
+        sql=own.sql or {},
     )
 
 
 def _check(spec: ToolSpec, arguments: Arguments) -> None:
-    for key, names in (("paths", spec.paths), ("redact", spec.redact)):
-        for name in names:
+    for key in ("paths", "redact", *CONTENT_KEYS):
+        for name in getattr(spec, key):
             place = f"broker.toml: `{key}` of {quoted(spec.id)} names {quoted(name)}"
-            if name not in (fields := arguments.shape.fields):
-                raise SetupError("invalid_config", f"{place}, which is no argument", nearest(name, fields))
-            if key == "paths" and fields[name].types and not holds_paths(arguments, name):
+            nested = key in CONTENT_KEYS and name not in arguments.shape.fields
+            shape, steps = arguments.shape, name.split(".") if nested else [name]
+            for step in steps:
+                if step not in shape.fields:
+                    hint = "give it a type in `fields`" if shape.free_form else nearest(step, shape.fields)
+                    raise SetupError("invalid_config", f"{place}, which is no argument", hint)
+                shape = shape.fields[step]
+            if key != "redact" and shape.types and not holds_text(shape):
                 raise SetupError("invalid_config", f"{place}, which is not a string or a list of strings")
-            if key == "paths" and name in spec.redact:
-                message = f"{place}, which is also in `redact`"
-                raise SetupError("invalid_config", message, "a path is always decided and recorded")
+            if key != "redact" and steps[0] in spec.redact:
+                hint = f"{'a path' if key == 'paths' else 'what it holds'} is always decided and recorded"
+                raise SetupError("invalid_config", f"{place}, which is also in `redact`", hint)
+    if fault := dialect_fault(spec.sql):
+        raise SetupError("invalid_config", f"broker.toml: `sql` of {quoted(spec.id)} {fault[0]}", fault[1])
+
+
+def _typed(spec: ToolSpec, own: UpstreamTool) -> ToolSpec:
+    place = f"broker.toml: `fields` of {quoted(spec.id)}"
+    for name in own.fields:
+        if name.partition(".")[0] in spec.redact:
+            message = f"{place} names {quoted(name)}, which is also in `redact`"
+            raise SetupError("invalid_config", message, "rules cannot read a redacted argument")
+    try:
+        return replace(spec, input_schema=with_fields(spec.input_schema, own.fields))
+    except InvalidField as fault:
+        raise SetupError("invalid_config", f"{place} {fault.args[0]}", fault.args[1]) from None
 
 
 def _tool(
     supervisor: Supervisor, upstream: Upstream, name: str, definition: dict[str, Any], folder: Path | None
 ) -> Tool:
-    spec, pinned = spec_of(supervisor.name, upstream, name, definition), digest(definition)
+    own = upstream.tools.get(name, UpstreamTool())
+    spec, pinned = _typed(spec_of(supervisor.name, upstream, name, definition), own), digest(definition)
     arguments = Arguments(spec.input_schema)
     _check(spec, arguments)
-    timeout_s = upstream.tools.get(name, UpstreamTool()).timeout_s or upstream.timeout_s
+    load_readers(spec)
+    timeout_s = own.timeout_s or upstream.timeout_s
 
     def parse(sent: dict[str, Any]) -> Parsed:
         if supervisor.holds_back(name, pinned):
             raise Refusal("unknown_tool", *held_back(supervisor.name, name))
         value = arguments.parse(sent)
-        return Parsed(value, value, resolve_arguments(value, spec.paths, folder))
+        return Parsed(value, value, resolve_arguments(value, spec.paths, folder), read_contents(value, spec))
 
     async def work(work: Work, value: dict[str, Any]) -> object:
         try:
