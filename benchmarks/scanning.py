@@ -21,13 +21,14 @@ SPEC = ToolSpec(id="a.b", description="", input_schema={}, urls=("u",), emails=(
 QUERY = "SELECT c.name, sum(o.total) FROM orders o JOIN customers c ON c.id = o.customer GROUP BY 1 LIMIT 10"
 HOSTILE_TEXTS = ["4", "4 ", "4000 ", "5900000000000000,", "-eyJ", " sk-", "-----BEGIN " + "PRIVATE KEY-----a"]
 HOSTILE_ARGUMENTS = [
-    *({"q": "SELECT 1" + part * count} for part, count in [(",", 16_000), (",a", 1490), ("+a.b", 740)]),
-    *({"q": "SELECT 1 FROM a" + part * count} for part, count in [(" JOIN a", 40), (" UNION TABLE a", 990)]),
+    *({"q": "SELECT 1" + part * count} for part, count in [(",", 16_000), (",a", 990), ("+a.b", 490)]),
+    *({"q": "SELECT 1 FROM a" + part * count} for part, count in [(" JOIN a", 40), (" UNION TABLE a", 660)]),
     {"q": "SELECT " + "$a " * 5400},
     {"q": "BEGIN SHOW " * 1400},
-    {"u": ["http://" + "".join(map(chr, range(0x4E00, 0x4E00 + 4000)))] * 16},
-    {"u": "http://a.test/" + "%61" * 21_000},
-    {"e": ["ü" * 30 + " <a@" + "ü." * 60 + "test>"] * 100},
+    {"u": ["http://" + "".join(map(chr, range(0x4E00, 0x4E00 + 4000)))] * 8},
+    {"u": "http://a.test/" + "%61" * 10_900},
+    {"e": ["a@" + "ü." * 120 + "test"] * 4},
+    {"e": ["a " * 70 + "<a@b.test>"] * 100},
 ]
 
 

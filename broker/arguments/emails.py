@@ -14,11 +14,12 @@ from broker.domain.facts import Email
 
 MAX_CHARACTERS = 16_384
 MAX_ADDRESSES = 100
-"""Both are for all of a call's arguments."""
+MAX_INTERNATIONAL_CHARACTERS = 1000
+"""Of the addresses that are not ASCII, which are slow to encode. All three are for a whole call."""
 MAX_ADDRESS_CHARACTERS = 254
 
 _ADDRESS = r'[^ "<>,@]++@[^ "<>,@]++'
-_NAME = r'(?:[^"<>,@\\()\[\]:;]|"[^"<>@\\]*+")*+'
+_NAME = r'(?!\.)(?:[^"<>,@\\()\[\]:;]|"[^"<>@\\]*+")*+'
 _MAILBOX = re.compile(rf" *+(?:({_ADDRESS})|{_NAME}<({_ADDRESS})>) *+(?:, *+|\Z)")
 _LOCAL_PART = re.compile(r"(?![-/])[\w+'=&#~$*/-]+(\.[\w+'=&#~$*/-]+)*", re.ASCII)
 _LABEL = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")
@@ -29,7 +30,10 @@ def read_emails(texts: list[Text]) -> list[Email]:
         raise Unreadable
     if sum(text.value.count("@") for text in texts) > MAX_ADDRESSES:
         raise Unreadable
-    return [_email(address) for text in texts for address in _addresses(text.value.strip(" "))]
+    addresses = [address for text in texts for address in _addresses(text.value.strip(" "))]
+    if sum(len(address) for address in addresses if not address.isascii()) > MAX_INTERNATIONAL_CHARACTERS:
+        raise Unreadable
+    return list(map(_email, addresses))
 
 
 def _addresses(header: str) -> list[str]:

@@ -43,7 +43,7 @@ _BEFORE = rf"^|(?:^|\D)\.|{_ESCAPE}"
 _AFTER = r"$|\.(?:$|\D)"
 """The digits on one side of a decimal point are no card."""
 _IN_ANY_GROUPS = (
-    rf"(?:{_BEFORE}|[^0-9A-Za-z. \t-]|(?:^|[^0-9 \t]){_SPACE}+)([2-6](?:{_GAP}*\d){{12,18}})"
+    rf"(?:{_BEFORE}|[^0-9A-Za-z. \t-]|(?:^|[^0-9 \t]|{_ESCAPE}){_SPACE}+)([2-6](?:{_GAP}*\d){{12,18}})"
     rf"(?:{_AFTER}|[^0-9A-Za-z. \t-]|{_SPACE}+(?:$|[^0-9 \t]))"
 )
 """With no other number beside it, since some stretch of any long row of numbers passes Luhn's check."""

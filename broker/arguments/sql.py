@@ -18,10 +18,12 @@ from broker.arguments.sql_tokens import check_tokens
 from broker.domain.facts import Sql
 
 MAX_CHARACTERS = 16_384
-MAX_TOKENS = 3_000
-MAX_STEPS = 6_000
+MAX_TOKENS = 2_000
+MAX_STEPS = 3_000
 """All three are for a whole call. A step is a token read, or read again: the parser backtracks."""
 MAX_NAME_PARTS = 4
+_SCOPE_LEVELS = 40
+"""How far up the tree a `WITH` is sought. Further from it, a name is listed as a table."""
 
 logging.getLogger("sqlglot").disabled = True  # Its warnings quote the text.
 
@@ -152,6 +154,8 @@ def _check(node: Any, dialect: str) -> None:
     elif isinstance(node, exp.Lateral | exp.TableFromRows):
         source = node.this.expression if isinstance(node.this, exp.Dot) else node.this
         doubtful = not isinstance(source, exp.Subquery | exp.Func | exp.Unnest)
+    elif isinstance(node, exp.Anonymous) and node.name.lower() == "table":
+        doubtful = not all(isinstance(argument, exp.Anonymous) for argument in node.expressions)
     elif isinstance(node, exp.Create):
         doubtful = node.kind not in _PLAIN_OBJECTS
     else:
@@ -229,7 +233,7 @@ def _is_cte(table: exp.Table) -> bool:
     if len(table.parts) != 1 or not isinstance(table.this, exp.Identifier):
         return False
     trail: list[Any] = [table]
-    while (node := trail[-1].parent) is not None:
+    while (node := trail[-1].parent) is not None and len(trail) <= _SCOPE_LEVELS:
         visible = []
         if isinstance(node, exp.With) and isinstance(own := trail[-1], exp.CTE):
             # A query sees those before it, and itself only in the last arm of a recursive union.

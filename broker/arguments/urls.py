@@ -9,7 +9,7 @@ from ada_url import URL, HostType
 from broker.arguments.contents import Text, Unreadable
 from broker.domain.facts import Url
 
-MAX_CHARACTERS = 65_536
+MAX_CHARACTERS = 32_768
 """Of all a call's URLs."""
 MAX_HOST_CHARACTERS = 254
 

@@ -107,7 +107,7 @@ def test_another_parser_finds_the_same_recipients():
     for _ in range(4000):
         header = "".join(chance.choices(pieces, k=chance.randint(1, 5)))
         if emails := read_contents({"to": header}, SPEC).emails:
-            other, read = HeaderRegistry()("to", header.lstrip(". ")).addresses, read + 1
+            other, read = HeaderRegistry()("to", header).addresses, read + 1
             assert {address.addr_spec.lower() for address in other} == {email.address for email in emails}
     assert 200 < read < 3500
 

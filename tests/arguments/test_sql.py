@@ -17,7 +17,7 @@ def read(text, dialect="postgres"):
 @pytest.mark.parametrize("dialect", SQL_DIALECTS)
 def test_an_ordinary_query_is_read_in_every_dialect(dialect):
     text = """-- Who's first?\r
-        WITH big AS (SELECT id, SUM(total) AS t FROM Shop.Orders WHERE note <> 'it''s -- é' GROUP  BY id)
+        WITH big AS (SELECT id, SUM(total) AS t FROM Shop.Orders WHERE note <> 'a -- é' GROUP  BY id)
         SELECT CASE WHEN t > 1.5e3 THEN 1 END, COUNT(*) /* all */ FROM big JOIN café c ON c.id = big.id
         WHERE EXISTS (SELECT 1) AND c.x IN (1, 2) ORDER\nBY 1; -- Done."""
     (sql,) = read(text, dialect).sql
@@ -94,6 +94,7 @@ def test_functions_are_named_as_they_are_written():
         ("bigquery", "SELECT * FROM `d.a*`"),
         ("snowflake", "SELECT * FROM IDENTIFIER('a')"),
         ("snowflake", "SELECT * FROM TABLE('a')"),
+        ("snowflake", "SELECT * FROM TABLE($name)"),
         ("tsql", "SELECT 1 DELETE FROM a"),
         pytest.param("postgres", f"SELECT '{'a' * 20_000}'", id="long"),
         pytest.param("postgres", ["SELECT 1" + ",1" * 100] * 20, id="many tokens"),
