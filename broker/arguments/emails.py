@@ -20,7 +20,7 @@ MAX_ADDRESS_CHARACTERS = 254
 
 _ADDRESS = r'[^ "<>,@]++@[^ "<>,@]++'
 _NAME = r'(?!\.)(?:[^"<>,@\\()\[\]:;]|"[^"<>@\\]*+")*+'
-_MAILBOX = re.compile(rf" *+(?:({_ADDRESS})|{_NAME}<({_ADDRESS})>) *+(?:, *+|\Z)")
+_MAILBOX = re.compile(rf" *+(?:({_ADDRESS})|{_NAME}(?<!\.)<({_ADDRESS})>) *+(?:, *+|\Z)")
 _LOCAL_PART = re.compile(r"(?![-/])[\w+'=&#~$*/-]+(\.[\w+'=&#~$*/-]+)*", re.ASCII)
 _LABEL = re.compile(r"[a-z0-9]([a-z0-9-]*[a-z0-9])?")
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from sqlglot import Dialect, exp
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from broker.arguments.contents import Text, Unreadable
 from broker.arguments.sql_tokens import check_tokens

@@ -6,7 +6,7 @@ that leaves no doubt, and the code between them must hold nothing that could sta
 
 import re
 
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from broker.arguments.contents import Unreadable
 
