@@ -40,7 +40,7 @@ async def test_declared_arguments_are_read_and_typed_fields_are_enforced(tmp_pat
         for wrong in ({"amount": "501"}, {"Amount": 501}, {"HOOK": ["x"]}, '{"amount": 501}'):
             with pytest.raises(Refusal, match="parameters"):
                 await agent.call("s.send", {"parameters": wrong})
-        contents = host.host.core.tools["s.send"].parse({"to": "a", "query": "TABLE t"}).contents
+        contents = host.host.registry.tools["s.send"].parse({"to": "a", "query": "TABLE t"}).contents
     assert server.calls == [{"url": "http://a.test/", "parameters": free | {"hook": ["ws://b.test/"]}}]
     assert (contents.sql[0].tables, contents.unreadable) == (("t",), ("email",))
 
