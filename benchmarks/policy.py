@@ -89,7 +89,9 @@ def bare_cedarpy(policy: Policy, read: tuple[Facts, Facts]) -> Callable[[], None
     rules = cedarpy.PolicySet.from_str("\n".join(rule.source for rule in policy.rules))
     link, record = read[0].chain[0], read[0].resources[0]
     principal, target = client_entity(link.grant), resource_entity(record)
-    entities = cedarpy.Entities.from_json_str(json.dumps([principal, target]), schema_text(policy.actions))
+    entities = cedarpy.Entities.from_json_str(
+        json.dumps([principal, target]), schema_text(policy.actions, {})
+    )
     requests = [
         {
             "principal": principal["uid"],

@@ -11,6 +11,7 @@ from broker.config.models import StrictModel
 from broker.domain.errors import Failure
 from broker.domain.times import to_text
 from broker.gate.clock import Clock
+from broker.policy.counting import CLOCK_RESET
 
 SLACK_MS = 60_000
 """A lead this small comes from ordinary corrections of the machine's time, and is not reported."""
@@ -45,7 +46,7 @@ def reset_clock(act: Act, arguments: ResetClock) -> object:
     store.rewind(true)
     store.database.on_failure(partial(clock.never_before, wrong_ms))
     clock.reset()
-    act.detail.event, act.detail.arguments = "clock_reset", times
+    act.detail.event, act.detail.arguments = CLOCK_RESET, times
     return {**times, "revoked_grants": revoked}
 
 

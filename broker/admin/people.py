@@ -96,6 +96,7 @@ def set_groups(act: Act, arguments: SetGroups) -> object:
     """Replace a person's groups."""
     act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
     act.store.people.save(act.detail.person)
+    act.gate.approvals.drop_votes(act.detail.person.name, act.detail.person.groups)
     act.store.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
     return act.detail.person
 
@@ -108,6 +109,7 @@ def remove_person(act: Act, arguments: OnePerson) -> object:
     act.store.credentials.withdraw(Actor.of(person))
     revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
     _unassign(act, person.name)
+    act.gate.approvals.drop_votes(person.name, ())
     return {"revoked_grants": revoked}
 
 

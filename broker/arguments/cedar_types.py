@@ -4,7 +4,8 @@ Raw JSON is never handed to Cedar. A float or a null would make the request fail
 the key `__entity` would become a real entity.
 """
 
-from decimal import ROUND_FLOOR, Context, Decimal
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Literal
 from urllib.parse import unquote
 
@@ -20,7 +21,6 @@ MAX_STEPS = 5_000
 MAX_NESTING = 64
 
 _LONG = range(-(2**63), 2**63)
-_EXACT = Context(prec=40)
 _ESCAPES = ("__entity", "__extn", "__expr", "$serde_json::")
 """Keys that Cedar's JSON reader gives a meaning of its own."""
 
@@ -93,14 +93,15 @@ def to_cedar(value: Any, declared: Type, where: str = "input") -> Any:
     raise InvalidFact(f"{quoted(where)} is not {_EXPECTED[kind]}")
 
 
-def decimal_units(number: float) -> int:
+def decimal_units(number: float | Fraction) -> int:
     """In ten-thousandths, rounded to odd: it never equals a shorter literal unless the number does."""
-    exact = Decimal(repr(max(-(10**15), min(10**15, number)))).scaleb(4, _EXACT)
-    floor = int(exact.to_integral_value(ROUND_FLOOR))
-    return max(_LONG[0], min(_LONG[-1], floor if floor == exact else floor | 1))
+    number = max(-(10**15), min(10**15, number))
+    above, below = (Decimal(repr(number)) if isinstance(number, float) else number).as_integer_ratio()
+    floor, rest = divmod(above * 10_000, below)
+    return max(_LONG[0], min(_LONG[-1], floor | 1 if rest else floor))
 
 
-def decimal_text(number: float) -> str:
+def decimal_text(number: float | Fraction) -> str:
     units = decimal_units(number)
     whole, places = divmod(abs(units), 10_000)
     return f"{'-' if units < 0 else ''}{whole}.{places:04}"

@@ -14,7 +14,7 @@ from typing import Any
 import re2
 
 from broker.arguments.sensitive import CARD, SECRET, card_length
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import SetupError, Unscannable, quoted
 
 MAX_BYTES = 16 << 20
 MAX_VALUES = 1_000_000
@@ -31,10 +31,6 @@ _PROBES = (b"", b"a", b" a 1 \n")
 
 Span = tuple[int, int]
 Search = Callable[[bytes, "_Allowance"], Iterator[Span]]
-
-
-class Unscannable(ValueError):
-    """A value is past a limit, so it may hold anything."""
 
 
 class InvalidPattern(SetupError):

@@ -13,8 +13,8 @@ from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.policy_replay import replay
 from broker.cli.values import OutputPath
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
-from broker.policy.engine import load_policy
-from broker.policy.rules import OVERRIDES, files_in, formatted, read_text
+from broker.policy.engine import load_policy, read_rule_set
+from broker.policy.rules import OVERRIDES, files_in, formatted, read_files, read_text
 from broker.policy.schema import actions_of, groups_of, schema_text, with_placeholder
 from broker.review import check as checking
 from broker.review import testing
@@ -115,7 +115,9 @@ def show(candidate: Candidate, rule_id: str | None, as_json: bool) -> None:
 @candidate_options
 def schema(candidate: Candidate) -> None:
     """Print the Cedar schema, with an action for each tool, for an editor's plug-in."""
-    click.echo(schema_text(actions_of(candidate.catalog)), nl=False)
+    actions = actions_of(candidate.catalog)
+    tallies = read_rule_set(read_files(candidate.folder), actions).vocabulary(actions).tally_types
+    click.echo(schema_text(actions, tallies), nl=False)
 
 
 @policy.command()

@@ -80,6 +80,10 @@ class SetupError(BrokerError):
     """The workspace, its configuration or its rules need the attention of whoever keeps them."""
 
 
+class Unscannable(ValueError):
+    """A value is past a limit of the scanner, so it may hold anything."""
+
+
 def advice(error: object, otherwise: str) -> str:
     """`otherwise` is for a file that is missing or damaged, which a fault of the machine does not show."""
     lasting = FileNotFoundError | NotADirectoryError | IsADirectoryError

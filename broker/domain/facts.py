@@ -46,11 +46,13 @@ def grant_facts(grant: Grant, client: Client) -> GrantFacts:
     )
 
 
-class ChainedGrant(Struct, frozen=True):
+class ChainedGrant(Struct, frozen=True, omit_defaults=True):
     """One grant of a chain, with what it had spent before this decision."""
 
     grant: GrantFacts
-    used: Usage = NOTHING
+    used: Usage
+    tally: dict[str, int | str] = {}
+    """The tallies that rules read or the call counts in, under this grant's keys. A decimal is its text."""
 
 
 class Resource(Struct, frozen=True, omit_defaults=True):
@@ -104,7 +106,7 @@ class Contents(Struct, frozen=True, omit_defaults=True):
 
 
 class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Decided once for each grant of `chain`, each of `resources` and each of `paths`. All must allow."""
+    """Decided for each combination of `chain`, `resources`, `paths`, `urls`, `emails` and `sql`."""
 
     action: Literal["call", "release"]
     tool: str
@@ -122,6 +124,16 @@ class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     approvals: tuple[str, ...] = ()
     seen: tuple[str, ...] = ()
     user: User | None = None
+    labels: tuple[str, ...] = ()
+    """The call's own: its tool's, and those that rules added."""
+    urls: tuple[Url, ...] = ()
+    emails: tuple[Email, ...] = ()
+    sql: tuple[Sql, ...] = ()
+    found: tuple[str, ...] | None = None
+    """The kinds of sensitive text in the arguments or the result. None if they were not scanned."""
+    unreadable: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    """Why a label or a tally could not be worked out. Any fault denies."""
 
 
 class Rule(Struct, frozen=True, omit_defaults=True):
@@ -131,6 +143,10 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     message: str
     hint: str | None = None
     approver: str | None = None
+    quorum: int = 0
+    """How many different members of that group must approve. 0 is any one approver, or the owner."""
+    approved_by: tuple[str, ...] = ()
+    """While it waits for its quorum: who has approved."""
 
 
 class Verdict(Struct, frozen=True):

@@ -27,6 +27,8 @@ class Problem(Struct, frozen=True, kw_only=True):
     rules: tuple[str, ...] = ()
     message: str
     hint: str | None = None
+    retry_at: str | None = None
+    """If only tallies with a window stand in the way: when the same call would pass them."""
 
     @classmethod
     def of(cls, error: BrokerError) -> "Problem":

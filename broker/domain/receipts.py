@@ -7,6 +7,7 @@ from msgspec import Struct
 from broker.domain.facts import Decision, Facts
 from broker.domain.grants import Client, Grant, Person, Usage
 from broker.domain.operations import Problem, Status
+from broker.domain.tallies import KeyReset
 
 RECEIPT_VERSION = 1
 
@@ -54,6 +55,13 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     """A grant that this receipt creates."""
     revoked_grants: tuple[str, ...] = ()
     evidence: EvidenceNote | None = None
+    masked: tuple[str, ...] = ()
+    """The kinds of text that were replaced: in a result, or in the facts of a denied call."""
+    masked_by: tuple[str, ...] = ()
+    """The `@masks` rules that asked for it."""
+    still_needed: dict[str, int] = {}
+    """For an approval: how many more people each `@quorum` rule among `rules` waits for."""
+    key_reset: KeyReset | None = None
 
 
 class Receipt(Struct, kw_only=True, omit_defaults=True):

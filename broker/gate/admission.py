@@ -24,6 +24,7 @@ from broker.domain.operations import Operation
 from broker.domain.receipts import Detail
 from broker.domain.requests import ExecuteRequest
 from broker.gate.call import Call, Calls
+from broker.gate.masking import without_found
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.release import Releases
@@ -140,7 +141,7 @@ class Admission:
         self._carry_out(call, self._decide(call, tool, parsed))
 
     def _decide(self, call: Call, tool: Tool, parsed: Parsed) -> _Decided:
-        """Step 3. It writes nothing."""
+        """Step 3. It charges nothing."""
         store, row, failure = self._store, call.row, None
         try:
             row.resources = tuple(tool.names(call, parsed.value))
@@ -151,9 +152,7 @@ class Admission:
             redacted = {name: store.keyed_digest(visible[name]) for name in hidden if name in visible}
             visible = {name: value for name, value in visible.items() if name not in hidden}
         approvals = call.submission.approvals
-        if tool.spec.band == "elevated" and store.standing.has(
-            call.grant.grant_id, row.tool, tool.definition, row.user
-        ):
+        if tool.spec.band == "elevated" and self._is_extended(call, tool):
             approvals = tuple(dict.fromkeys([*approvals, EXTENDABLE_RULE]))
         facts = Facts(
             action="call",
@@ -169,16 +168,30 @@ class Admission:
             approvals=approvals,
             seen=store.seen.of(call.chain),
             user=call.user,
+            labels=tool.spec.labels,
+            urls=parsed.contents.urls,
+            emails=parsed.contents.emails,
+            sql=parsed.contents.sql,
+            unreadable=parsed.contents.unreadable,
         )
-        return _Decided(tool, parsed, facts, self._registry.policy.decide(facts), redacted, failure)
+        policy = self._registry.policy
+        # Parsing a URL can change how a secret in it is spelt, so what was sent is scanned too.
+        facts = policy.scanned(
+            facts, lambda: [parsed.input, call.submission.arguments if tool.spec.urls else None]
+        )
+        facts = self._registry.counting.read(policy.labelled(facts))
+        return _Decided(tool, parsed, facts, policy.decide(facts), redacted, failure)
 
     def _carry_out(self, call: Call, decided: _Decided) -> bytes | None:
         """Denies the call, puts it before people, or admits it. Returns a result that is ready."""
         store, row, submission = self._store, call.row, call.submission
         tool, parsed, facts, verdict, redacted, failure = decided
-        charges = None
+        charges, detail = None, Detail(redacted=redacted) if redacted else None
         if verdict.decision == "deny":
-            row.error = forbidden("denied", verdict)
+            row.error = forbidden("denied", verdict, self._registry.counting.retry_at(facts, verdict))
+            if facts.found or "text" in facts.unreadable:
+                detail = Detail(redacted=redacted or None, masked=facts.found or ("text",))
+                facts, row.error = without_found(self._registry.policy, facts, row.error)
             row.become("denied", call.now)
         elif verdict.decision == "pending":
             row.become("pending_approval", call.now)
@@ -193,7 +206,7 @@ class Admission:
             submission.reserved = facts.cost
             submission.reserved_from = tuple([grant.grant_id for grant in call.chain])
             charges = dict.fromkeys(submission.reserved_from, facts.cost)
-            if labels := tool.spec.labels:
+            if labels := facts.labels:
                 row.labels = labels
                 store.seen.add(call.chain, labels)
         self._recorder.record(
@@ -206,7 +219,7 @@ class Admission:
             facts=facts,
             charges=charges,
             error=row.error,
-            detail=Detail(redacted=redacted) if redacted else None,
+            detail=detail,
         )
         if verdict.decision == "allow":
             # 5 and 6, at once for a tool that touches only the state.
@@ -218,6 +231,13 @@ class Admission:
                 self._running.start(row, tool, parsed.value)
         store.operations.save(row)
         return None
+
+    def _is_extended(self, call: Call, tool: Tool) -> bool:
+        """One person's standing approval does not meet a quorum that the rule has been given since."""
+        rule = self._registry.policy.rule(EXTENDABLE_RULE)
+        return not (rule and rule.quorum) and self._store.standing.has(
+            call.grant.grant_id, call.row.tool, tool.definition, call.row.user
+        )
 
     def _would_allow(self, facts: Facts, resource: Resource) -> bool:
         return self._registry.policy.decide(replace(facts, resources=(resource,))).decision == "allow"

@@ -1,5 +1,7 @@
 """What happens when a person decides on a waiting call, or nobody does in time."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from broker.domain.actors import HOST, Actor
@@ -11,6 +13,7 @@ from broker.domain.receipts import Detail
 from broker.domain.times import later
 from broker.gate.admission import Admission
 from broker.gate.call import Call, Calls
+from broker.gate.masking import Disclosure
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.release import Releases
@@ -45,19 +48,28 @@ class Approvals:
 
     def approve(self, call: Call, item: Item, actor: Actor, reason: str | None, extend: bool) -> None:
         store, row, submission = self._store, call.row, call.submission
-        decided = item.decidable_by(actor)
-        approved = tuple(rule.id for rule in decided if actor.is_owner or not self._reassigned(rule))
+        offered = item.decidable_by(actor)
+        # A rule whose approver was changed while the call waited is dropped here, and asks the new one below.
+        mine = [now for rule in offered if (now := self._as_in_force(rule, actor))]
+        voted = [
+            replace(r, approved_by=(*r.approved_by, actor.id)) for r in mine if r.quorum and _counts(r, actor)
+        ]
+        approved = [rule.id for rule in mine if not rule.quorum]
+        if mine and not (voted or approved):
+            raise _not_counted(mine[0], actor)
         if extend:
             if EXTENDABLE_RULE not in approved:
                 message = f"only `{EXTENDABLE_RULE}` can be approved for the rest of a grant"
                 raise Failure("not_extendable", message, "approve this one call without `extend`")
             store.standing.add(item.grant_id, row.tool, submission.definition, row.user)
-        submission.approvals += approved
-        detail = Detail(event="approved", by=str(actor), reason=reason, extended=extend)
-        self._recorder.record(row, "approval", rules=approved, detail=detail)
+        needed = {rule.id: max(0, rule.quorum - len(rule.approved_by)) for rule in voted}
+        submission.approvals += (*approved, *(name for name, more in needed.items() if not more))
+        detail = Detail(event="approved", by=str(actor), reason=reason, extended=extend, still_needed=needed)
+        self._recorder.record(row, "approval", rules=(*approved, *needed), detail=detail)
         store.operations.save(row)
-        if others := tuple(rule for rule in item.rules if rule not in decided):
-            store.inbox.save(replace(item, rules=others))
+        latest = {rule.id: rule for rule in [*(r for r in item.rules if r not in offered), *mine, *voted]}
+        if waiting := tuple(rule for name, rule in latest.items() if name not in submission.approvals):
+            store.inbox.save(replace(item, rules=waiting))
             return
         store.inbox.close(row.key, "approved", actor)
         store.holds.lift(item.grant_id, submission.call_digest)
@@ -72,10 +84,25 @@ class Approvals:
             call.row = store.operations[row.key]  # As it was before the admission that was rolled back.
             self._refuse(call, error, Detail(event="voided"))
 
-    def _reassigned(self, rule: Rule) -> bool:
-        """Whether the rule has had its approver changed while the call waited. It then asks the new one."""
-        current = self._registry.policy.rule(rule.id)
-        return current is not None and current.approver != rule.approver
+    def _as_in_force(self, rule: Rule, actor: Actor) -> Rule | None:
+        """With the quorum that it has now. None if it has a new approver, for whom `actor` cannot stand."""
+        if (current := self._registry.policy.rule(rule.id)) is None:
+            return rule
+        if current.approver == rule.approver or (actor.is_owner and not current.quorum):
+            return replace(rule, quorum=current.quorum)
+        return None
+
+    def drop_votes(self, name: str, groups: Collection[str]) -> None:
+        """A quorum is of present members, so a person's votes end for every group but `groups`."""
+        for item in self._store.inbox.all():
+            rules = tuple(
+                rule
+                if rule.approver in groups
+                else replace(rule, approved_by=tuple(n for n in rule.approved_by if n != name))
+                for rule in item.rules
+            )
+            if rules != item.rules:
+                self._store.inbox.save(replace(item, rules=rules))
 
     def deny(self, call: Call, item: Item, actor: Actor, reason: str | None) -> bool:
         """Says whether the reason was withheld from the agent."""
@@ -85,13 +112,13 @@ class Approvals:
         store.holds.place(item.grant_id, call.submission.call_digest, row.operation_id, remembered_until)
         message = f"{_named(actor)} denied this call"
         if reason:
-            release = self._releases.decide(call, len(reason.encode()))
-            row.has_reason = not release.withheld
-            event = Detail(event="reason_released" if row.has_reason else "reason_withheld")
+            release = self._releases.decide(call, Disclosure(error=Problem(code="denied", message=reason)))
+            told, row.has_reason = release.told.error, not release.withheld
+            call.detail.event = "reason_released" if told else "reason_withheld"
             self._recorder.record(
-                row, "system", charges=release.charges or None, detail=event, **release.receipt
+                row, "system", charges=release.charges or None, detail=call.detail, **release.receipt
             )
-            message += f": {reason}" if row.has_reason else "; the reason is withheld under this grant"
+            message += f": {told.message}" if told else "; the reason is withheld under this grant"
         error = Problem(
             code="denied",
             rules=tuple(rule.id for rule in item.decidable_by(actor)),
@@ -129,6 +156,17 @@ class Approvals:
         call.row.become("denied", call.now)
         self._recorder.record(call.row, "approval", rules=error.rules, error=error, detail=detail)
         self._store.operations.save(call.row)
+
+
+def _counts(rule: Rule, actor: Actor) -> bool:
+    return actor.person is not None and actor.id not in rule.approved_by
+
+
+def _not_counted(rule: Rule, actor: Actor) -> Failure:
+    needs = f"`{rule.id}` needs {rule.quorum} different members of {quoted(rule.approver)}"
+    if actor.is_owner:
+        return Failure("not_counted", f"{needs}, and the owner does not count", "the owner can still deny it")
+    return Failure("already_approved", f"you have already approved this call: {needs}", "ask another member")
 
 
 def _named(actor: Actor) -> str:

@@ -86,7 +86,7 @@ class Gate:
         self._front_ends = front_ends
         self._calls = calls = Calls(store, clock, bounds)
         self.recorder = recorder = Recorder(store, clock)
-        self.registry = registry = Registry(store.database, recorder, policy, tools)
+        self.registry = registry = Registry(store, recorder, policy, tools)
         self.releases = releases = Releases(registry, recorder)
         self.throttle = Throttle(bounds, clock)
         self.running = Running(calls, registry, recorder, releases)

@@ -54,12 +54,13 @@ class Housekeeping:
                 store.journal.save_clock(clock.now_ms())
             store.holds.drop_ended(now)
             dropped = (
+                store.tallies.sweep(now, _BATCH),
                 store.operations.drop_results(clock.after(-bounds.result_retention_s), _BATCH),
                 store.sessions.drop_events(clock.after(-bounds.conversation_retention_s), _BATCH),
             )
         await store.database.durable()
         self._swept_at = now
-        return 0.01 if _BATCH in dropped else _LONGEST_SLEEP_S
+        return 0.01 if max(dropped) >= _BATCH else _LONGEST_SLEEP_S
 
     def _until_deadline_s(self) -> float:
         store = self._store

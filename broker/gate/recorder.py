@@ -28,6 +28,8 @@ class Recorder:
         """How many receipts are on disk."""
         first = store.journal.first_seq()
         self.archived = self.committed if first is None else first
+        self.follow: Callable[[Receipt], None] | None = None
+        """Keeps the tallies in step with each receipt, inside its transaction."""
         self.listeners: list[Callable[[Receipt], None]] = []
         """Told of each receipt once it is on disk."""
         clock.never_before(clock_ms)
@@ -55,7 +57,7 @@ class Recorder:
         )
 
     def append(self, kind: Kind, **fields: Any) -> ReceiptRef:
-        """Usage changes only here, so a grant's counters are always the sum of its receipts.
+        """Usage and tallies change only here, so they can always be added up again from the record.
 
         The time is read here too, so that it follows the order of the receipts.
         """
@@ -67,6 +69,8 @@ class Recorder:
         staged.append(Staged(receipt, body, leaf))
         if receipt.charges:
             self._store.grants.charge(receipt.charges)
+        if self.follow:
+            self.follow(receipt)
         return ReceiptRef(seq, leaf.hex())
 
     def attach(self, receipt: ReceiptRef, kind: AttachmentKind, content: str) -> None:

@@ -1,4 +1,4 @@
-"""The rules and the tools in force. They only ever change together."""
+"""The rules, the tallies and the tools in force. They only ever change together."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,34 +7,39 @@ from broker.domain.digests import digest
 from broker.domain.receipts import Detail
 from broker.gate.recorder import Recorder
 from broker.gate.tool import Tool
+from broker.policy.counting import Counting
 from broker.policy.engine import Policy
-from broker.state.database import Database
 from broker.state.signals import TOOLS
+from broker.state.store import Store
 
 
 class Registry:
-    def __init__(
-        self, database: Database, recorder: Recorder, policy: Policy, tools: Mapping[str, Tool]
-    ) -> None:
-        self._database = database
+    def __init__(self, store: Store, recorder: Recorder, policy: Policy, tools: Mapping[str, Tool]) -> None:
+        """No call may be decided before the first `adopt`, which takes up the tallies."""
+        self._store = store
         self._recorder = recorder
         self.held_back: frozenset[str] = frozenset()
         """Tools that rules may still name, but that discovery leaves out until the owner accepts a change."""
-        self._use(policy, tools)
+        self._use(policy, tools, Counting(policy, {}, store.people.matching))
 
     def hold_back(self, tool_ids: frozenset[str]) -> None:
         self.held_back = tool_ids
-        self._use(self.policy, self.tools)
+        self._use(self.policy, self.tools, self.counting)
 
     def adopt(self, policy: Policy, tools: Mapping[str, Tool], event: str) -> None:
-        """Records a set of rules and tools, and swaps both in once that is on disk."""
+        """Every later receipt is under `policy`. Its new tallies must have been counted from the record."""
+        store = self._store
+        store.tallies.retire_all_but([tally.definition for tally in policy.tallies.values()])
+        in_force = store.tallies.in_force()
+        counters = {name: in_force[tally.definition] for name, tally in policy.tallies.items()}
         receipt = self._recorder.append("system", policy_digest=policy.digest, detail=Detail(event=event))
         self._recorder.attach(receipt, "policy_set", policy.document)
-        self._database.after_commit(partial(self._use, policy, tools))
+        store.database.on_failure(partial(self._use, self.policy, self.tools, self.counting))
+        self._use(policy, tools, Counting(policy, counters, store.people.matching))
 
-    def _use(self, policy: Policy, tools: Mapping[str, Tool]) -> None:
-        self.policy = policy
-        self.tools = tools
+    def _use(self, policy: Policy, tools: Mapping[str, Tool], counting: Counting) -> None:
+        self.policy, self.tools, self.counting = policy, tools, counting
+        self._recorder.follow = counting.follow if policy.tallies else None
         definitions = [tool.definition for tool in tools.values()]
         self.digest = digest([policy.digest, definitions, sorted(self.held_back)])
-        self._database.signals.send(TOOLS)
+        self._store.signals.send(TOOLS)

@@ -4,6 +4,7 @@ A result, a tool's own words about a failure and a person's reason for a denial 
 `Releases.decide` is the one place where Cedar is asked whether any of them may go to the agent.
 """
 
+from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -11,29 +12,29 @@ from msgspec import json
 from msgspec.structs import replace
 
 from broker.domain.bounds import SMALL_BYTES
-from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown
-from broker.domain.facts import WORKSPACE, Facts
+from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown, Unscannable
+from broker.domain.facts import WORKSPACE, Facts, Verdict
 from broker.domain.grants import NOTHING, Usage
 from broker.domain.operations import Operation, Problem, Status
 from broker.domain.receipts import Detail
 from broker.gate.call import Call
+from broker.gate.masking import Disclosure, for_the_record
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
-from broker.gate.replies import describe, forbidden, with_result
+from broker.gate.replies import describe, forbidden, with_stored
 from broker.gate.tool import ONE_CALL, Marker, ToolError
 
 _NO_DETAIL = Detail()
 
 
 class Release(NamedTuple):
-    withheld: Problem | None
-    """Why not, if it may not go."""
-    receipt: dict[str, Any]
+    told: Disclosure
+    """What may go, once masked."""
+    withheld: Problem | None = None
+    """Why nothing may."""
+    receipt: dict[str, Any] = {}
     """The fields that record the decision."""
-    charges: dict[str, Usage]
-
-
-_NOTHING_TO_RELEASE = Release(None, {}, {})
+    charges: dict[str, Usage] = {}
 
 
 class Unloaded(NamedTuple):
@@ -47,21 +48,15 @@ class Releases:
         self._registry = registry
         self._recorder = recorder
 
-    def decide(self, call: Call, size_bytes: int) -> Release:
-        """`size_bytes` is 0 for what was paid for before. The caller records the answer."""
-        store, row, policy = call.store, call.row, self._registry.policy
-        facts = Facts(
-            action="release",
-            tool=row.tool,
-            now=call.now,
-            chain=store.grants.links(call.chain),
-            resources=row.resources or (WORKSPACE,),
-            present=call.facts.present if call.facts else call.is_present,
-            cost=Usage(transmission_bytes=size_bytes),
-            seen=store.seen.of(call.chain),
-            user=call.user,
-        )
-        verdict = policy.decide(facts)
+    def decide(self, call: Call, told: Disclosure, *, paid: bool = False) -> Release:
+        """The caller records the answer, with `call.detail`, which says what was masked."""
+        policy, row = self._registry.policy, call.row
+        facts, verdict = self._ask(call, told, paid)
+        if verdict.rules and (kinds := policy.masks(verdict)):
+            with suppress(Unscannable):
+                told = told.masked(policy, kinds)
+                call.detail.masked, call.detail.masked_by = kinds, verdict.rule_ids
+                facts, verdict = self._ask(call, told, paid)
         receipt: dict[str, Any] = {
             "facts": facts,
             "release": verdict.decision,
@@ -70,36 +65,52 @@ class Releases:
             "policy_digest": policy.digest,
         }
         if verdict.decision != "allow":
-            return Release(forbidden("withheld", verdict), receipt, {})
+            retry_at = self._registry.counting.retry_at(facts, verdict, row.name)
+            return Release(Disclosure(), forbidden("withheld", verdict, retry_at), receipt)
         if row.labels and row.discloses:
-            store.seen.add(call.chain, row.labels)
-        receipt["transmitted_bytes"] = size_bytes
-        return Release(None, receipt, {grant.grant_id: facts.cost for grant in call.chain})
+            call.store.seen.add(call.chain, row.labels)
+        receipt["transmitted_bytes"] = facts.cost.transmission_bytes
+        return Release(told, None, receipt, {grant.grant_id: facts.cost for grant in call.chain})
+
+    def _ask(self, call: Call, told: Disclosure, paid: bool) -> tuple[Facts, Verdict]:
+        store, row, policy = call.store, call.row, self._registry.policy
+        facts = Facts(
+            action="release",
+            tool=row.tool,
+            now=call.now,
+            chain=store.grants.links(call.chain),
+            resources=row.resources or (WORKSPACE,),
+            present=call.facts.present if call.facts else call.is_present,
+            cost=NOTHING if paid else Usage(transmission_bytes=told.size_bytes),
+            seen=store.seen.of(call.chain),
+            user=call.user,
+            labels=row.labels,
+        )
+        facts = self._registry.counting.read(policy.scanned(facts, told.value), row.name)
+        return facts, policy.decide(facts)
 
     def settle(self, call: Call, outcome: object, *, cancelled: bool = False) -> bytes | None:
         """Ends an admitted operation with a result or an error. Returns the result, if it may be sent."""
         store, row = call.store, call.row
         status: Status = "cancelled" if cancelled else "succeeded"
-        value, text = outcome, ""
+        value, words = outcome, None
         if isinstance(outcome, BrokerError):
             status = (
                 "unknown" if isinstance(outcome, OutcomeUnknown) else "cancelled" if cancelled else "failed"
             )
             row.error = Problem.of(outcome)
             value = outcome.result if isinstance(outcome, ToolError) else None
-            text = "" if isinstance(outcome, Notice) else outcome.message + (outcome.hint or "")
-        result = None if value is None or value is Marker.TOO_LARGE else json.encode(value)
-        if value is Marker.TOO_LARGE or (result is not None and len(result) > call.bounds.result_bytes):
-            result, text, row.error = None, "", _too_large(call.bounds.result_bytes)
+            words = None if isinstance(outcome, Notice) else row.error
+        told = Disclosure(None if value is None or value is Marker.TOO_LARGE else json.encode(value), words)
+        if value is Marker.TOO_LARGE or len(told.result or b"") > call.bounds.result_bytes:
+            told, row.error = Disclosure(), _too_large(call.bounds.result_bytes)
         if call.named:
             row.resources = tuple({**{r.id: r for r in row.resources}, **call.named}.values())
 
-        size = len(result or b"") + len(text.encode())
-        release = self.decide(call, size) if row.discloses and size else _NOTHING_TO_RELEASE
-        if release.withheld:
-            result, row.error = None, release.withheld
-        row.has_result = result is not None
-        row.has_reason = bool(text and row.discloses and not release.withheld)
+        release = self.decide(call, told) if row.discloses and any(told) else Release(told)
+        result, words = release.told
+        row.error = release.withheld or words or row.error
+        row.has_result, row.has_reason = result is not None, row.discloses and words is not None
         if result is not None:
             call.detail.result_sha256 = sha256(result).hexdigest()
             call.detail.records = tuple(call.named)
@@ -112,7 +123,7 @@ class Releases:
             row,
             "outcome",
             charges=charges or None,
-            error=_for_the_record(row.error),
+            error=for_the_record(row.error),
             detail=None if call.detail == _NO_DETAIL else call.detail,
             **release.receipt,
         )
@@ -133,14 +144,19 @@ class Releases:
             return describe(store, row)
         if row.has_result and (size := store.operations.result_size(row.key)) > room_bytes:
             return replace(describe(store, row), result=Unloaded(size), error=None)
-        release = self.decide(call, 0)
+        stored = store.operations.result(row.key) if row.has_result else None
+        release = self.decide(
+            call, Disclosure(stored, row.error if row.has_reason or failed else None), paid=True
+        )
         if not release.withheld:
-            return with_result(store, row)
+            return with_stored(store, row, *release.told)
         # Reading is free, so only the first refusal is recorded: polling must not fill the disk.
         if not row.withholding_recorded:
             row.withholding_recorded = True
-            detail = Detail(event="delivery_withheld")
-            self._recorder.record(row, "system", error=release.withheld, detail=detail, **release.receipt)
+            call.detail.event = "delivery_withheld"
+            self._recorder.record(
+                row, "system", error=release.withheld, detail=call.detail, **release.receipt
+            )
             store.operations.save(row)
         return describe(store, row, error=release.withheld)
 
@@ -157,10 +173,3 @@ def _returns(call: Call, outcome: object) -> dict[str, Usage]:
         return {}
     returned = submission.reserved + -ONE_CALL if isinstance(outcome, Failure) else call.returned
     return {} if returned == NOTHING else dict.fromkeys(submission.reserved_from, -returned)
-
-
-def _for_the_record(error: Problem | None) -> Problem | None:
-    """A tool's own error text may quote the data that it guards, which the record must not hold."""
-    if error and error.code == "tool_error":
-        return Problem(code="tool_error", message="the tool reported an error")
-    return error

@@ -2,7 +2,7 @@
 
 from msgspec import Raw
 
-from broker.domain.facts import Verdict
+from broker.domain.facts import Rule, Verdict
 from broker.domain.operations import Operation, Problem, Waiting
 from broker.state.operations import OperationRow
 from broker.state.store import Store
@@ -14,7 +14,7 @@ _RESULT_EXPIRED = Problem(
 )
 
 
-def forbidden(code: str, verdict: Verdict) -> Problem:
+def forbidden(code: str, verdict: Verdict, retry_at: str | None) -> Problem:
     """Names every rule that applied."""
     messages = [rule.message for rule in verdict.rules]
     hints = [rule.hint for rule in verdict.rules if rule.hint]
@@ -22,8 +22,11 @@ def forbidden(code: str, verdict: Verdict) -> Problem:
         code = "policy_error" if code == "denied" else code
         messages += [f"a rule could not be evaluated: {error}" for error in verdict.errors]
         hints.append("ask the owner to run `broker policy explain` on this operation")
+    if retry_at:
+        hints.append(f"try again at {retry_at}, as a new request")
     return Problem(
         code=code,
+        retry_at=retry_at,
         rules=verdict.rule_ids,
         message="; ".join(messages) or "no rule permits this",
         hint="; ".join(dict.fromkeys(hints)) or "do not send the same call again; tell your user",
@@ -49,10 +52,20 @@ def describe(
 
 def with_result(store: Store, row: OperationRow) -> Operation:
     """The operation with its stored result, for a caller that has the right to it."""
-    result = store.operations.result(row.key) if row.has_result else None
-    if row.has_result and result is None:
-        return describe(store, row, error=row.error or _RESULT_EXPIRED)
-    return describe(store, row, result)
+    return with_stored(store, row, store.operations.result(row.key) if row.has_result else None, None)
+
+
+def with_stored(store: Store, row: OperationRow, result: bytes | None, error: Problem | None) -> Operation:
+    expired = _RESULT_EXPIRED if row.has_result and result is None else None
+    return describe(store, row, result, error or row.error or expired)
+
+
+def _awaited(rule: Rule) -> str:
+    return (
+        f"{rule.message} ({len(rule.approved_by)} of {rule.quorum} approvals)"
+        if rule.quorum
+        else rule.message
+    )
 
 
 def _waiting(store: Store, row: OperationRow) -> Waiting | None:
@@ -60,7 +73,7 @@ def _waiting(store: Store, row: OperationRow) -> Waiting | None:
         return None
     return Waiting(
         rules=tuple(rule.id for rule in item.rules),
-        message="; ".join(rule.message for rule in item.rules) or f"the {item.kind} is with a person",
+        message="; ".join(map(_awaited, item.rules)) or f"the {item.kind} is with a person",
         hint="do not send it again; tell your user, and inspect this operation to learn the outcome",
         expires_at=item.expires_at,
     )

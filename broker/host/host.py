@@ -15,6 +15,7 @@ from broker.admin.people import PEOPLE_ACTIONS
 from broker.admin.views import Views
 from broker.admin.watching import Watching
 from broker.audit.mover import Mover
+from broker.audit.recount import Recount
 from broker.config import Config, load_config
 from broker.config.secrets import read_secret
 from broker.domain.errors import quoted
@@ -115,9 +116,14 @@ class Host:
                     error.hint = f"its tools exist only after `broker upstream accept {name}`"
             raise
 
-    async def _read_policy(self, _: NoArguments) -> Policy:
+    async def _read_policy(self, _: NoArguments) -> Recount:
         catalog = self.catalog(self.registry.tools.values())
-        return await asyncio.to_thread(load_policy, self.workspace.policies, catalog)
+        return await self.count_for(await asyncio.to_thread(load_policy, self.workspace.policies, catalog))
+
+    async def count_for(self, policy: Policy) -> Recount:
+        recount = Recount(self.workspace, self.store, self.mover, policy)
+        await recount.catch_up()
+        return recount
 
     def _front_ends(self) -> FrontEnds:
         keys: dict[str, tuple[str, str]] = {
@@ -129,7 +135,8 @@ class Host:
 
 def _reload_policy(act: Act, _: NoArguments) -> object:
     """Swap in the rules that are in the workspace now. A set with a fault changes nothing."""
-    previous, policy = act.gate.registry.policy, act.prepared
+    previous, policy = act.gate.registry.policy, act.prepared.policy
+    act.prepared.finish()
     act.gate.registry.adopt(policy, act.gate.registry.tools, "policy_reloaded")
     return {"policy_digest": policy.digest, "previous_digest": previous.digest, "rules": len(policy.rules)}
 
@@ -170,7 +177,9 @@ async def open_host(
         await stack.enter_async_context(background(host.conversations.lapse_claims()))
         await stack.enter_async_context(host.servers.attach(host.actions, host.registry, host.catalog))
         stack.push_async_callback(host.gate.running.close)
+        recount = await host.count_for(host.registry.policy)
         with store.database:
+            recount.finish()
             host.registry.adopt(host.registry.policy, host.registry.tools, "started")
             host.gate.running.recover()
         await store.database.durable()

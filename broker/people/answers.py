@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Annotated, Any, Self
 
+from msgspec import json
 from pydantic import ConfigDict, Field, model_validator
 
 from broker.admin.actions import Act, Action, one_of
@@ -106,10 +107,13 @@ def answer(act: Act, arguments: Answer) -> object:
     ending: Ending = "handled" if item.kind == "task" else "answered"
     act.store.inbox.close(call.row.key, ending, act.actor)
     act.gate.recorder.record(call.row, "approval", detail=Detail(event=ending, by=str(act.actor)))
-    released = act.gate.releases.settle(call, result) is not None
+    released = act.gate.releases.settle(call, result)
     if isinstance(result, Handled):
-        # What the rules withheld from the result must not reach the agent by way of the conversation.
-        outcome = {"action": result.action, "data": result.data, "by": str(act.actor)} if released else {}
+        # What the rules withheld or masked must not reach the agent by way of the conversation.
+        told = json.decode(released) if released else {}
+        outcome = (
+            {"action": told.get("action"), "data": told.get("data"), "by": str(act.actor)} if told else {}
+        )
         _post(Conversations.during(call), item, ending, **outcome)
     return {"operation_id": item.operation_id, "status": call.row.status, "error": call.row.error}
 

@@ -1,25 +1,31 @@
-"""A set of rules, loaded against a set of tools, that decides calls."""
+"""A set of rules, loaded against a set of tools, that decides calls.
+
+A call's facts are completed in this order, each step only if a rule for that tool needs it: `scanned`,
+`labelled`, the tallies (counting.py), and then `decide`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from broker.arguments.cedar_types import InvalidFact, to_cedar
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import SetupError, Unscannable, quoted
 from broker.domain.facts import Facts, Rule, Verdict
 from broker.domain.tools import Catalog
-from broker.policy.expressions import Situation
+from broker.policy.expressions import Situation, reads, simplify
 from broker.policy.messages import describe
+from broker.policy.patterns import read_patterns, scanner_of
 from broker.policy.request import Evaluator, Json, Request, requests
-from broker.policy.rules import Files, InvalidPolicy, SourceRule, parse_files, read_files
-from broker.policy.schema import RELEASE, Action, Actions, actions_of
-from broker.policy.slices import Slices, situation_of
-from broker.policy.validation import validate
+from broker.policy.rules import UNREADABLE, Files, Finding, InvalidPolicy, SourceRule, parse_files, read_files
+from broker.policy.schema import RELEASE, Action, Actions, TallyTypes, actions_of
+from broker.policy.slices import MAX_SLICES, Slices, situation_of
+from broker.policy.tallies import Tally, read_tallies
+from broker.policy.validation import Vocabulary, validate
 
 HIDING_RULES = frozenset({"capability", "expired", "revoked", "read-only", "transmission-consent"})
 """The rules that need no argument, and so can keep a tool out of discovery."""
@@ -31,13 +37,51 @@ NO_PERMIT = Rule(
 )
 _ALLOW = Verdict("allow")
 
-MakeEvaluator = Callable[[Sequence[SourceRule], Actions], Evaluator]
+MakeEvaluator = Callable[[Sequence[SourceRule], Actions, TallyTypes], Evaluator]
 
 
 class _Document(msgspec.Struct):
     version: Literal[1]
     files: dict[str, str]
     actions: dict[str, Action]
+
+
+class Needs(NamedTuple):
+    """What the rules that can apply to one tool's call, or to its release, must be given."""
+
+    tallies: frozenset[str]
+    scan: bool
+    labels: bool
+
+
+class RuleSet(NamedTuple):
+    """All that could be read from a set's files, and an error for the rest."""
+
+    files: dict[str, str]
+    rules: list[SourceRule]
+    tallies: dict[str, Tally]
+    patterns: dict[str, str]
+    errors: list[Finding]
+
+    def vocabulary(self, actions: Actions) -> Vocabulary:
+        return Vocabulary(actions, self.tallies, self.patterns)
+
+
+def read_rule_set(files: Files, actions: Actions) -> RuleSet:
+    """Where nothing is parsed or scanned, the shipped rule on what is unreadable is no part of the set."""
+    rules, errors = parse_files(files)
+    if not (any(action.parsed for action in actions.values()) or any(rule.scans for rule in rules)):
+        files = {name: text for name, text in files.items() if name != UNREADABLE}
+        rules = [rule for rule in rules if rule.file != UNREADABLE]
+    (tallies, in_tallies), (patterns, in_patterns) = read_tallies(files), read_patterns(files)
+    return RuleSet(dict(files), rules, tallies, patterns, errors + in_tallies + in_patterns)
+
+
+def load_errors(given: RuleSet, actions: Actions) -> list[Finding]:
+    """All that stops the set from loading. No rule is blamed for naming an entry with a mistake."""
+    if any(error.file.endswith(".toml") for error in given.errors):
+        return given.errors
+    return given.errors + validate(given.rules, given.vocabulary(actions), given.files)
 
 
 def load_policy(folder: Path | None, catalog: Catalog) -> "Policy":
@@ -51,22 +95,26 @@ class Policy:
     def __init__(self, files: Files, actions: dict[str, Action], evaluator: MakeEvaluator = Slices) -> None:
         self.files = dict(files)
         self.actions = actions
-        rules, errors = parse_files(files)
+        self._in_force, rules, self.tallies, self.patterns, errors = read_rule_set(files, actions)
         if errors:
             raise InvalidPolicy(errors)
         self.rules: tuple[SourceRule, ...] = tuple(rules)
+        self.tally_types = types = {name: tally.kind(actions) for name, tally in self.tallies.items()}
+        self.needs = lru_cache(MAX_SLICES)(self._needs)
+        self._scanner = scanner_of(self.patterns) if any(rule.scans for rule in rules) else None
         self._position = {rule.id: index for index, rule in enumerate(rules)}
-        live, shadow = [rule for rule in rules if not rule.shadow], [rule for rule in rules if rule.shadow]
-        self._live = evaluator(live, actions)
-        self._shadow = evaluator(shadow, actions) if shadow else None
+        live = [rule for rule in rules if not (rule.shadow or rule.label)]
+        shadow, labelling = [rule for rule in rules if rule.shadow], [rule for rule in rules if rule.label]
+        self._live = evaluator(live, actions, types)
+        self._shadow = evaluator(shadow, actions, types) if shadow else None
+        self._labelling = evaluator(labelling, actions, types) if labelling else None
         hiding = [rule for rule in live if rule.id in HIDING_RULES and rule.effect == "forbid"]
         # Discovery has no arguments, so its requests would not fit the schema that `Plain` holds them to.
-        self._hiding = Slices([rule for rule in hiding if not rule.approver], actions)
+        self._hiding = Slices([rule for rule in hiding if not rule.approver], actions, types)
 
     @classmethod
     def validated(cls, files: Files, actions: dict[str, Action]) -> "Policy":
-        rules, errors = parse_files(files)
-        if errors := errors + validate(rules, actions):
+        if errors := load_errors(read_rule_set(files, actions), actions):
             raise InvalidPolicy(errors)
         return cls(files, actions)
 
@@ -86,7 +134,7 @@ class Policy:
     @cached_property
     def document(self) -> str:
         """One line of JSON with all that is needed to decide again."""
-        return msgspec.json.encode(_Document(1, self.files, self.actions)).decode()
+        return msgspec.json.encode(_Document(1, self._in_force, self.actions)).decode()
 
     @cached_property
     def digest(self) -> str:
@@ -95,8 +143,50 @@ class Policy:
     def rule(self, rule_id: str) -> SourceRule | None:
         return self.rules[self._position[rule_id]] if rule_id in self._position else None
 
+    def _needs(self, action: str, tool: str) -> Needs:
+        if action != RELEASE and tool not in self.actions:
+            return Needs(frozenset(), False, False)
+        situation = self.situation(action, tool)
+        rules = [
+            rule for rule in self.rules if rule.covers(situation) and not (rule.label and action == RELEASE)
+        ]
+        conditions = (
+            simplify(rule.condition, situation.oracle) for rule in rules if rule.tallies or rule.scans
+        )
+        read = {path[1:3] for condition in conditions for path in reads(condition) if path[0] == "context"}
+        tallies = frozenset(path[1] for path in read if path[0] == "tally" and path[1:])
+        return Needs(tallies, ("found",) in read, any(rule.label for rule in rules))
+
+    def scanned(self, facts: Facts, value: Callable[[], object]) -> Facts:
+        """`facts` with the kinds of sensitive text in `value()`."""
+        if self._scanner is None or not self.needs(facts.action, facts.tool).scan:
+            return facts
+        try:
+            return replace(facts, found=self._scanner.find(value()))
+        except Unscannable:
+            return replace(facts, found=(), unreadable=(*facts.unreadable, "text"))
+
+    def masked(self, value: Any, kinds: Iterable[str]) -> Any:
+        """Raises Unscannable."""
+        assert self._scanner is not None
+        return self._scanner.mask(value, kinds)
+
+    def labelled(self, facts: Facts) -> Facts:
+        """`facts` with the label of each `@adds_label` rule that matches any item. An error is a fault."""
+        if self._labelling is None or not self.needs(facts.action, facts.tool).labels:
+            return facts
+        labels, errors = set(facts.labels), []
+        try:
+            for request in requests(facts, self.arguments(facts)):
+                outcome = self._labelling.ask(request).diagnostics
+                labels.update(self.rules[self._position[name]].label or "" for name in outcome.reason)
+                errors += outcome.errors
+        except Exception as error:
+            errors.append(str(error) or type(error).__name__)
+        return replace(facts, labels=tuple(sorted(labels)), faults=(*facts.faults, *sorted(set(errors))))
+
     def decide(self, facts: Facts) -> Verdict:
-        """Asks Cedar for each grant, resource and path. Never raises: whatever goes wrong denies."""
+        """Asks Cedar for each combination of the call's items. Never raises: whatever goes wrong denies."""
         try:
             verdict = self._decide(facts)
         except Exception as error:
@@ -130,7 +220,7 @@ class Policy:
         if not facts.chain:
             raise InvalidFact("there is no grant")
         applied: dict[str, Rule] = {}
-        errors: list[str] = []
+        errors = list(facts.faults)
         shadowed: set[str] = set()
         for request in requests(facts, self.arguments(facts)):
             answer = self._live.ask(request)
@@ -138,7 +228,7 @@ class Policy:
             if answer.decision != "Allow":
                 for name in answer.diagnostics.reason:
                     if name not in applied:
-                        applied[name] = describe(self.rules[self._position[name]], request)
+                        applied[name] = describe(self.rules[self._position[name]], request, self.masked)
                 if not answer.diagnostics.reason and not answer.diagnostics.errors:
                     applied[NO_PERMIT.id] = NO_PERMIT
             if self._shadow:
@@ -155,6 +245,11 @@ class Policy:
             "deny" if errors else "allow" if not rules else "pending" if liftable else "deny"
         )
         return Verdict(decision, rules, tuple(sorted(set(errors))), self._in_order(shadowed))
+
+    def masks(self, verdict: Verdict) -> tuple[str, ...]:
+        """The kinds to mask, if only `@masks` rules forbid a release."""
+        kinds = [rule.masks if (rule := self.rule(name)) else () for name in verdict.rule_ids]
+        return () if verdict.errors or not all(kinds) else tuple(sorted(set().union(*kinds)))
 
     def _in_order(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(sorted(names, key=lambda name: self._position.get(name, -1)))

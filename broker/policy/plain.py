@@ -17,12 +17,13 @@ from broker.policy.request import (
     Diagnostics,
     Request,
     client_entity,
+    extension,
     resource_entity,
     uid,
     whole_context,
 )
 from broker.policy.rules import SourceRule
-from broker.policy.schema import RELEASE, Actions, schema_text
+from broker.policy.schema import RELEASE, Actions, TallyTypes, schema_text
 
 MAX_ENTITY_SETS = 256
 
@@ -31,19 +32,24 @@ _entities = lru_cache(maxsize=MAX_ENTITY_SETS)(cedarpy.Entities.from_json_str)
 
 
 class Plain:
-    def __init__(self, rules: Sequence[SourceRule], actions: Actions) -> None:
+    def __init__(self, rules: Sequence[SourceRule], actions: Actions, tallies: TallyTypes) -> None:
         self._rules = cedarpy.PolicySet.from_str("\n".join(rule.source for rule in rules))
         # Cedar names the rules of a text by their position.
         self._ids = {f"policy{index}": rule.id for index, rule in enumerate(rules)}
-        self._schema = _schema(schema_text(actions))
+        self._schema = _schema(schema_text(actions, tallies))
+        # The schema wants every tally, and the facts hold only those that the tool's rules read.
+        self._unread = {
+            name: 0 if kind == "Long" else extension("decimal", "0.0") for name, kind in tallies.items()
+        }
 
     def ask(self, request: Request) -> Answer:
         client, resource = client_entity(request.link.grant), resource_entity(request.resource)
+        context = whole_context(request)
         asked = {
             "principal": client["uid"],
             "action": uid("Action", RELEASE if request.facts.action == RELEASE else request.facts.tool),
             "resource": resource["uid"],
-            "context": whole_context(request),
+            "context": context | {"tally": self._unread | context["tally"]},
         }
         entities = _entities(json.dumps([client, resource]), self._schema)
         result = cedarpy.is_authorized(asked, self._rules, entities, self._schema)

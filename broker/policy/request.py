@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import product
+from math import prod
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -11,10 +12,13 @@ from msgspec.structs import asdict
 
 from broker.arguments.cedar_types import InvalidFact
 from broker.domain.errors import quoted
-from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource
+from broker.domain.facts import WORKSPACE, ChainedGrant, Email, Facts, GrantFacts, Resource, Sql, Url
 from broker.domain.grants import Limits, Usage, User
 
 Json = dict[str, Any]
+
+MAX_COMBINATIONS = 1_000
+_NONE = (None,)
 
 
 class Request(Struct, frozen=True):
@@ -26,10 +30,19 @@ class Request(Struct, frozen=True):
     link: ChainedGrant
     resource: Resource = WORKSPACE
     path: str | None = None
+    url: Url | None = None
+    email: Email | None = None
+    sql: Sql | None = None
 
 
 def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
-    for combination in product(facts.chain, facts.resources or (WORKSPACE,), facts.paths or (None,)):
+    items: list[Sequence[Any]] = [facts.paths or _NONE]
+    if facts.urls or facts.emails or facts.sql:
+        items += [facts.urls or _NONE, facts.emails or _NONE, facts.sql or _NONE]
+        if prod(map(len, items)) > MAX_COMBINATIONS:
+            message = f"the call's paths, URLs, addresses and SQL make over {MAX_COMBINATIONS} combinations"
+            raise InvalidFact(message)
+    for combination in product(facts.chain, facts.resources or (WORKSPACE,), *items):
         yield Request(facts, arguments, *combination)
 
 
@@ -59,8 +72,8 @@ def uid(kind: str, name: str) -> Json:
     return {"type": kind, "id": name}
 
 
-def _datetime(text: str) -> Json:
-    return {"__extn": {"fn": "datetime", "arg": text}}
+def extension(function: str, text: str) -> Json:
+    return {"__extn": {"fn": function, "arg": text}}
 
 
 def grant_record(grant: GrantFacts) -> Json:
@@ -69,7 +82,7 @@ def grant_record(grant: GrantFacts) -> Json:
         "capabilities": grant.capabilities,
         "tasks": grant.tasks,
         "resources": grant.resources,
-        "expires_at": _datetime(grant.expires_at),
+        "expires_at": extension("datetime", grant.expires_at),
         "revoked": grant.revoked,
         "transmission": grant.transmission,
         "require_user": grant.require_user,
@@ -121,16 +134,35 @@ def _above_workspace(request: Request) -> bool:
     return _folded(request.facts.workspace).startswith(_folded(request.path))
 
 
+def _url(request: Request) -> Json | None:
+    if (url := request.url) is None:
+        return None
+    parts = {"scheme": url.scheme, "host": url.host, "port": url.port, "path": url.path}
+    return parts | {"ip": extension("ip", url.ip)} if url.ip else parts
+
+
+def _tallies(request: Request) -> Json:
+    values = request.link.tally.items()
+    return {name: extension("decimal", value) if isinstance(value, str) else value for name, value in values}
+
+
 CONTEXT: dict[str, Callable[[Request], Any]] = {
     "grant": lambda request: grant_record(request.link.grant),
     "tool": lambda request: request.facts.tool,
-    "now": lambda request: _datetime(request.facts.now),
+    "now": lambda request: extension("datetime", request.facts.now),
     "present": lambda request: request.facts.present,
     "used": lambda request: asdict(request.link.used),
     "cost": lambda request: asdict(request.facts.cost),
     "path": lambda request: request.path,
     "path_in_workspace": _in_workspace,
     "path_above_workspace": _above_workspace,
+    "url": _url,
+    "email": lambda request: request.email and asdict(request.email),
+    "sql": lambda request: request.sql and asdict(request.sql),
+    "found": lambda request: request.facts.found or (),
+    "unreadable": lambda request: request.facts.unreadable,
+    "labels": lambda request: request.facts.labels,
+    "tally": _tallies,
     "approvals": lambda request: request.facts.approvals,
     "seen": lambda request: request.facts.seen,
     "user": lambda request: request.facts.user and asdict(request.facts.user),
@@ -159,6 +191,9 @@ ATTRIBUTES: Json = {
         "used": dict.fromkeys(Usage.__struct_fields__),
         "cost": dict.fromkeys(Usage.__struct_fields__),
         "user": dict.fromkeys(User.__struct_fields__),
+        "url": dict.fromkeys(Url.__struct_fields__),
+        "email": dict.fromkeys(Email.__struct_fields__),
+        "sql": dict.fromkeys(Sql.__struct_fields__),
     },
 }
 """The schema's attributes, as a tree of names."""

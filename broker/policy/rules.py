@@ -12,11 +12,14 @@ import cedarpy
 import msgspec
 
 from broker.domain.errors import SetupError, nearest, quoted
-from broker.policy.expressions import Expr, Situation, depth, joined, named_actions, simplify
+from broker.policy.expressions import Expr, Situation, depth, joined, named_actions, reads, simplify
 from broker.shipped import POLICIES
 
 SHIPPED = "shipped/"
 OVERRIDES = "overrides/"
+UNREADABLE = SHIPPED + "unreadable.cedar"
+TALLIES = "tallies.toml"
+PATTERNS = "patterns.toml"
 LINE_WIDTH = 120
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 48
@@ -35,7 +38,8 @@ _PARSE_HINTS = (
 )
 
 Files = Mapping[str, str]
-"""Texts by name: `shipped/limits.cedar`, `overrides/limits.cedar`, or the reviewer's `refunds.cedar`."""
+"""Texts by name: `shipped/limits.cedar`, `overrides/limits.cedar`, or the reviewer's `refunds.cedar`
+and `tallies.toml`."""
 
 
 Severity = Literal["error", "fault", "alarm", "warning"]
@@ -92,6 +96,29 @@ class SourceRule:
         """Every action and group that the rule names."""
         return named_actions(self.condition)
 
+    @cached_property
+    def tallies(self) -> frozenset[str]:
+        return frozenset(
+            path[2] for path in reads(self.condition) if path[:2] == ("context", "tally") and path[2:]
+        )
+
+    @cached_property
+    def scans(self) -> bool:
+        return ("context", "found") in reads(self.condition)
+
+    @property
+    def label(self) -> str | None:
+        return self.annotations.get("adds_label")
+
+    @property
+    def masks(self) -> tuple[str, ...]:
+        return tuple((self.annotations.get("masks") or "").replace(",", " ").split())
+
+    @property
+    def quorum(self) -> int:
+        text = self.annotations.get("quorum") or ""
+        return int(text) if re.fullmatch("[0-9]{1,9}", text) else 0
+
     def covers(self, situation: Situation) -> bool:
         return (
             self.scope is None
@@ -131,6 +158,9 @@ def read_files(folder: Path | None) -> dict[str, str]:
                 raise _unusable(OVERRIDES + path.name, "this override replaces no shipped file", hint)
             paths[OVERRIDES + path.name] = path
         paths |= {path.name: path for path in (files_in(folder) if folder else [])}
+        for path in files_in(folder, ".toml") if folder else []:
+            if (name := path.name.lower()) in (TALLIES, PATTERNS) and paths.setdefault(name, path) != path:
+                raise _unusable(path.name, f"there is also {quoted(paths[name].name)}", "keep one of them")
         return {name: read_text(path, name) for name, path in paths.items()}
     except OSError as error:
         raise _unusable(str(error.filename), f"cannot be read: {error.strerror}", None) from None
@@ -153,7 +183,7 @@ def parse_files(files: Files) -> tuple[list[SourceRule], list[Finding]]:
     """Every rule that parses, and an error for each that does not. Cedar itself gives no positions."""
     rules, findings = [], []
     for name, text in files.items():
-        for line, source in _statements(text):
+        for line, source in () if name in (TALLIES, PATTERNS) else _statements(text):
             parsed = _parse(name, line, source)
             if isinstance(parsed, Finding):
                 findings.append(parsed)

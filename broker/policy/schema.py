@@ -7,7 +7,7 @@ from functools import cache
 from msgspec import Struct
 
 from broker.arguments.cedar_types import Type, input_type
-from broker.domain.tools import BANDS, BUILTIN_DOMAINS, Catalog, ToolSpec
+from broker.domain.tools import BANDS, BUILTIN_DOMAINS, CONTENT_KEYS, Catalog, ToolSpec
 from broker.shipped import SCHEMAS
 
 RELEASE = "release"
@@ -27,14 +27,18 @@ _COMMON_GROUPS = (
 )
 
 
-class Action(Struct, frozen=True):
+class Action(Struct, frozen=True, omit_defaults=True):
     """All that a decision needs to know of a tool."""
 
     groups: tuple[str, ...]
     input: Type
+    parsed: dict[str, tuple[str, ...]] = {}
+    """The arguments that are declared in each of `urls`, `emails` and `sql`."""
 
 
 Actions = Mapping[str, Action]
+TallyTypes = Mapping[str, str]
+"""`Long` or `decimal`, by name."""
 
 
 def actions_of(catalog: Catalog) -> dict[str, Action]:
@@ -45,7 +49,8 @@ def _action(tool: ToolSpec) -> Action:
     groups = ["call", f"domain:{tool.domain}", f"band:{tool.band}"]
     groups += ["writes"] * tool.writes + ["discloses"] * tool.discloses
     groups += [f"label:{label}" for label in sorted(set(tool.labels))]
-    return Action(tuple(groups), input_type(tool.input_schema, tool.redact))
+    parsed = {key: tuple(sorted(names)) for key in CONTENT_KEYS if (names := getattr(tool, key))}
+    return Action(tuple(groups), input_type(tool.input_schema, tool.redact), parsed)
 
 
 def with_placeholder(actions: Actions) -> dict[str, Action]:
@@ -58,14 +63,16 @@ def groups_of(actions: Actions) -> list[str]:
     return sorted({group for action in actions.values() for group in action.groups})
 
 
-def schema_text(actions: Actions) -> str:
+def schema_text(actions: Actions, tallies: TallyTypes) -> str:
     everything = with_placeholder(actions)
-    return partial_schema(everything, groups_of(everything))
+    return partial_schema(everything, groups_of(everything), tallies)
 
 
-def partial_schema(actions: Actions, bare: Iterable[str]) -> str:
+def partial_schema(actions: Actions, bare: Iterable[str], tallies: TallyTypes) -> str:
     """A schema in which only `actions` and `release` can be requested, and `bare` are only declared."""
     base, context = _shipped()
+    members = ", ".join(f"{literal(name)}: {kind}" for name, kind in tallies.items())
+    base = base.replace("type Tallies = {};", f"type Tallies = {{{members}}};")
     parts = [base, *(f"action {literal(name)};" for name in bare)]
     for name, action in actions.items():
         groups = ", ".join(map(literal, action.groups or ["call"]))

@@ -54,7 +54,7 @@ from broker.policy.request import (
     uid,
 )
 from broker.policy.rules import SourceRule
-from broker.policy.schema import RELEASE, Actions
+from broker.policy.schema import RELEASE, Actions, TallyTypes
 
 MAX_GRANTS = 1_024
 MAX_RESOURCES = 1_024
@@ -75,7 +75,7 @@ _NO_RULES = Answer("Deny", Diagnostics([], []))
 
 
 class Slices:
-    def __init__(self, rules: Sequence[SourceRule], actions: Actions) -> None:
+    def __init__(self, rules: Sequence[SourceRule], actions: Actions, _: TallyTypes) -> None:
         self._rules, self._actions = rules, actions
         self._slice = lru_cache(MAX_SLICES)(self._make_slice)
         self._specializer = lru_cache(None)(Specializer)

@@ -1,29 +1,25 @@
 """What stops rules from loading: Cedar's strict validation, and the mistakes that it lets through."""
 
 import re
-from collections.abc import Iterator, Sequence
-from difflib import get_close_matches
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import cedarpy
 
 from broker.arguments.cedar_types import Type
 from broker.domain.errors import nearest, quoted
 from broker.policy import messages
+from broker.policy.annotations import annotation_errors
 from broker.policy.expressions import (
-    FALSE,
-    Expr,
-    Oracle,
     Situation,
     entity_of,
     path_of,
     reads,
     simplify,
-    split,
-    strings_of,
     walk,
 )
+from broker.policy.patterns import BUILT_IN_KINDS
 from broker.policy.request import ATTRIBUTES
-from broker.policy.rules import Finding, SourceRule
+from broker.policy.rules import TALLIES, Files, Finding, SourceRule
 from broker.policy.schema import (
     PLACEHOLDER,
     RELEASE,
@@ -34,9 +30,7 @@ from broker.policy.schema import (
     partial_schema,
     with_placeholder,
 )
-
-ANNOTATIONS = ("id", "message", "hint", "approval", "shadow")
-_ID = re.compile(r"[^\s,]{1,100}")
+from broker.policy.tallies import BYTES, Tally, mismatches
 
 _TYPE_HINTS = (
     ("applicable action", "a group is tested with `action in`, not `action ==`"),
@@ -56,10 +50,13 @@ _TYPE_HINTS = (
 
 
 class Vocabulary:
-    """The actions that rules can name, and the tools that each stands for."""
+    """What rules can name: actions with the tools that each stands for, tallies, and kinds of text."""
 
-    def __init__(self, actions: Actions) -> None:
+    def __init__(self, actions: Actions, tallies: Mapping[str, Tally], patterns: Iterable[str]) -> None:
         self.actions = with_placeholder(actions)
+        self.tallies = tallies
+        self.tally_types = {name: tally.kind(actions) for name, tally in tallies.items()}
+        self.kinds = (*BUILT_IN_KINDS, *patterns)
         self.members: dict[str, list[str]] = {RELEASE: []}
         for name, action in self.actions.items():
             for member_of in (name, *action.groups):
@@ -84,9 +81,8 @@ class Vocabulary:
         return tuple(kinds.values())
 
 
-def validate(rules: Sequence[SourceRule], actions: Actions) -> list[Finding]:
+def validate(rules: Sequence[SourceRule], vocabulary: Vocabulary, files: Files) -> list[Finding]:
     """Every error, in the order of the files."""
-    vocabulary = Vocabulary(actions)
     errors: dict[SourceRule, list[Finding]] = {}
     first_with: dict[str, SourceRule] = {}
     for rule in rules:
@@ -95,68 +91,16 @@ def validate(rules: Sequence[SourceRule], actions: Actions) -> list[Finding]:
         errors[rule] = errors[rule] or [error]
     for rule in rules:
         errors[rule] += [
-            *_annotations(rule, first_with.setdefault(rule.id, rule)),
+            *annotation_errors(rule, first_with.setdefault(rule.id, rule), vocabulary.kinds),
             *_placeholders(rule, vocabulary),
         ]
-        errors[rule] += _approval(rule)
-    return [error for found in errors.values() for error in dict.fromkeys(found)]
-
-
-def _annotations(rule: SourceRule, first: SourceRule) -> Iterator[Finding]:
-    if not rule.id:
-        yield rule.finding(
-            "error", "the rule has no `@id`", 'put @id("a-name") before it; denials give that name'
-        )
-    elif not (_ID.fullmatch(rule.id) and rule.id.isprintable()):
-        yield rule.finding(
-            "error", "an `@id` has at most 100 characters, and no space or comma", "join words with `-`"
-        )
-    elif first is not rule:
-        name = first.file.partition("/")[2]
-        hint = f"rename it, or replace the shipped file with `broker policy override {name}`"
-        repeated = f"this `@id` is already used at {first.file}:{first.line}"
-        yield rule.finding("error", repeated, hint if first.shipped else "rename one of them")
-    for name in rule.annotations:
-        if name not in ANNOTATIONS and (close := get_close_matches(name.lower(), ANNOTATIONS, 1, 0.75)):
-            yield rule.finding("error", f"unknown annotation `@{name}`", f"did you mean `@{close[0]}`?", name)
-    if rule.annotations.get("shadow") not in (None, "", "true"):
-        yield rule.finding("error", "`@shadow` takes no value", "remove it to make the rule live", "shadow")
-    for name in ("approval", "shadow"):
-        if name in rule.annotations and rule.effect == "permit":
-            yield rule.finding(
-                "error", f"`@{name}` is only for `forbid` rules", "write it as a `forbid`", name
-            )
-
-
-def _approval(rule: SourceRule) -> Iterator[Finding]:
-    if "approval" not in rule.annotations or rule.effect == "permit" or not rule.id:
-        return
-    if not rule.approver:
-        yield rule.finding(
-            "error", "`@approval` names no approver", 'give "owner", "user" or a group', "approval"
-        )
-    if rule.scope == frozenset({RELEASE}):
-        hint = "a release cannot wait for a person: put the rule on the call"
-        yield rule.finding("error", "approval cannot lift it", hint, "approval")
-        return
-    after, before = (
-        simplify(rule.condition, _approved(rule.id, given), keep_errors=False) for given in (True, False)
-    )
-    if after == rule.condition or before == FALSE:
-        hint = f'end it with: unless {{ context.approvals.contains("{rule.id}") }}'
-        yield rule.finding("error", "approval cannot lift it", hint, "approval")
-
-
-def _approved(rule_id: str, given: bool) -> Oracle:
-    def oracle(expr: Expr) -> bool | None:
-        operator, body = split(expr)
-        tests_approvals = operator.startswith("contains") and path_of(body["left"]) == (
-            "context",
-            "approvals",
-        )
-        return given if tests_approvals and rule_id in (strings_of(body["right"]) or ()) else None
-
-    return oracle
+    labels = {rule.label for rule in rules if rule.label}
+    in_tallies = [
+        mistake.finding(files, TALLIES, "tally", name)
+        for name, tally in vocabulary.tallies.items()
+        for mistake in mismatches(tally, vocabulary.actions, labels)
+    ]
+    return [error for found in (*errors.values(), in_tallies) for error in dict.fromkeys(found)]
 
 
 def _names(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
@@ -187,6 +131,12 @@ def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
             problem = _unknown_argument(path[2:], rule, vocabulary) or _hidden_argument(
                 path, rule, vocabulary
             )
+        elif path[:2] == ("context", "tally"):
+            problem = (
+                _unknown_tally(path[2], vocabulary) or _tally_at_release(path[2], rule, vocabulary)
+                if path[2:]
+                else _tallies_as_a_whole(rule)
+            )
         else:
             shape = ATTRIBUTES
             for index, step in enumerate(path):
@@ -196,6 +146,31 @@ def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
                 shape = shape[step]
         if problem:
             yield rule.finding("error", *problem, near=path[-1])
+
+
+def _unknown_tally(name: str, vocabulary: Vocabulary) -> tuple[str, str] | None:
+    if name in vocabulary.tallies:
+        return None
+    hint = nearest(name, vocabulary.tallies) if vocabulary.tallies else f"define it in policies/{TALLIES}"
+    return f"there is no tally {quoted(name)}", hint
+
+
+def _tally_at_release(name: str, rule: SourceRule, vocabulary: Vocabulary) -> tuple[str, str] | None:
+    tally, release = vocabulary.tallies[name], Situation(RELEASE, ())
+    read = reads(simplify(rule.condition, release.oracle))
+    if tally.reads_input_key and tally.sum != BYTES and ("context", "tally", name) in read:
+        hint = 'scope the rule to calls, as in `action == Action::"TOOL"`'
+        return f"the tally {quoted(name)} is kept by an argument, and a release has no `input`", hint
+    return None
+
+
+def _tallies_as_a_whole(rule: SourceRule) -> tuple[str, str] | None:
+    """Only the tallies that a rule names are looked up for it."""
+    whole = ("context", "tally")
+    tests = sum(path_of({".": node["has"]}) == whole for node in walk(rule.condition) if "has" in node)
+    if list(reads(rule.condition)).count(whole) == tests:
+        return None
+    return "`context.tally` cannot be used as a whole", "name one tally"
 
 
 def _unknown_argument(
@@ -248,10 +223,20 @@ def _placeholders(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]
             if name.startswith("input."):
                 if problem := _unknown_argument(name.split(".")[1:], rule, vocabulary):
                     yield rule.finding("error", f"in `@{annotation}`, {problem[0]}", problem[1], annotation)
+            elif name.startswith("tally."):
+                tally = name.removeprefix("tally.")
+                unread = (
+                    f"the rule does not read the tally {quoted(tally)}",
+                    "name one that its condition tests",
+                )
+                if problem := None if tally in rule.tallies else _unknown_tally(tally, vocabulary) or unread:
+                    yield rule.finding("error", f"in `@{annotation}`, {problem[0]}", problem[1], annotation)
             elif name not in messages.NAMES:
                 bare = name.removeprefix("context.").removeprefix("grant.")
                 hint = (
-                    f"did you mean `{bare}`?" if bare.startswith("input.") else nearest(bare, messages.NAMES)
+                    f"did you mean `{bare}`?"
+                    if bare.startswith(("input.", "tally."))
+                    else nearest(bare, messages.NAMES)
                 )
                 yield rule.finding(
                     "error", f"`@{annotation}` has the unknown placeholder `{{{name}}}`", hint, annotation
@@ -266,7 +251,7 @@ def _typecheck(rules: Sequence[SourceRule], vocabulary: Vocabulary) -> Iterator[
     for tools, batch in batches.items():
         actions = {tool: vocabulary.actions[tool] for tool in tools}
         bare = {"call", *groups_of(actions)}.union(*(rule.actions for rule in batch))
-        schema = partial_schema(actions, sorted(bare - {RELEASE, *actions}))
+        schema = partial_schema(actions, sorted(bare - {RELEASE, *actions}), vocabulary.tally_types)
         result = cedarpy.validate_policies("\n".join(rule.source for rule in batch), schema)
         for error in sorted(result.errors, key=str):
             rule = batch[int(error.policy_id.removeprefix("policy") or 0)]

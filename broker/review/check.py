@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from broker.domain.errors import nearest, quoted
 from broker.domain.tools import Catalog
-from broker.policy.engine import Policy
+from broker.policy.engine import Policy, load_errors, read_rule_set
 from broker.policy.expressions import Expr, Situation, joined, reads, simplify
 from broker.policy.rules import (
     OVERRIDES,
     SHIPPED,
+    UNREADABLE,
     Finding,
     InvalidPolicy,
     SourceRule,
@@ -20,7 +21,7 @@ from broker.policy.rules import (
     read_files,
 )
 from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_of
-from broker.policy.validation import Vocabulary, validate
+from broker.policy.validation import Vocabulary
 from broker.review.literals import Literals, Mistake, idle_wildcards, known_names
 from broker.review.logic import satisfiable
 from broker.review.ranges import Range, ranges_in
@@ -45,11 +46,11 @@ def check(folder: Path | None, catalog: Catalog) -> Review:
     except InvalidPolicy as error:
         return Review(0, error.findings)
     actions = actions_of(catalog)
-    rules, errors = parse_files(files)
-    errors += validate(rules, actions)
+    given = read_rule_set(files, actions)
+    rules, errors = given.rules, load_errors(given, actions)
     findings = [*errors, *_unread(folder)]
     faulty = {(error.file, error.rule) for error in errors}
-    linter = _Linter(rules, catalog, Vocabulary(actions))
+    linter = _Linter(rules, catalog, given.vocabulary(actions))
     for rule in rules:
         if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
             findings += linter.lint(rule)
@@ -171,7 +172,11 @@ class _Linter:
 
 def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:
     """A guard holds while every shipped test that it should stop is still stopped."""
-    shipped = parse_files(read_files(None))[0]
+    shipped = [
+        rule
+        for rule in parse_files(read_files(None))[0]
+        if rule.file != UNREADABLE or rule.file not in policy.files
+    ]
     changed = [
         (guard, now)
         for guard in shipped

@@ -81,7 +81,7 @@ def explain(policy: Policy, facts: Facts) -> Explanation:
         one = replace(facts, chain=(asked.link,), resources=(asked.resource,), paths=paths)
         answer = policy.decide(one)
         for rule in filter(None, map(policy.rule, answer.shadow)):
-            shadowed.setdefault(rule.id, describe(rule, asked))
+            shadowed.setdefault(rule.id, describe(rule, asked, policy.masked))
         if len(shown) < MAX_REQUESTS:
             shown += _request(policy, one, answer)
     return Explanation(

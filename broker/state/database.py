@@ -129,6 +129,10 @@ class Database:
         if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
 
+    @property
+    def in_unit(self) -> bool:
+        return bool(self._units)
+
     def after_commit(
         self, callback: Callable[[], object], *, otherwise: Callable[[], object] | None = None
     ) -> None:

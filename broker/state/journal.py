@@ -48,6 +48,10 @@ class Journal:
         seq: int | None = self._execute("SELECT min(seq) FROM outbox").fetchone()[0]
         return seq
 
+    def bodies(self, start: int, limit: int) -> list[str]:
+        query = "SELECT body FROM outbox WHERE seq >= ? ORDER BY seq LIMIT ?"
+        return [body for (body,) in self._execute(query, (start, limit))]
+
     def clear_before(self, seq: int) -> None:
         self._execute("DELETE FROM outbox WHERE seq < ?", (seq,))
         self._execute("DELETE FROM attachments WHERE seq < ?", (seq,))

@@ -61,6 +61,11 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
         return self.client_id, self.operation_id
 
     @property
+    def name(self) -> str:
+        """As tallies know it."""
+        return f"{self.client_id}/{self.operation_id}"
+
+    @property
     def finished(self) -> bool:
         return self.status not in TRANSITIONS
 

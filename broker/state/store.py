@@ -20,6 +20,7 @@ from broker.state.journal import Journal, Settings, damaged
 from broker.state.operations import Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.records import Records
+from broker.state.tallies import Tallies
 from broker.workspace import Workspace
 
 _TIMERS = (
@@ -52,6 +53,7 @@ class Store:
         self.standing = StandingApprovals(database)
         self.records = Records(database)
         self.sessions = Sessions(database)
+        self.tallies = Tallies(database, self.keyed_digest)
 
     @contextmanager
     def opening(self) -> Iterator[None]:

@@ -154,4 +154,4 @@ JUNK = st.recursive(
 @given(st.dictionaries(WORDS, JUNK | st.just(TEXT), max_size=3))
 def test_any_json_as_a_schema_gives_a_valid_cedar_schema(properties):
     action = Action(("call", 'label:"; action'), input_type(record(properties)))
-    cedarpy.Schema.from_str(schema_text({'odd."tool\n': action}))
+    cedarpy.Schema.from_str(schema_text({'odd."tool\n': action}, {}))

@@ -220,7 +220,9 @@ def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(s
     small = scribe.delegate(client, grant, tool_calls=0)
     charges = one_call | {small.grant_id: Usage(tool_calls=1)}
     allowed = {"decision": "allow", "rules": (), "charges": charges}
-    widened = told(lambda chain: (ChainedGrant(replace(chain[0].grant, limits=Limits(9, 9, 9))), chain[1]))
+    widened = told(
+        lambda chain: (ChainedGrant(replace(chain[0].grant, limits=Limits(9, 9, 9)), Usage()), chain[1])
+    )
     expect(Step.BUDGETS, Step.BUDGETS)
     scribe.call(small, lie=lambda fields: widened(fields) | allowed)
     expect(Step.BUDGETS)

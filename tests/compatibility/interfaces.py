@@ -46,7 +46,7 @@ def snapshots(folder):
         },
     }
     texts = {name: json.dumps(value, indent=1, sort_keys=True) + "\n" for name, value in documents.items()}
-    return texts | {"schema.cedarschema": schema_text(actions_of(Catalog(tools=tuple(specs))))}
+    return texts | {"schema.cedarschema": schema_text(actions_of(Catalog(tools=tuple(specs))), {})}
 
 
 def _tools(specs):

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Verdict
-from broker.domain.grants import Limits
+from broker.domain.grants import Limits, Usage
 from broker.domain.tools import Catalog
 from broker.policy import slices
 from broker.policy.engine import Policy
@@ -144,7 +144,7 @@ class Judge:
     def __init__(self, files):
         self.fast = Policy.validated(files, edges.ACTIONS)
         self.plain = Policy(files, edges.ACTIONS, Plain)
-        self.live = Plain([rule for rule in self.fast.rules if not rule.shadow], edges.ACTIONS)
+        self.live = Plain([rule for rule in self.fast.rules if not rule.shadow], edges.ACTIONS, {})
         self.gates = {rule.id for rule in self.fast.rules if rule.approver}
 
     def decide(self, given):
@@ -218,7 +218,7 @@ def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
 @pytest.mark.parametrize("action", ["call", "release"])
 def test_facts_with_nothing_optional_fit_the_schema_as_an_old_receipt_must(action):
     grant = GrantFacts(grant_id="g", client_id="c", client_name="", expires_at=EXPIRY, limits=Limits())
-    given = Facts(action=action, tool="tasks.discover", now=EXPIRY, chain=(ChainedGrant(grant),))
+    given = Facts(action=action, tool="tasks.discover", now=EXPIRY, chain=(ChainedGrant(grant, Usage()),))
     verdict = Policy(SHIPPED, edges.ACTIONS, Plain).decide(given)
     assert not verdict.errors
     assert "expired" in verdict.rule_ids

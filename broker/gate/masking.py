@@ -1,0 +1,67 @@
+"""Keeps what a scan found from going further: to the agent, or from a denied call into the record."""
+
+from typing import NamedTuple
+
+import msgspec
+from msgspec import json
+from msgspec.structs import replace
+
+from broker.domain.errors import Unscannable
+from broker.domain.facts import Facts
+from broker.domain.operations import Problem
+from broker.policy.engine import Policy
+
+_FROM_ARGUMENTS: dict[str, object] = {
+    "input": {},
+    "paths": (),
+    "urls": (),
+    "emails": (),
+    "sql": (),
+    "faults": (),
+}
+_TOOL_ERROR = Problem(code="tool_error", message="the tool reported an error")
+
+
+class Disclosure(NamedTuple):
+    """What would be told to the agent."""
+
+    result: bytes | None = None
+    error: Problem | None = None
+    """Only if it is in a tool's or a person's words."""
+
+    @property
+    def size_bytes(self) -> int:
+        words = self.error.message + (self.error.hint or "") if self.error else ""
+        return len(self.result or b"") + len(words.encode())
+
+    def value(self) -> list[object]:
+        error = self.error
+        return [self.result and json.decode(self.result), error and [error.code, error.message, error.hint]]
+
+    def masked(self, policy: Policy, kinds: tuple[str, ...]) -> "Disclosure":
+        """Raises Unscannable."""
+        result, words = policy.masked(self.value(), kinds)
+        error = words and self.error and replace(self.error, code=words[0], message=words[1], hint=words[2])
+        if error and self.result:
+            error = _TOOL_ERROR  # It quotes the start of the result, and may end halfway through a secret.
+        return Disclosure(self.result and json.encode(result), error)
+
+
+def without_found(policy: Policy, facts: Facts, error: Problem) -> tuple[Facts, Problem]:
+    """A denied call for the record. Arguments that cannot be masked are left out."""
+    named = msgspec.to_builtins(facts)
+    try:
+        if "text" in facts.unreadable:
+            raise Unscannable
+        parts = [named.get(name, empty) for name, empty in _FROM_ARGUMENTS.items()]
+        *parts, message = policy.masked([*parts, error.message], facts.found or ())
+        masked = msgspec.convert(named | dict(zip(_FROM_ARGUMENTS, parts, strict=True)), Facts)
+        return masked, replace(error, message=message)
+    except (Unscannable, msgspec.ValidationError):  # A pattern may match a field's name, or a port.
+        message = "the call is denied, and its arguments cannot be scanned or masked"
+        return replace(facts, **_FROM_ARGUMENTS), replace(error, message=message, hint="send less at a time")
+
+
+def for_the_record(error: Problem | None) -> Problem | None:
+    """A tool's own error text may quote the data that it guards, which the record must not hold."""
+    return _TOOL_ERROR if error and error.code == _TOOL_ERROR.code else error

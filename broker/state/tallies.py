@@ -1,0 +1,227 @@
+"""Tallies' sums. A call reads one total and writes one charge, however many the window holds."""
+
+import secrets
+from collections.abc import Callable, Collection
+from functools import lru_cache
+
+from msgspec import Struct, json
+
+from broker.domain.tallies import Amount, Claim, Key, parse_amount
+from broker.state.database import Database
+from broker.state.memo import Memo
+
+_CACHED_KEYS = 8192
+_NEVER = "~"
+"""Sorts after every time."""
+_claim = json.Decoder(Claim).decode
+
+
+class _Total(Struct):
+    amount: Amount
+    """It includes the charges that have ended and are not yet taken away."""
+    seq: int
+    first_end: str
+    last_end: str
+    """No charge ends before `first_end`, or after `last_end`."""
+
+
+class StoredCounter:
+    """The `Counter` of domain/tallies.py. Keys are kept as keyed digests, so they name nobody."""
+
+    def __init__(self, tallies: "Tallies", tally_id: str) -> None:
+        self.tally_id = tally_id
+        self._tallies = tallies
+        self._database = tallies.database
+        self._execute = tallies.database.execute
+        self._totals = tallies.totals
+
+    def slot(self, key: Key) -> str:
+        return self._tallies.slot(self.tally_id, key)
+
+    def value(self, slot: str, now: str) -> Amount:
+        total = self._totals[slot]
+        if total.first_end > now:
+            return total.amount
+        if self._database.in_unit:
+            self._tallies.expire(slot, now)
+            return self._totals[slot].amount
+        return total.amount - self._tallies.ended(slot, now)
+
+    def values(self, now: str) -> list[tuple[str, Amount, int]]:
+        """Each slot that is not at zero, with its value and the `seq` of the receipt that last charged it."""
+        rows = self._execute(
+            "SELECT slot, seq FROM tally_totals WHERE slot > ? AND slot < ?", _span(self.tally_id)
+        )
+        return [(slot, value, seq) for slot, seq in rows.fetchall() if (value := self.value(slot, now))]
+
+    def leaving(self, slot: str, now: str, limit: int) -> list[tuple[str, Amount]]:
+        query = (
+            "SELECT ends_at, amount FROM tally_charges WHERE slot = ? AND ends_at > ?"
+            " ORDER BY ends_at LIMIT ?"
+        )
+        return [(end, parse_amount(amount)) for end, amount in self._execute(query, (slot, now, limit))]
+
+    def add(self, slot: str, amount: Amount, ends_at: str | None, seq: int) -> None:
+        total = self._totals[slot]
+        if ends_at:
+            self._save_charge(
+                slot, ends_at, amount + (0 if ends_at > total.last_end else self._charge(slot, ends_at))
+            )
+            total.first_end, total.last_end = min(total.first_end, ends_at), max(total.last_end, ends_at)
+        total.seq = seq
+        self._tallies.change(slot, amount)
+
+    def take_back(self, slot: str, amount: Amount, ends_at: str | None) -> None:
+        if ends_at:
+            if not (charged := self._charge(slot, ends_at)):
+                return
+            self._save_charge(slot, ends_at, charged - amount)
+        self._tallies.change(slot, -amount)
+
+    def _charge(self, slot: str, ends_at: str) -> Amount:
+        query = "SELECT amount FROM tally_charges WHERE slot = ? AND ends_at = ?"
+        row = self._execute(query, (slot, ends_at)).fetchone()
+        return parse_amount(row[0]) if row else 0
+
+    def _save_charge(self, slot: str, ends_at: str, amount: Amount) -> None:
+        """Charges that end together share a row, so a calendar's window has one for each key."""
+        self._execute(
+            "INSERT INTO tally_charges (slot, ends_at, amount) VALUES (?, ?, ?)"
+            " ON CONFLICT (slot, ends_at) DO UPDATE SET amount = excluded.amount",
+            (slot, ends_at, str(amount)),
+        )
+
+    def clear(self, slot: str) -> None:
+        self._execute(
+            "DELETE FROM tally_claims WHERE slot = ? AND role IN ('returnable', 'awaited')", (slot,)
+        )
+        if amount := self._totals[slot].amount:
+            self._execute("DELETE FROM tally_charges WHERE slot = ?", (slot,))
+            self._tallies.change(slot, -amount)
+
+    def claim(self, operation: str, claim: Claim) -> None:
+        self._execute(
+            "INSERT INTO tally_claims (operation, slot, role, data) VALUES (?, ?, ?, ?)",
+            (self.tally_id + operation, claim.slot, claim.role, json.encode(claim)),
+        )
+
+    def claims(self, operation: str) -> list[Claim]:
+        rows = self._execute(
+            "SELECT data FROM tally_claims WHERE operation = ?", (self.tally_id + operation,)
+        )
+        return [_claim(data) for (data,) in rows]
+
+    def drop_claims(self, operation: str) -> None:
+        self._execute("DELETE FROM tally_claims WHERE operation = ?", (self.tally_id + operation,))
+
+    def is_being_reset(self, slot: str) -> bool:
+        query = "SELECT 1 FROM tally_claims WHERE slot = ? AND role = 'resetting' LIMIT 1"
+        return self._execute(query, (slot,)).fetchone() is not None
+
+    def rewind(self, ended: str, latest_end: str) -> None:
+        span = _span(self.tally_id)
+        self._execute("DELETE FROM tally_claims WHERE slot > ? AND slot < ? AND role = 'returnable'", span)
+        for slot, _, seq in self.values(ended):
+            late = sum(part for _, part in self.leaving(slot, latest_end, 2**62))
+            self._execute("DELETE FROM tally_charges WHERE slot = ? AND ends_at > ?", (slot, latest_end))
+            if late:
+                self._tallies.change(slot, -late)
+                self.add(slot, late, latest_end, seq)
+
+
+class Tallies:
+    """Every slot and claim starts with the id of its tally. One that is defined anew gets a new id."""
+
+    def __init__(self, database: Database, keyed_digest: Callable[[object], str]) -> None:
+        self.database = database
+        self._execute = database.execute
+        self.totals = Memo(database, self._load, _CACHED_KEYS)
+        self.slot: Callable[[str, Key], str] = lru_cache(_CACHED_KEYS)(
+            lambda tally_id, key: tally_id + keyed_digest(key)[:32]
+        )
+        self.being_counted: set[str] = set()
+        """The ids of tallies that are not in force yet, and must not be swept away."""
+
+    def in_force(self) -> dict[str, StoredCounter]:
+        """By the digest of their definition."""
+        rows = self._execute("SELECT definition, tally_id FROM tallies WHERE definition IS NOT NULL")
+        return {definition: StoredCounter(self, tally_id) for definition, tally_id in rows}
+
+    def new(self) -> StoredCounter:
+        tally_id = secrets.token_hex(6)
+        self._execute("INSERT INTO tallies (tally_id) VALUES (?)", (tally_id,))
+        return StoredCounter(self, tally_id)
+
+    def put_in_force(self, counter: StoredCounter, definition: str) -> None:
+        self._execute("UPDATE tallies SET definition = ? WHERE tally_id = ?", (definition, counter.tally_id))
+
+    def retire_all_but(self, definitions: Collection[str]) -> None:
+        for definition in self.in_force().keys() - set(definitions):
+            self._execute("UPDATE tallies SET definition = NULL WHERE definition = ?", (definition,))
+
+    def _load(self, slot: str) -> _Total:
+        query = (
+            "SELECT amount, seq, (SELECT min(ends_at) FROM tally_charges WHERE slot = ?),"
+            " (SELECT max(ends_at) FROM tally_charges WHERE slot = ?) FROM tally_totals WHERE slot = ?"
+        )
+        amount, seq, first, last = self._execute(query, (slot,) * 3).fetchone() or ("0", -1, None, None)
+        return _Total(parse_amount(amount), seq, first or _NEVER, last or "")
+
+    def change(self, slot: str, amount: Amount) -> None:
+        total = self.totals[slot]
+        total.amount += amount
+        if total.amount:
+            self._execute(
+                "INSERT INTO tally_totals (slot, amount, seq) VALUES (?, ?, ?)"
+                " ON CONFLICT (slot) DO UPDATE SET amount = excluded.amount, seq = excluded.seq",
+                (slot, str(total.amount), total.seq),
+            )
+        else:
+            self._execute("DELETE FROM tally_totals WHERE slot = ?", (slot,))
+            self._execute("DELETE FROM tally_charges WHERE slot = ?", (slot,))
+            del self.totals[slot]
+
+    def ended(self, slot: str, now: str) -> Amount:
+        rows = self._execute("SELECT amount FROM tally_charges WHERE slot = ? AND ends_at <= ?", (slot, now))
+        return sum(parse_amount(amount) for (amount,) in rows)
+
+    def expire(self, slot: str, now: str) -> None:
+        ended = self.ended(slot, now)
+        self._execute("DELETE FROM tally_charges WHERE slot = ? AND ends_at <= ?", (slot, now))
+        self.change(slot, -ended)
+        self.totals.pop(slot, None)
+
+    def sweep(self, now: str, limit: int) -> int:
+        """Removes up to `limit` rows that count no more, and says how many."""
+        query = "SELECT slot, ends_at FROM tally_charges WHERE ends_at <= ? ORDER BY ends_at LIMIT ?"
+        due = self._execute(query, (now, limit)).fetchall()
+        for slot, ends_at in dict(due).items():
+            self.expire(slot, ends_at)
+        removed = len(due)
+        for (tally_id,) in self._execute("SELECT tally_id FROM tallies WHERE definition IS NULL").fetchall():
+            if tally_id not in self.being_counted:
+                removed += self._remove(tally_id, limit - removed)
+        return removed
+
+    def _remove(self, tally_id: str, limit: int) -> int:
+        removed = 0
+        for table, first, key in _RETIRED_ROWS:
+            removed += self._execute(
+                f"DELETE FROM {table} WHERE ({key}) IN"
+                f" (SELECT {key} FROM {table} WHERE {first} > ? AND {first} < ? LIMIT ?)",
+                (*_span(tally_id), limit - removed),
+            ).rowcount
+        if removed < limit:
+            self._execute("DELETE FROM tallies WHERE tally_id = ?", (tally_id,))
+        return removed
+
+
+_RETIRED_ROWS = (
+    ("tally_charges", "slot", "slot, ends_at"),
+    ("tally_totals", "slot", "slot"),
+    ("tally_claims", "operation", "operation, slot, role"),
+)
+
+
+def _span(tally_id: str) -> tuple[str, str]:
+    return tally_id, tally_id + "z"
