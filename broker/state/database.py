@@ -1,6 +1,6 @@
 """One connection on the event loop, with group commit.
 
-Units of work that run close together share a transaction, each under a savepoint of its own, and a
+Units of work that run close together share a transaction, each later one under a savepoint, and a
 following turn of the loop commits them with one fsync. A unit never yields, so units cannot interleave.
 Their receipts are staged in memory, and written together as the first step of that commit.
 
@@ -89,41 +89,49 @@ class Database:
         self._unshared_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self._after_commit: list[_Sequel] = []
-        self._units: list[tuple[int, int, int]] = []
+        self._units: list[tuple[int, int, int, object]] = []
         self._changes_at_begin: int | None = None
 
     def __enter__(self) -> None:
+        begun = None
         try:
             if self._changes_at_begin is None:
                 self.execute("BEGIN")
                 self._changes_at_begin = self._connection.total_changes
                 asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
+                begun = self._waiters  # Each transaction has a list of its own.
             elif not self._connection.in_transaction:
                 raise StateError(_ROLLED_BACK)
-            self.execute("SAVEPOINT unit")
+            else:
+                self.execute("SAVEPOINT unit")
         except StateError as error:
             raise self._abort(error) from error
-        self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged)))
+        self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged), begun))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        changes, callbacks, staged = self._units.pop()
+        changes, callbacks, staged, begun = self._units.pop()
         if self._changes_at_begin is None:
             if error is None:
                 raise unavailable(self.fault)
             return
         if isinstance(error, StateError):
             raise self._abort(error) from error
+        is_first = begun is self._waiters  # It needs no savepoint: the transaction holds nothing else.
         try:
             if error is not None:
                 _take_back(self._after_commit[callbacks:])
                 del self._after_commit[callbacks:]
                 if self._connection.total_changes != changes or len(self.staged) > staged:
                     del self.staged[staged:]
-                    self.execute("ROLLBACK TO unit")
+                    for statement in ("ROLLBACK", "BEGIN") if is_first else ("ROLLBACK TO unit",):
+                        self.execute(statement)
                     self._forget()
-            self.execute("RELEASE unit")
+            if not is_first:
+                self.execute("RELEASE unit")
+            elif not self._connection.in_transaction:
+                raise StateError(_ROLLED_BACK)
         except StateError as failure:
             raise self._abort(failure) from failure
         if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
