@@ -1,5 +1,7 @@
 """Keeps what a scan found from going further: to the agent, or from a denied call into the record."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -7,8 +9,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from broker.domain.errors import Unscannable
-from broker.domain.facts import Facts
+from broker.domain.facts import Facts, Verdict
 from broker.domain.operations import Problem
+from broker.domain.receipts import Detail
 from broker.policy.engine import Policy
 
 _FROM_ARGUMENTS: dict[str, object] = {
@@ -45,6 +48,19 @@ class Disclosure(NamedTuple):
         if error and self.result:
             error = _TOOL_ERROR  # It quotes the start of the result, and may end halfway through a secret.
         return Disclosure(self.result and json.encode(result), error)
+
+
+def decide_masking(
+    policy: Policy, told: Disclosure, ask: Callable[[Disclosure], tuple[Facts, Verdict]], detail: Detail
+) -> tuple[Disclosure, Facts, Verdict]:
+    """If only `@masks` rules forbid the release, masks it, says so in `detail`, and asks once more."""
+    facts, verdict = ask(told)
+    if verdict.rules and (kinds := policy.masks(verdict)):
+        with suppress(Unscannable):
+            told = told.masked(policy, kinds)
+            detail.masked, detail.masked_by = kinds, verdict.rule_ids
+            facts, verdict = ask(told)
+    return told, facts, verdict
 
 
 def without_found(policy: Policy, facts: Facts, error: Problem) -> tuple[Facts, Problem]:

@@ -4,7 +4,7 @@ A result, a tool's own words about a failure and a person's reason for a denial 
 `Releases.decide` is the one place where Cedar is asked whether any of them may go to the agent.
 """
 
-from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ from msgspec import json
 from msgspec.structs import replace
 
 from broker.domain.bounds import SMALL_BYTES
-from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown, Unscannable
+from broker.domain.errors import BrokerError, Failure, Notice, OutcomeUnknown
 from broker.domain.facts import WORKSPACE, Facts, Verdict
 from broker.domain.grants import NOTHING, Usage
 from broker.domain.operations import Operation, Problem, Status
 from broker.domain.receipts import Detail
 from broker.gate.call import Call
-from broker.gate.masking import Disclosure, for_the_record
+from broker.gate.masking import Disclosure, decide_masking, for_the_record
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.replies import describe, forbidden, with_stored
@@ -51,12 +51,7 @@ class Releases:
     def decide(self, call: Call, told: Disclosure, *, paid: bool = False) -> Release:
         """The caller records the answer, with `call.detail`, which says what was masked."""
         policy, row = self._registry.policy, call.row
-        facts, verdict = self._ask(call, told, paid)
-        if verdict.rules and (kinds := policy.masks(verdict)):
-            with suppress(Unscannable):
-                told = told.masked(policy, kinds)
-                call.detail.masked, call.detail.masked_by = kinds, verdict.rule_ids
-                facts, verdict = self._ask(call, told, paid)
+        told, facts, verdict = decide_masking(policy, told, partial(self._ask, call, paid), call.detail)
         receipt: dict[str, Any] = {
             "facts": facts,
             "release": verdict.decision,
@@ -72,7 +67,7 @@ class Releases:
         receipt["transmitted_bytes"] = facts.cost.transmission_bytes
         return Release(told, None, receipt, {grant.grant_id: facts.cost for grant in call.chain})
 
-    def _ask(self, call: Call, told: Disclosure, paid: bool) -> tuple[Facts, Verdict]:
+    def _ask(self, call: Call, paid: bool, told: Disclosure) -> tuple[Facts, Verdict]:
         store, row, policy = call.store, call.row, self._registry.policy
         facts = Facts(
             action="release",

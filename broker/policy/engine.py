@@ -175,15 +175,23 @@ class Policy:
         """`facts` with the label of each `@adds_label` rule that matches any item. An error is a fault."""
         if self._labelling is None or not self.needs(facts.action, facts.tool).labels:
             return facts
-        labels, errors = set(facts.labels), []
+        rules, errors = self.label_rules(facts)
+        labels = {*facts.labels, *(rule.label or "" for rule in rules)}
+        return replace(facts, labels=tuple(sorted(labels)), faults=(*facts.faults, *errors))
+
+    def label_rules(self, facts: Facts) -> tuple[list[SourceRule], list[str]]:
+        """The `@adds_label` rules that match any item of a call, and the errors."""
+        if self._labelling is None or facts.action == RELEASE:
+            return [], []
+        names, errors = set(), set()
         try:
             for request in requests(facts, self.arguments(facts)):
                 outcome = self._labelling.ask(request).diagnostics
-                labels.update(self.rules[self._position[name]].label or "" for name in outcome.reason)
-                errors += outcome.errors
+                names.update(outcome.reason)
+                errors.update(outcome.errors)
         except Exception as error:
-            errors.append(str(error) or type(error).__name__)
-        return replace(facts, labels=tuple(sorted(labels)), faults=(*facts.faults, *sorted(set(errors))))
+            errors.add(str(error) or type(error).__name__)
+        return [self.rules[self._position[name]] for name in self._in_order(names)], sorted(errors)
 
     def decide(self, facts: Facts) -> Verdict:
         """Asks Cedar for each combination of the call's items. Never raises: whatever goes wrong denies."""

@@ -160,15 +160,17 @@ def _per(items: object) -> tuple[PerItem, ...]:
     return tuple(items)
 
 
+def seconds_in(text: object) -> int | None:
+    """The length of a span such as "1h 30m". None if it is no span."""
+    if not (isinstance(text, str) and text.strip() and (span := _SPAN.fullmatch(text))):
+        return None
+    return sum(int(n or 0) * unit for n, unit in zip(span.groups(), (86400, 3600, 60, 1), strict=True))
+
+
 def _window(text: object) -> int | Literal["day", "month"] | None:
     if text is None or text == "day" or text == "month":
         return text
-    span = _SPAN.fullmatch(text) if isinstance(text, str) else None
-    seconds = (
-        sum(int(n or 0) * unit for n, unit in zip(span.groups(), (86400, 3600, 60, 1), strict=True))
-        if span
-        else 0
-    )
+    seconds = seconds_in(text) or 0
     if not 0 < seconds <= MAX_WINDOW_S:
         hint = 'write "30s", "10m", "24h" or "7d" (up to ten years), or "day" or "month" for the calendar\'s'
         raise Mistake("window", f"`window` cannot be {quoted(text)}", hint)

@@ -12,12 +12,10 @@ from broker.policy.expressions import Expr, Situation, joined, reads, simplify
 from broker.policy.rules import (
     OVERRIDES,
     SHIPPED,
-    UNREADABLE,
     Finding,
     InvalidPolicy,
     SourceRule,
     files_in,
-    parse_files,
     read_files,
 )
 from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_of
@@ -25,7 +23,7 @@ from broker.policy.validation import Vocabulary
 from broker.review.literals import Literals, Mistake, idle_wildcards, known_names
 from broker.review.logic import satisfiable
 from broker.review.ranges import Range, ranges_in
-from broker.review.testing import TESTS, guards_of, run_file
+from broker.review.testing import TESTS, guards_of, replaced_guards, run_file
 from broker.shipped import POLICIES
 
 _STRICTNESS = {"allow": 0, "pending": 1, "deny": 2}
@@ -85,7 +83,7 @@ class _Linter:
             yield rule.finding(
                 "fault", f"no person is in the group {quoted(rule.approver)}", hint, "approval"
             )
-        if rule.effect == "permit" and not rule.file.startswith(OVERRIDES):
+        if rule.effect == "permit" and not (rule.label or rule.file.startswith(OVERRIDES)):
             hint = "to make an exception, add an `unless` to the `forbid`"
             yield rule.finding(
                 "warning", "a `permit` cannot lift a `forbid`, so it adds nothing", hint, "permit"
@@ -172,17 +170,12 @@ class _Linter:
 
 def _replaced_guards(policy: Policy, catalog: Catalog) -> Iterator[Finding]:
     """A guard holds while every shipped test that it should stop is still stopped."""
-    shipped = [
-        rule
-        for rule in parse_files(read_files(None))[0]
-        if rule.file != UNREADABLE or rule.file not in policy.files
-    ]
     changed = [
         (guard, now)
-        for guard in shipped
+        for guard in replaced_guards(policy)
         if (now := policy.rule(guard.id)) is None
-        or (now.effect, now.condition, now.approver, now.shadow)
-        != (guard.effect, guard.condition, guard.approver, guard.shadow)
+        or (now.effect, now.condition, now.approver, now.shadow, now.masks, now.label)
+        != (guard.effect, guard.condition, guard.approver, guard.shadow, guard.masks, guard.label)
     ]
     if not changed:
         return

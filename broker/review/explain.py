@@ -69,7 +69,7 @@ def imagined_facts(
     table: Mapping[str, Any], catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None
 ) -> Facts:
     """The facts of a call written as in a policy test, under `chain` if given. Raises Refusal."""
-    return imagine(validate(ImaginedCall, table), catalog, chain)
+    return imagine(validate(ImaginedCall, table), catalog, chain).facts
 
 
 def explain(policy: Policy, facts: Facts) -> Explanation:

@@ -6,13 +6,15 @@ to spare. So a test states only what it is about.
 
 import posixpath
 from collections.abc import Iterator
+from copy import deepcopy
 from datetime import UTC, datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec.structs import replace
-from pydantic import AfterValidator, AwareDatetime, Field, StrictBool
+from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, StrictBool
 
 from broker.arguments.cedar_types import InvalidFact, Type, input_type, to_cedar
+from broker.arguments.contents import read_contents
 from broker.arguments.schemas import Arguments
 from broker.config.models import StrictModel
 from broker.domain import times
@@ -41,6 +43,11 @@ def _printable_instant(moment: datetime) -> datetime:
     return moment
 
 
+def _by_name(*fields: str) -> BeforeValidator:
+    """Lets `user = "ada"` stand for the table `user.id = "ada"`."""
+    return BeforeValidator(lambda value: dict.fromkeys(fields, value) if isinstance(value, str) else value)
+
+
 Count = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT)]
 Instant = Annotated[AwareDatetime, AfterValidator(_printable_instant)]
 AbsolutePath = Annotated[str, AfterValidator(_resolved)]
@@ -60,6 +67,7 @@ class UsageTable(StrictModel):
 
 
 class GrantTable(StrictModel):
+    id: str | None = None
     capabilities: tuple[str, ...] | None = None
     tasks: tuple[str, ...] | None = None
     resources: tuple[str, ...] = ()
@@ -78,9 +86,11 @@ class ClientTable(StrictModel):
 
 
 class LinkTable(StrictModel):
-    grant: GrantTable = GrantTable()
-    client: ClientTable = ClientTable()
+    grant: Annotated[GrantTable, _by_name("id")] = GrantTable()
+    client: Annotated[ClientTable, _by_name("id", "name")] = ClientTable()
     used: UsageTable = UsageTable()
+    tally: dict[str, Any] = Field(default_factory=dict)
+    """The values that rules see, whatever the history."""
 
 
 class UserTable(StrictModel):
@@ -100,7 +110,7 @@ class SessionTable(StrictModel):
     user: UserTable | None = None
 
 
-class ImaginedCall(LinkTable):
+class CallTable(LinkTable):
     tool: str
     action: Literal["call", "release"] = "call"
     arguments: dict[str, Any] = Field(default_factory=dict)
@@ -112,12 +122,29 @@ class ImaginedCall(LinkTable):
     session: SessionTable | None = None
     approvals: tuple[str, ...] = ()
     seen: tuple[str, ...] = ()
-    user: UserTable | None = None
+    user: Annotated[UserTable | None, _by_name("id")] = None
     workspace: AbsolutePath = DEFAULT_WORKSPACE
     ancestors: tuple[LinkTable, ...] = ()
+    result: Any = None
+    labels: tuple[str, ...] = ()
+    found: tuple[str, ...] = ()
+    unreadable: tuple[Literal["url", "email", "sql", "command", "text"], ...] = ()
+    """These three are added to what the tool, the rules and the scan give."""
 
 
-def imagine(call: ImaginedCall, catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None) -> Facts:
+class ImaginedCall(CallTable):
+    history: tuple[dict[str, Any], ...] = ()
+    """Earlier calls. history.py reads them."""
+
+
+class Imagined(NamedTuple):
+    facts: Facts
+    """As the gate has them before it scans, labels and counts."""
+    arguments: list[object]
+    """What a scan of the call reads: redacted arguments too, and URLs both as sent and as parsed."""
+
+
+def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None) -> Imagined:
     """The call's facts, under a real grant's `chain` if one is given. Raises Refusal."""
     tools = {tool.id: tool for tool in catalog.tools}
     if call.tool not in tools:
@@ -126,14 +153,17 @@ def imagine(call: ImaginedCall, catalog: Catalog, chain: tuple[ChainedGrant, ...
     at_call = call.action == "call"
     if call.arguments and not at_call:
         raise invalid("a release has no `arguments`", "give the result's size as `cost.transmission_bytes`")
-    given = Arguments(tool.input_schema).settle(call.arguments) if at_call else {}
+    if call.result is not None and at_call:
+        raise invalid("a call has no `result`", 'it is decided at its release: add `action = "release"`')
+    given = Arguments(tool.input_schema).settle(deepcopy(call.arguments)) if at_call else {}
+    contents = read_contents(given, tool)
     arguments = _arguments(given, tool) if at_call else None
     task = call.task or (call.arguments.get("task") if tool.domain in BUILTIN_DOMAINS else None)
     if chain is None:
         links = enumerate((call, *call.ancestors))
         chain = tuple(_link(table, level, call, task) for level, table in links)
     paths = tuple(dict.fromkeys(_paths(given, tool)))
-    return Facts(
+    facts = Facts(
         action=call.action,
         tool=tool.id,
         now=times.to_text(times.from_datetime(call.now)),
@@ -147,7 +177,13 @@ def imagine(call: ImaginedCall, catalog: Catalog, chain: tuple[ChainedGrant, ...
         approvals=call.approvals,
         seen=call.seen,
         user=_user(call.user),
+        labels=tuple(dict.fromkeys((*tool.labels, *call.labels))),
+        urls=contents.urls,
+        emails=contents.emails,
+        sql=contents.sql,
+        unreadable=tuple(dict.fromkeys((*contents.unreadable, *call.unreadable))),
     )
+    return Imagined(facts, [given, call.arguments])
 
 
 def least_cost(tool: ToolSpec, arguments: dict[str, Any] | None) -> Usage:
@@ -203,9 +239,9 @@ def _paths(arguments: dict[str, Any], tool: ToolSpec) -> Iterator[str]:
                 raise invalid(str(error), "an imagined call has no working folder") from None
 
 
-def _link(table: LinkTable, level: int, call: ImaginedCall, task: str | None) -> ChainedGrant:
+def _link(table: LinkTable, level: int, call: CallTable, task: str | None) -> ChainedGrant:
     terms = table.grant
-    grant_id = f"ancestor-{level}" if level else "grant"
+    grant_id = terms.id or (f"ancestor-{level}" if level else "grant")
     end = (
         times.from_datetime(terms.expires_at)
         if terms.expires_at
@@ -229,7 +265,7 @@ def _link(table: LinkTable, level: int, call: ImaginedCall, task: str | None) ->
     return ChainedGrant(grant, Usage(**table.used.model_dump()))
 
 
-def _resource(call: ImaginedCall, task: str | None, chain: tuple[ChainedGrant, ...]) -> Resource:
+def _resource(call: CallTable, task: str | None, chain: tuple[ChainedGrant, ...]) -> Resource:
     if call.session:
         if call.record or call.task:
             raise invalid("a call on a `session` has no `record` or `task`")

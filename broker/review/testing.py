@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
+import tomlkit
 from msgspec import Struct
 from msgspec.structs import replace
 from pydantic import Field, StrictBool
 
+from broker.arguments.contents import dialect_fault
 from broker.config.models import StrictModel, validate
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.facts import Decision, Verdict
@@ -18,15 +20,19 @@ from broker.domain.tools import Band, Catalog, ToolSpec
 from broker.policy.engine import NO_PERMIT, Policy
 from broker.policy.rules import (
     OVERRIDES,
+    PATTERNS,
     SHIPPED,
+    TALLIES,
     InvalidPolicy,
+    SourceRule,
     files_in,
     parse_files,
     read_files,
     read_text,
 )
 from broker.policy.schema import actions_of
-from broker.review.imagined import ImaginedCall, imagine
+from broker.review.imagined import ImaginedCall
+from broker.review.rehearsal import Rehearsal, rehearse
 from broker.shipped import POLICIES
 
 TESTS = "tests/"
@@ -42,12 +48,18 @@ class ToolTable(StrictModel):
     discloses: StrictBool = False
     labels: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
+    urls: tuple[str, ...] = ()
+    emails: tuple[str, ...] = ()
+    sql: dict[str, str] = Field(default_factory=dict)
     arguments: dict[str, ArgumentType] = Field(default_factory=dict)
 
     def spec(self, tool_id: str) -> ToolSpec:
+        if fault := dialect_fault(self.sql):
+            raise invalid(f"`sql` of {quoted(tool_id)} {fault[0]}", fault[1])
+        texts = dict.fromkeys((*self.paths, *self.urls, *self.emails, *self.sql), "string")
         properties = {
             name: {"type": "array", "items": {"type": "string"}} if kind == "strings" else {"type": kind}
-            for name, kind in (dict.fromkeys(self.paths, "string") | self.arguments).items()
+            for name, kind in (texts | self.arguments).items()
         }
         schema = {"type": "object", "properties": properties}
         return ToolSpec(
@@ -66,6 +78,10 @@ class Case(ImaginedCall):
     expect: Decision
     rules: tuple[str, ...] | None = None
     shadow: tuple[str, ...] | None = None
+    adds_labels: tuple[str, ...] | None = None
+    masked: tuple[str, ...] | None = None
+    fault: str | None = None
+    """Words of the reason for which a tally denies the call."""
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
@@ -76,6 +92,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     expected: Decision | None = None
     expected_rules: tuple[str, ...] = ()
     verdict: Verdict | None = None
+    triggered: tuple[str, ...] = ()
+    """The rules that applied: those of the verdict, and those that masked or added a label."""
 
 
 class Report(Struct, frozen=True):
@@ -107,10 +125,9 @@ def run_tests(policy: Policy, catalog: Catalog, folder: Path | None) -> Report:
     for path in files_in(own / TESTS, ".toml") if own else []:
         outcomes += run_file(policy, catalog, path, TESTS + path.name)
     outcomes += _misplaced(own) if own else []
-    verdicts = [outcome.verdict for outcome in outcomes if outcome.verdict]
-    triggered = {name for verdict in verdicts for name in (*verdict.rule_ids, *verdict.shadow)}
-    forbids = [rule.id for rule in policy.rules if rule.effect == "forbid"]
-    return Report(outcomes, [name for name in forbids if name not in triggered])
+    triggered = {name for outcome in outcomes for name in outcome.triggered}
+    testable = [rule.id for rule in policy.rules if rule.effect == "forbid" or rule.label]
+    return Report(outcomes, [name for name in testable if name not in triggered])
 
 
 def _misplaced(folder: Path) -> Iterator[Outcome]:
@@ -126,10 +143,21 @@ def _misplaced(folder: Path) -> Iterator[Outcome]:
 
 def guards_of(policy: Policy) -> Policy:
     """The shipped rules as they now stand, alone: other rules could hide a guard's absence by chance."""
-    shipped = {rule.id for rule in parse_files(read_files(None))[0]}
+    replaced = {rule.id for rule in replaced_guards(policy)}
     files = {name: text for name, text in policy.files.items() if name.startswith((SHIPPED, OVERRIDES))}
-    moved = [rule.source for rule in policy.rules if rule.id in shipped and rule.file not in files]
-    return Policy(files | {"moved": "\n".join(moved)}, policy.actions)
+    guards = [rule for rule in policy.rules if rule.file in files or rule.id in replaced]
+    files["moved"] = "\n".join(rule.source for rule in guards if rule.file not in files)
+    # Any other tally could deny a shipped test's call for lacking its key.
+    if read := {name for rule in guards for name in rule.tallies}:
+        tables = read_table(policy.files[TALLIES])
+        files[TALLIES] = tomlkit.dumps({name: tables[name] for name in read})
+    files[PATTERNS] = policy.files.get(PATTERNS, "")
+    return Policy(files, policy.actions)
+
+
+def replaced_guards(policy: Policy) -> list[SourceRule]:
+    """The rules, as shipped, of each file that is overridden."""
+    return [rule for rule in parse_files(read_files(None))[0] if rule.file not in policy.files]
 
 
 def read_table(text: str) -> dict[str, Any]:
@@ -147,22 +175,24 @@ def merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 def run_file(policy: Policy, catalog: Catalog, path: Path, name: str) -> Iterator[Outcome]:
     try:
         suite = validate(Suite, read_table(read_text(path, name)))
+        imagined = tuple(table.spec(tool_id) for tool_id, table in suite.tools.items())
     except BrokerError as error:
         problem = error.findings[0].message if isinstance(error, InvalidPolicy) else str(error)
         yield Outcome(file=name, name="the file", status="invalid", problem=problem)
         return
-    if imagined := tuple(table.spec(tool_id) for tool_id, table in suite.tools.items()):
+    if imagined:
         catalog = replace(catalog, tools=catalog.tools + imagined)
         policy = Policy(policy.files, policy.actions | actions_of(Catalog(tools=imagined)))
     for number, table in enumerate(suite.test, 1):
         title = str(table.get("name", f"test {number}"))
         try:
             case = validate(Case, merged(suite.defaults, table) | {"name": title})
-            verdict = policy.decide(imagine(case, catalog))
+            rehearsal = rehearse(policy, catalog, case, defaults=suite.defaults)
         except BrokerError as error:
             yield Outcome(file=name, name=title, status="invalid", problem=str(error))
             continue
-        difference = _difference(case, verdict, policy)
+        difference = _difference(case, rehearsal, policy)
+        verdict, by_others = rehearsal.verdict, (*rehearsal.masked_by, *rehearsal.labelled_by)
         yield Outcome(
             file=name,
             name=title,
@@ -171,13 +201,19 @@ def run_file(policy: Policy, catalog: Catalog, path: Path, name: str) -> Iterato
             expected=case.expect,
             expected_rules=case.rules or (),
             verdict=verdict,
+            triggered=(*verdict.rule_ids, *verdict.shadow, *by_others),
         )
 
 
-def _difference(case: Case, verdict: Verdict, policy: Policy) -> str | None:
-    if verdict.errors:
-        # Such a denial proves nothing of the rule that the test is about.
-        return f"a rule failed: {verdict.errors[0]}"
+def _difference(case: Case, rehearsal: Rehearsal, policy: Policy) -> str | None:
+    verdict, faults = rehearsal.verdict, rehearsal.tally_faults
+    # A denial by an error or a fault proves nothing of the rule that the test is about.
+    if failures := [error for error in verdict.errors if error not in faults]:
+        return f"a rule failed: {failures[0]}"
+    if case.fault is not None and not any(case.fault in fault for fault in faults):
+        return f"expected a fault with {quoted(case.fault)}, got {faults[0] if faults else 'none'}"
+    if faults and case.fault is None and (case.expect != "deny" or case.rules):
+        return f"expected {_decision(case.expect, case.rules or ())}, got deny: {faults[0]}"
     got = _decision(verdict.decision, verdict.rule_ids)
     if verdict.decision != case.expect or (
         case.rules is not None and set(case.rules) != set(verdict.rule_ids)
@@ -189,8 +225,13 @@ def _difference(case: Case, verdict: Verdict, policy: Policy) -> str | None:
             if name not in known
         ]
         return f"expected {_decision(case.expect, case.rules or ())}, got {got}{''.join(notes[:1])}"
-    if case.shadow is not None and set(case.shadow) != set(verdict.shadow):
-        return f"expected the shadow rules {list(case.shadow)}, got {list(verdict.shadow)}"
+    for what, expected, found in (
+        ("the shadow rules", case.shadow, verdict.shadow),
+        ("rules to add the labels", case.adds_labels, sorted(set(rehearsal.labelled_by.values()))),
+        ("the masking of", case.masked, rehearsal.masked),
+    ):
+        if expected is not None and set(expected) != set(found):
+            return f"expected {what} {list(expected)}, got {list(found)}"
     return None
 
 
