@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol
 
+from broker.domain.facts import Rule
 from broker.domain.grants import Limits
 
 _WHAT_IS_DISCLOSED = {
@@ -37,6 +38,12 @@ def time_in_words(seconds: float) -> str:
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
     return " ".join(filter(None, parts[:2])) or "0s"
+
+
+def quorum_in_words(rule: Rule) -> str:
+    approved = ", ".join(rule.approved_by) or "nobody yet"
+    more = rule.quorum - len(rule.approved_by)
+    return f"{len(rule.approved_by)} of {rule.quorum}: approved by {approved}; {more} more needed from {rule.approver}"
 
 
 def disclosure(tools: Iterable[Described], transmission: bool, limits: Limits) -> list[str]:

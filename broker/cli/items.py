@@ -10,7 +10,7 @@ from typing import Any
 import click
 from msgspec import json
 
-from broker.admin.consent import size_in_words
+from broker.admin.consent import quorum_in_words, size_in_words
 from broker.cli.common import printable
 from broker.domain.inbox import EXTENDABLE_RULE, Item
 
@@ -47,8 +47,10 @@ def _approval(item: Item) -> _Lines:
     for name, value in item.arguments.items():
         yield "argument", f"{name} = {json.encode(value).decode()}"
     for rule in item.rules:
-        extendable = "; --extend covers the rest of the grant" if rule.id == EXTENDABLE_RULE else ""
+        extendable = "; --extend covers the rest of the grant" if rule.id == EXTENDABLE_RULE and not rule.quorum else ""
         yield "rule", f"{rule.id} (approver: {rule.approver}{extendable}): {rule.message}"
+        if rule.quorum:
+            yield "quorum", quorum_in_words(rule)
 
 
 def _question(item: Item) -> _Lines:

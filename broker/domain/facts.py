@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from broker.domain.actors import Actor
 from broker.domain.grants import NOTHING, Client, Grant, Limits, Usage, User, grant_scope
 
 Decision = Literal["allow", "deny", "pending"]
@@ -147,6 +148,9 @@ class Rule(Struct, frozen=True, omit_defaults=True):
     """How many different members of that group must approve. 0 is any one approver, or the owner."""
     approved_by: tuple[str, ...] = ()
     """While it waits for its quorum: who has approved."""
+
+    def takes_vote_of(self, actor: Actor) -> bool:
+        return actor.person is not None and actor.id not in self.approved_by
 
 
 class Verdict(Struct, frozen=True):

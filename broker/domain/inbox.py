@@ -49,6 +49,10 @@ class Item(Struct, frozen=True, kw_only=True):
         groups = set(person.groups) - {"owner", "user"}
         return tuple(rule for rule in self.rules if rule.approver in groups)
 
+    def can_approve(self, actor: Actor) -> bool:
+        """Whether an approval by `actor` would count. They may deny in any case."""
+        return any(not rule.quorum or rule.takes_vote_of(actor) for rule in self.decidable_by(actor))
+
     def is_visible_to(self, actor: Actor) -> bool:
         """Whether `actor` may see this. The owner sees everything, but handles only their own tasks."""
         if actor.is_owner:

@@ -52,7 +52,7 @@ class Approvals:
         # A rule whose approver was changed while the call waited is dropped here, and asks the new one below.
         mine = [now for rule in offered if (now := self._as_in_force(rule, actor))]
         voted = [
-            replace(r, approved_by=(*r.approved_by, actor.id)) for r in mine if r.quorum and _counts(r, actor)
+            replace(r, approved_by=(*r.approved_by, actor.id)) for r in mine if r.quorum and r.takes_vote_of(actor)
         ]
         approved = [rule.id for rule in mine if not rule.quorum]
         if mine and not (voted or approved):
@@ -156,10 +156,6 @@ class Approvals:
         call.row.become("denied", call.now)
         self._recorder.record(call.row, "approval", rules=error.rules, error=error, detail=detail)
         self._store.operations.save(call.row)
-
-
-def _counts(rule: Rule, actor: Actor) -> bool:
-    return actor.person is not None and actor.id not in rule.approved_by
 
 
 def _not_counted(rule: Rule, actor: Actor) -> Failure:

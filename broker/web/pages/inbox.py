@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from broker.admin.consent import quorum_in_words
 from broker.domain.errors import BrokerError, Refusal, invalid
 from broker.domain.inbox import EXTENDABLE_RULE, Item
 from broker.domain.requests import WatchRequest
@@ -19,7 +20,9 @@ def _card(visit: Visit, item: Item) -> dict[str, Any]:
         "item": item,
         "mine": mine,
         "sources": {rule.id: found.source for rule in item.rules if (found := policy.rule(rule.id))},
-        "extendable": any(rule.id == EXTENDABLE_RULE for rule in mine),
+        "extendable": any(rule.id == EXTENDABLE_RULE and not rule.quorum for rule in mine),
+        "quorums": {rule.id: quorum_in_words(rule) for rule in item.rules if rule.quorum},
+        "can_approve": item.can_approve(actor),
         "assigned": item.is_assigned_to(actor),
     }
 
