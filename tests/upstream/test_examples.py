@@ -46,6 +46,14 @@ def test_refunds_over_100_wait_for_finance(tmp_path):
     assert tested.returncode == 0, tested.stdout + tested.stderr
 
 
+def test_a_companys_rules_remember_and_read_arguments(tmp_path):
+    printed = follow_readme("company", tmp_path)
+    assert statuses(printed) == ["succeeded"] * 3 + ["denied"] * 2 + ["succeeded"]
+    assert "that would make 500.5 of refunds" in printed
+    assert "GITHUB_TOKEN=[masked secret]" in printed
+    assert re.search(r"refunded .* 499", printed)
+
+
 def test_a_coding_agent_reads_asks_to_write_and_cannot_name_dotenv(tmp_path):
     printed = follow_readme("coding-agent", tmp_path, "files", "git")
     assert statuses(printed) == ["succeeded", "denied", "pending_approval", "succeeded"]

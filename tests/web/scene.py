@@ -24,6 +24,11 @@ unless { context.approvals.contains("big-batch") };
 forbid (principal, action == Action::"experiments.save", resource)
 when { context.input.name like "gated*" }
 unless { context.approvals.contains("gated-name") };
+
+@id("two-people") @approval("treasury") @quorum("2")
+forbid (principal, action == Action::"experiments.save", resource)
+when { context.input.name like "for two*" }
+unless { context.approvals.contains("two-people") };
 """
 FORM = {
     "type": "object",

@@ -55,6 +55,18 @@ def test_changes_in_the_inbox_leave_focus_text_and_buttons_where_they_are(host, 
     assert (box.input_value(), box.bounding_box()) == ("half a thought", place)
 
 
+def test_the_inbox_shows_who_has_approved_and_how_many_more_are_needed(host, browse):
+    first, second = (host.person(name, groups=["treasury"]) for name in ("hal", "ivy"))
+    agent = host.agent()
+    call, page = gated_call(agent, "for two"), browse(first)
+    page.get_by_role("button", name="Approve").click()
+    expect(page.get_by_role("article")).to_contain_text("1 of 2: approved by hal; 1 more needed from treasury")
+    expect(page.get_by_role("button", name="Approve")).to_be_disabled()
+    assert "1 of 2: approved by hal" in host.cli("inbox", "--credential", second.credential).stdout
+    assert host.cli("approve", call.operation_id, "--credential", second.credential).returncode == 0
+    assert agent.wait(call).status == "succeeded"
+
+
 def test_a_refused_form_keeps_what_was_typed(host, browse):
     agent = host.agent(TALKING)
     task = assign(agent)

@@ -2,5 +2,9 @@
 @id("daily-disclosure")
 @message("that would make {tally.disclosed} bytes disclosed to this user in 24 hours, and 10 MB is the most")
 @hint("ask for less")
-forbid (principal, action == Action::"release", resource)
+forbid (
+  principal,
+  action == Action::"release",
+  resource
+)
 when { context.tally.disclosed > 10000000 };

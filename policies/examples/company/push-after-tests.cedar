@@ -2,5 +2,9 @@
 @id("push-after-tests")
 @message("the tests have not passed since the last write")
 @hint("run `acme.run_tests`, and push once they pass")
-forbid (principal, action == Action::"acme.push", resource)
+forbid (
+  principal,
+  action == Action::"acme.push",
+  resource
+)
 unless { context.tally.tests_passed > 0 };
