@@ -47,7 +47,11 @@ def _approval(item: Item) -> _Lines:
     for name, value in item.arguments.items():
         yield "argument", f"{name} = {json.encode(value).decode()}"
     for rule in item.rules:
-        extendable = "; --extend covers the rest of the grant" if rule.id == EXTENDABLE_RULE and not rule.quorum else ""
+        extendable = (
+            "; --extend covers the rest of the grant"
+            if rule.id == EXTENDABLE_RULE and not rule.quorum
+            else ""
+        )
         yield "rule", f"{rule.id} (approver: {rule.approver}{extendable}): {rule.message}"
         if rule.quorum:
             yield "quorum", quorum_in_words(rule)

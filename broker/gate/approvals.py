@@ -52,7 +52,9 @@ class Approvals:
         # A rule whose approver was changed while the call waited is dropped here, and asks the new one below.
         mine = [now for rule in offered if (now := self._as_in_force(rule, actor))]
         voted = [
-            replace(r, approved_by=(*r.approved_by, actor.id)) for r in mine if r.quorum and r.takes_vote_of(actor)
+            replace(r, approved_by=(*r.approved_by, actor.id))
+            for r in mine
+            if r.quorum and r.takes_vote_of(actor)
         ]
         approved = [rule.id for rule in mine if not rule.quorum]
         if mine and not (voted or approved):

@@ -45,7 +45,9 @@ async def test_one_denial_ends_it(host, denier):
 async def test_the_vote_of_someone_who_has_left_the_group_ends(host, removed):
     waiting = await host.asker.call("bank.pay")
     await host.approve(waiting, "ada")
-    await (host.act("remove_person", name="ada") if removed else host.act("set_groups", name="ada", groups=[]))
+    await (
+        host.act("remove_person", name="ada") if removed else host.act("set_groups", name="ada", groups=[])
+    )
     assert [await host.approve(waiting, name) for name in ("bo", "cy")] == ["pending_approval", "running"]
 
 

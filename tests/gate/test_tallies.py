@@ -11,7 +11,6 @@ from tests.promise.support import auditor
 pytestmark = pytest.mark.anyio
 
 
-
 def tally(*lines, tools='["bank.pay"]'):
     return "\n".join(["[t]", f"tools = {tools}", *lines]) + "\n"
 
@@ -48,7 +47,9 @@ async def test_a_sum_is_exact_and_rounded_last(tmp_path):
         ({"amount": 1}, "kept by `input.account`"),
     ],
 )
-async def test_a_missing_key_or_a_bad_summand_denies_though_no_rule_reads_the_tally(tmp_path, arguments, words):
+async def test_a_missing_key_or_a_bad_summand_denies_though_no_rule_reads_the_tally(
+    tmp_path, arguments, words
+):
     async with bank(tmp_path, "", tally('sum = "input.amount"', 'per = ["input.account"]')) as host:
         denied = await pay(await host.teller(), **arguments)
         assert (denied.status, words in denied.error.message) == ("denied", True)
@@ -82,7 +83,9 @@ async def test_delegating_and_renewing_escape_nothing(tmp_path):
         agent = await host.teller(delegates=[helper_id])
         limits = {"tool_calls": 9, "transmission_bytes": 999}
         terms = {"capabilities": ["bank.*"], "duration_seconds": 60, "transmission": True, "limits": limits}
-        helper = agent.under((await agent.result("grants.delegate", {"client_id": helper_id, "policy": terms}))["grant_id"])
+        helper = agent.under(
+            (await agent.result("grants.delegate", {"client_id": helper_id, "policy": terms}))["grant_id"]
+        )
         helper.client_id = helper_id
         assert [*await statuses(agent, 1), *await statuses(helper, 1)] == ["succeeded"] * 2
         assert "that makes 3 (for the ancestor" in (await pay(helper)).error.message
@@ -217,7 +220,7 @@ async def test_storage_follows_the_live_windows_and_tallies(tmp_path):
 
 
 async def test_what_was_charged_under_a_wrong_clock_does_not_last_ten_years(tmp_path):
-    async with bank(tmp_path, at_most(1), tally('per = []', 'window = "1h"')) as host:
+    async with bank(tmp_path, at_most(1), tally("per = []", 'window = "1h"')) as host:
         host.time.wall += 10**8
         await pay(await host.teller())
         host.time.wall -= 10**8

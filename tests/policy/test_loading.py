@@ -59,7 +59,12 @@ def test_a_tally_of_the_wrong_shape(tmp_path, text, words):
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("b = '('", "is not valid"), ("b = 'x*'", "empty text"), ("secret = 'x'", "built-in"), ('b = "\\d"', "single")],
+    [
+        ("b = '('", "is not valid"),
+        ("b = 'x*'", "empty text"),
+        ("secret = 'x'", "built-in"),
+        ('b = "\\d"', "single"),
+    ],
 )
 def test_a_mistake_in_a_pattern(tmp_path, line, words):
     message = error(tmp_path, {"patterns.toml": "a = 'x'\n" + line})
@@ -81,7 +86,10 @@ def test_a_mistake_in_a_pattern(tmp_path, line, words):
         (LABEL + " when { context.tally.t > 1 };", "cannot read `context.tally`"),
         (LABEL + ' when { context.labels.contains("a") };', "cannot read `context.labels`"),
         (LABEL.replace('"big"', '"a, b"') + ";", "one label"),
-        (forbid('context.found.contains("secret")', RELEASE, notes='@masks("secrets")'), "did you mean `secret`"),
+        (
+            forbid('context.found.contains("secret")', RELEASE, notes='@masks("secrets")'),
+            "did you mean `secret`",
+        ),
         (forbid('context.found.contains("secret")', notes='@masks("secret")'), "only a result"),
         (forbid("true", RELEASE, notes='@masks("secret")'), "masking cannot lift it"),
     ],

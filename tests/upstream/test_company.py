@@ -66,7 +66,9 @@ async def test_refunds_total_500_a_day_for_each_user_however_they_race(host):
 
 async def test_20_calls_a_minute_and_a_cool_down(host):
     agent, began = await agent_for(host), host.clock.now()
-    assert [await ask(agent, "get_order", id="a") for _ in range(21)] == ["succeeded"] * 20 + ["calls-per-minute"]
+    assert [await ask(agent, "get_order", id="a") for _ in range(21)] == ["succeeded"] * 20 + [
+        "calls-per-minute"
+    ]
     assert (await agent.call("acme.deploy")).error.retry_at == later(began, 60)
     await host.pass_time(60)
     assert await ask(agent, "deploy") == "succeeded"

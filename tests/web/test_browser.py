@@ -60,7 +60,9 @@ def test_the_inbox_shows_who_has_approved_and_how_many_more_are_needed(host, bro
     agent = host.agent()
     call, page = gated_call(agent, "for two"), browse(first)
     page.get_by_role("button", name="Approve").click()
-    expect(page.get_by_role("article")).to_contain_text("1 of 2: approved by hal; 1 more needed from treasury")
+    expect(page.get_by_role("article")).to_contain_text(
+        "1 of 2: approved by hal; 1 more needed from treasury"
+    )
     expect(page.get_by_role("button", name="Approve")).to_be_disabled()
     assert "1 of 2: approved by hal" in host.cli("inbox", "--credential", second.credential).stdout
     assert host.cli("approve", call.operation_id, "--credential", second.credential).returncode == 0
