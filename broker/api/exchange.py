@@ -53,7 +53,7 @@ class Exchange(Caller):
         self._share: Share | None = None
         self._held: dict[Room, int] = {}
         self._debt_s = 0.0
-        self._free = self._metering = False
+        self._free, self._metering = True, False
 
     async def serve(self, endpoint: Endpoint) -> None:
         token = CALLER.set(self)
@@ -62,7 +62,7 @@ class Exchange(Caller):
         finally:
             CALLER.reset(token)
             self.body = b""
-            for room in list(self._held):
+            for room in self._held:
                 self._hold(room, 0)
             if self._share:
                 self._share.open_requests -= 1
@@ -77,15 +77,21 @@ class Exchange(Caller):
         if reply:
             status, body = reply
             headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
-            await self.send({"type": "http.response.start", "status": status, "headers": headers})
-            await self.send({"type": "http.response.body", "body": body})
+            send = self.send if len(body) > SMALL_BYTES else self._send
+            await send({"type": "http.response.start", "status": status, "headers": headers})
+            await send({"type": "http.response.body", "body": body})
 
     async def read(self, role: Role, parse: Callable[[bytes], T]) -> tuple[Actor, T]:
         gate, (token, size) = self._host.gate, _token_and_size(self.scope)
         share = self._open(gate.authenticate(token, role))
-        await share.turn()
-        self.body = await self._read_body(share, size)
-        await share.turn()
+        if share.must_wait():
+            await share.turn()
+        is_small = size is not None and size <= _SMALL_BODY_BYTES and size <= gate.bounds.request_bytes
+        if is_small and self._connection.has_whole_request:  # As most are, which spares them a timer.
+            self.body = _part(await self.receive())
+        else:
+            self.body = await self._read_body(share, size)
+            await share.turn()
         actor = gate.authenticate(token, role)  # A body can outlast its credential.
         started = monotonic()
         try:
@@ -101,8 +107,8 @@ class Exchange(Caller):
 
     def _open(self, actor: Actor) -> Share:
         shares, bound = self._shares, self._host.connections.requests_per_client
-        self._connection.holder = subject = f"{actor.role}:{actor.id}"
-        share = shares.owners if actor.is_owner else shares.arrive(subject)
+        self._connection.holder = actor.id
+        share = shares.owners if actor.is_owner else shares.arrive(actor.id)
         if share.open_requests >= bound:
             message = f"this client already has {bound} requests open"
             raise Refusal("rate_limited", message, "wait for their replies")
@@ -120,8 +126,8 @@ class Exchange(Caller):
         allowed_s = bounds.stall_s * max(1, size >> 20)
         stalled = asyncio.get_running_loop().call_later(allowed_s, self._connection.drop)
         try:
-            while (message := await self.receive())["type"] == "http.request":
-                body += message["body"]
+            while True:
+                body += _part(message := await self.receive())
                 if len(body) > bounds.request_bytes:
                     reason = f"the request is larger than {bounds.request_bytes} bytes"
                     raise Refusal("too_large", reason, "send less")
@@ -131,7 +137,6 @@ class Exchange(Caller):
                     return bytes(body)
         finally:
             stalled.cancel()
-        raise invalid("the connection closed before the request was whole")
 
     async def send(self, message: Any) -> None:
         """In slices, since TLS would keep a buffer as large as the largest write."""
@@ -174,7 +179,8 @@ class Exchange(Caller):
         resume: Callable[[Any], Any] = work.send
         value = None
         while True:
-            started, nested, self._metering = thread_time(), self._metering, True
+            nested, self._metering = self._metering, True
+            started = thread_time() if self._free else 0
             try:
                 awaited = resume(value)
             except StopIteration as done:
@@ -188,6 +194,13 @@ class Exchange(Caller):
             except BaseException as error:
                 resume, value = work.throw, error
             del awaited
+
+
+def _part(message: Any) -> bytes:
+    if message["type"] != "http.request":
+        raise invalid("the connection closed before the request was whole")
+    part: bytes = message["body"]
+    return part
 
 
 def _token_and_size(scope: Any) -> tuple[str, int | None]:

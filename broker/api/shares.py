@@ -59,12 +59,14 @@ class Share:
         self.repaid_at = 0.0
         self._queue = asyncio.Lock()
 
+    def must_wait(self) -> bool:
+        return self.repaid_at > monotonic() or self._queue.locked() or self.replies.is_overdrawn(self)
+
     async def turn(self) -> None:
         """Requests go on one at a time, so that each waits for what the one before it cost."""
-        if self._queue.locked() or self.repaid_at > monotonic() or self.replies.is_overdrawn(self):
-            async with self._queue:
-                await self.replies.wait_while_overdrawn(self)
-                await self.repay()
+        async with self._queue:
+            await self.replies.wait_while_overdrawn(self)
+            await self.repay()
 
     async def repay(self) -> None:
         while (wait_s := self.repaid_at - monotonic()) > 0:
@@ -80,9 +82,9 @@ class Shares:
         self.owners = Share(Room(bounds), Room(bounds))
 
     def arrive(self, subject: str) -> Share:
-        if self._latest not in ("", subject):
-            self._company_until = monotonic() + _COMPANY_S
-        self._latest = subject
+        if self._latest != subject:
+            self._company_until = monotonic() + _COMPANY_S if self._latest else 0
+            self._latest = subject
         return self._shares[subject]
 
     def charge(self, share: Share, spent_s: float) -> float:

@@ -65,6 +65,10 @@ class Connection(HttpToolsProtocol):
     def is_idle(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
 
+    @property
+    def has_whole_request(self) -> bool:
+        return self._answering is not None and not self._answering.more_body
+
     async def open(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
         with suppress(OSError):
             await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
