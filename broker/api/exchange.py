@@ -59,6 +59,9 @@ class Exchange(Caller):
         token = CALLER.set(self)
         try:
             await self.metered(self._serve(endpoint))
+        except asyncio.CancelledError:
+            if not self._connection.is_gone:  # Else the host is stopping, and uvicorn would log a failure.
+                raise
         finally:
             CALLER.reset(token)
             self.body = b""
@@ -166,6 +169,8 @@ class Exchange(Caller):
             self._hold(share.replies, 0)
             await share.replies.wait_for(share, size)
             self._hold(share.replies, size)
+            if self._connection.is_gone:
+                raise invalid("the connection closed before there was room for the reply")
             await share.repay()
 
     def _hold(self, room: Room, size: int) -> None:

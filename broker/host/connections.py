@@ -18,7 +18,9 @@ from broker.domain.bounds import Bounds
 _FILES_WANTED = (65_536, 10_240)
 """Children inherit the limit, and some close every number below it. macOS may refuse the first."""
 _HEAD_BYTES = 1 << 16
-_UNSENT_BYTES = 1 << 14
+_BUFFER_BYTES = 1 << 14
+_UNREAD_BYTES = 1 << 16
+"""A connection whose body waits for room holds a few reads, so each is kept small."""
 _PIPELINED = 256
 _GRACE_S = 0.25
 """A new connection has this long to show a credential, before it may have to make way."""
@@ -93,7 +95,9 @@ class Connection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.flow = _Flow(transport, self.pipeline)
-        transport.set_write_buffer_limits(_UNSENT_BYTES)
+        transport.set_write_buffer_limits(_BUFFER_BYTES)
+        if self.scheme == "https":
+            transport.set_read_buffer_limits(_BUFFER_BYTES)  # type: ignore[attr-defined]
         if self.is_gone:
             transport.abort()
 
@@ -161,6 +165,7 @@ class Connections:
     ) -> None:
         """The loop's own server would accept without bound, and hide a connection until its handshake."""
         listener.setblocking(False)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _UNREAD_BYTES)
         while True:
             try:
                 accepted, _ = await asyncio.get_running_loop().sock_accept(listener)
