@@ -1,39 +1,31 @@
 """One connection to an upstream, on either transport and in either era of the protocol."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import mcp_types as types
 import msgspec
-from mcp.client._probe import negotiate_auto
 from mcp.client.session import ClientSession, IncomingMessage
-from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import listen
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.exceptions import MCPError
 from pydantic import TypeAdapter, ValidationError
 
-from broker.domain.errors import quoted
-from broker.upstream import bulk, http
+from broker.upstream import bulk
 from broker.upstream.address import Address
-from broker.upstream.faults import NotSent, Oversized, Unanswered, UpstreamFault
+from broker.upstream.faults import Unanswered, UpstreamFault
 from broker.upstream.pacing import Pace
-from broker.upstream.stdio import Pipes, open_pipes
+from broker.upstream.transports import Dial, fault_of, open_session
 
 MAX_PAGES = 1000
 MAX_TOOLS = 5000
 
 _AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
 _WE = types.Implementation(name="broker", version=version("broker"))
-_GOODBYE_S = 5
 _LONGEST_DEAFNESS_S = 60
-
-# These log URLs and what servers send, unscrubbed.
-for _logger in ("httpx2", "httpcore2", "mcp.client", "client"):
-    logging.getLogger(_logger).setLevel(logging.CRITICAL)
 
 
 class Channel:
@@ -65,7 +57,7 @@ class Channel:
         try:
             result: dict[str, Any] = await self._session.send_request(request, _AS_SENT)
         except MCPError as error:
-            if fault := _fault_of(error):
+            if fault := fault_of(error):
                 raise fault from None
             result = {"content": [{"type": "text", "text": error.message}], "isError": True}
             result["_meta"] = {"broker/error": error.error.model_dump(mode="json", exclude_none=True)}
@@ -84,77 +76,6 @@ class Channel:
         except ValueError:
             raise Unanswered("the server's answer is not valid JSON") from None
         return result
-
-
-def _fault_of(error: MCPError) -> UpstreamFault | None:
-    """None for an error that the server itself gave as its answer."""
-    if isinstance(error, SessionNotFoundError):
-        return NotSent("the server has forgotten the session")
-    if isinstance(error, ConnectionClosedError):
-        return http.fault_of(error.__cause__)
-    if error.code == types.CONNECTION_CLOSED and error.message.startswith("SSE stream failed"):
-        if "exceed" in error.message:
-            return Oversized("its answer is larger than `bounds.result_bytes`")
-        return Unanswered("the server's answer could not be read")
-    if error.code == types.PARSE_ERROR:
-        return Unanswered("the server's answer could not be read")
-    return None
-
-
-def explain(error: BaseException) -> str:
-    """Why a connection failed, for the owner. It is not yet scrubbed."""
-    if isinstance(error, BaseExceptionGroup):
-        return explain(error.exceptions[0])
-    if isinstance(error, MCPError):
-        return str(_fault_of(error) or f"it answered: {error.message}")
-    if isinstance(error, TimeoutError):
-        return "it did not answer in time"
-    if isinstance(error, ValidationError):
-        fault = error.errors()[0]
-        return f"its answer is not valid MCP: {quoted('.'.join(map(str, fault['loc'])))}: {fault['msg']}"
-    return str(error) or type(error).__name__
-
-
-@asynccontextmanager
-async def _over_stdio(
-    name: str, address: Address, limit: int, pace: Pace, changed: Callable[[], None]
-) -> AsyncIterator[ClientSession]:
-    pipes = Pipes(name, address, limit, changed)
-    async with open_pipes(address, pipes, pace) as process:
-        try:
-            async with ClientSession(dispatcher=pipes, client_info=_WE) as session:
-                yield session
-        except Exception as error:
-            reason = explain(error)
-            if await process.ended():
-                reason = f"it ended with status {process.server.returncode}"
-            said = f"; it last said {', '.join(pipes.last_words)}" if pipes.last_words else ""
-            raise UpstreamFault(reason + said) from None
-
-
-@asynccontextmanager
-async def _over_http(
-    name: str, address: Address, limit: int, pace: Pace, changed: Callable[[], None]
-) -> AsyncIterator[ClientSession]:
-    async def notified(message: IncomingMessage) -> None:
-        if isinstance(message, types.ToolListChangedNotification):
-            changed()
-
-    client = await asyncio.to_thread(http.http_client, address, limit, pace)
-    # Bulk that is set aside is escaped once more, which at most doubles it.
-    transport = streamable_http_client(
-        address.url, http_client=client, max_sse_event_size=2 * limit, keep_open_on_network_error=True
-    )
-    async with (
-        asyncio.timeout(None) as goodbye,
-        client,
-        transport as streams,
-        ClientSession(*streams, message_handler=notified, client_info=_WE) as session,
-    ):
-        try:
-            yield session
-        finally:
-            goodbye.reschedule(asyncio.get_running_loop().time() + _GOODBYE_S)
 
 
 async def _subscribe(session: ClientSession, changed: Callable[[], None], heard: asyncio.Event) -> None:
@@ -178,12 +99,15 @@ async def connect(
     name: str, address: Address, limit: int, within_s: float, changed: Callable[[], None]
 ) -> AsyncIterator[Channel]:
     """`changed` is called if the tools may have changed or the server has ended. `limit` is in bytes."""
+
+    async def notified(message: IncomingMessage) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            changed()
+
+    pace, new_session = Pace(), partial(ClientSession, client_info=_WE, message_handler=notified)
+    dial = Dial(name, address, limit, within_s, pace, changed, new_session)
     async with AsyncExitStack() as stack:
-        over = _over_stdio if address.command else _over_http
-        pace = Pace()
-        session = await stack.enter_async_context(over(name, address, limit, pace, changed))
-        async with asyncio.timeout(within_s):
-            await negotiate_auto(session)
+        session = await stack.enter_async_context(open_session(dial))
         offers = session.discover_result and session.discover_result.capabilities.tools
         if offers and offers.list_changed:
             heard = asyncio.Event()

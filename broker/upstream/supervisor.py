@@ -169,7 +169,7 @@ class Supervisor:
 
     async def _keep(self) -> None:
         await load_sdk()
-        from broker.upstream.channel import explain
+        from broker.upstream.transports import explain
 
         pause_s = _FIRST_PAUSE_S
         while not self._closed:

@@ -5,7 +5,7 @@ from broker.config.models import validate
 from broker.config.upstreams import Upstream
 from broker.domain.errors import BrokerError
 from broker.upstream.address import Scrubber, read_address
-from broker.upstream.channel import explain
+from broker.upstream.transports import explain
 from broker.workspace import Workspace
 
 
