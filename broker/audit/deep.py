@@ -1,4 +1,4 @@
-"""Steps 9 and 10 of verification: every decision is made again, and the budgets are added up again."""
+"""Steps 9 to 12 of verification: every decision is made again, and all that it rests on is added up again."""
 
 import signal
 from collections import deque
@@ -10,10 +10,13 @@ import msgspec
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit.budgets import Budgets
-from broker.audit.decisions import decide_again
+from broker.audit.decisions import decide_again, is_masked_denial
 from broker.audit.findings import Findings, OnProgress, Step
+from broker.audit.quorums import Quorums
 from broker.audit.reading import policy_document, receipt_bodies, record_size
+from broker.audit.tallies import Tallies
 from broker.domain.receipts import RECEIPT_VERSION, Receipt
+from broker.review.counters import Roster
 from broker.review.replay import usable_cores
 
 WORKERS_FROM_RECEIPTS = 10_000
@@ -24,14 +27,24 @@ _JOB_RECEIPTS = 1000
 _decode = msgspec.json.Decoder(Receipt).decode
 
 
-def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> int:
-    """For a record that has passed the other steps. Returns the number of decisions that were made again."""
+def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> tuple[int, int]:
+    """For a record that has passed the other steps. Counts the decisions made again, and the masked ones."""
     size = record_size(connection)
     workers = min(usable_cores(), _MAX_WORKERS) if size >= WORKERS_FROM_RECEIPTS else 1
     document = lru_cache(16)(lambda digest: policy_document(connection, digest))
-    budgets = Budgets(findings)
+    budgets, roster = Budgets(findings), Roster()
+    tallies, quorums = Tallies(connection, document, roster, findings), Quorums(document, roster, findings)
     jobs: deque[Future[list[tuple[int, str]]]] = deque()
-    done = decisions = 0
+    done = decisions = masked = 0
+
+    def add_up(receipt: Receipt) -> None:
+        if receipt.kind == "system" and receipt.policy_digest and not receipt.facts:
+            tallies.adopt(receipt.policy_digest, receipt.seq)
+            quorums.adopt(receipt.policy_digest)
+        budgets.add(receipt)
+        tallies.add(receipt)
+        quorums.add(receipt)
+        roster.follow(receipt)
 
     def collect(leaving: int) -> None:
         while len(jobs) > leaving:
@@ -44,9 +57,10 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
                 by_policy: dict[str, list[str]] = {}
                 for body in batch[start : start + _JOB_RECEIPTS]:
                     if receipt := _read(done, body, findings):
-                        budgets.add(receipt)
+                        add_up(receipt)
                         if receipt.facts and receipt.policy_digest:
                             by_policy.setdefault(receipt.policy_digest, []).append(body)
+                            masked += is_masked_denial(receipt)
                         elif receipt.facts or receipt.decision or receipt.release:
                             message = f"receipt {done} lacks the facts or the policy set of its decision"
                             findings.add(Step.DECISIONS, message, done)
@@ -57,7 +71,7 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
                     collect(leaving=2 * workers)
                 progress("Deciding again", done, size)
         collect(leaving=0)
-    return decisions
+    return decisions - masked, masked
 
 
 def _read(seq: int, body: str, findings: Findings) -> Receipt | None:

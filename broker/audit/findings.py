@@ -31,6 +31,8 @@ class Step(IntEnum):
     SIMULATION_RUNS = 8
     DECISIONS = 9
     BUDGETS = 10
+    TALLIES = 11
+    QUORUMS = 12
 
 
 @dataclass(frozen=True)

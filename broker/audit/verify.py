@@ -37,6 +37,8 @@ class Report:
     simulation_runs: int
     decisions: int | None
     """How many were decided again; None unless the verification was deep."""
+    masked_denials: int = 0
+    """How many could not be, because sensitive text was masked in their facts."""
     key: VerifierKey
 
 
@@ -104,12 +106,12 @@ def _run_steps(
     runs = tables.check_runs(connection, findings, progress)
     findings.raise_if_any()
 
-    # 9 and 10. What the host signed is also right: Cedar decides alike, and the budgets add up.
-    decisions = None
+    # 9 to 12. What the host signed is also right: Cedar decides alike, and all the sums add up.
+    decisions, masked_denials = None, 0
     if deep:
         from broker.audit.deep import check_deeply  # Only this needs Cedar.
 
-        decisions = check_deeply(connection, findings, progress)
+        decisions, masked_denials = check_deeply(connection, findings, progress)
         findings.raise_if_any()
 
     return Report(
@@ -121,6 +123,7 @@ def _run_steps(
         policy_sets=policy_sets,
         simulation_runs=runs,
         decisions=decisions,
+        masked_denials=masked_denials,
         key=key,
     )
 

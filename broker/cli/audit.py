@@ -95,7 +95,7 @@ def sql(
     multiple=True,
     help="A file of checkpoints kept elsewhere, to detect truncation and rewritten history.",
 )
-@click.option("--deep", is_flag=True, help="Also decide every call again, and add the budgets up again.")
+@click.option("--deep", is_flag=True, help="Also decide every call again, and add up budgets and tallies.")
 @json_option
 @file_option
 @key_option
@@ -157,6 +157,9 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
         click.echo(f"the record extends {counted(report.kept_checkpoints, 'kept checkpoint')}")
     if report.decisions is not None:
         click.echo(f"Cedar repeats {counted(report.decisions, 'decision')}, and every budget adds up")
+    if report.masked_denials:
+        denials = counted(report.masked_denials, "denied call")
+        click.echo(f"not decided again, because sensitive text is masked in the record: {denials}")
     click.echo(f"root {root}\nkey fingerprint {report.key.fingerprint}")
 
 

@@ -33,6 +33,7 @@ LOOK_AHEAD = 1_000
 PersonOf = Callable[[User], Person | None]
 
 _LONGEST = 2**63 - 1
+_FAULT = "the tally "
 _UNDONE = ("failed", "cancelled")
 
 
@@ -78,7 +79,7 @@ class Counting:
             try:
                 amounts = [amount for _, amount in self._exact(part, facts, operation)]
             except InvalidFact as fault:
-                faults, amounts = (*faults, f"the tally `{part.tally.name}` {fault}"), [0] * len(values)
+                faults, amounts = (*faults, f"{_FAULT}`{part.tally.name}` {fault}"), [0] * len(values)
             for own, amount in zip(values, amounts, strict=True):
                 own[part.tally.name] = self.rounded(part.tally, amount)
         chain = [
@@ -222,6 +223,10 @@ def _end(tally: Tally, counter: Counter, operation: str, receipt: Receipt) -> No
             )
         elif claim.role == "returnable" and receipt.status in _UNDONE:
             counter.take_back(claim.slot, parse_amount(claim.amount), claim.ends_at)
+
+
+def is_tally_fault(fault: str) -> bool:
+    return fault.startswith(_FAULT)
 
 
 def user_part(user: Person | User | None) -> str:

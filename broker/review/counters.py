@@ -29,6 +29,12 @@ class MemoryCounter:
             self._totals[slot] -= charges.popleft()[1]
         return self._totals.get(slot, 0)
 
+    def sweep(self, now: str) -> None:
+        """Forgets the keys whose charges have all ended."""
+        for slot in [slot for slot in self._totals if not self.value(slot, now)]:
+            del self._totals[slot]
+            self._charges.pop(slot, None)
+
     def leaving(self, slot: str, now: str, limit: int) -> list[tuple[str, Amount]]:
         self.value(slot, now)
         return list(islice(self._charges.get(slot, ()), limit))
@@ -99,6 +105,9 @@ class Roster:
             }
         elif detail.person:
             self._people[detail.person.name] = detail.person
+
+    def get(self, name: str) -> Person | None:
+        return self._people.get(name)
 
     def matching(self, user: User) -> Person | None:
         return next((person for person in self._people.values() if is_user(person, user)), None)
