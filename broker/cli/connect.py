@@ -11,6 +11,7 @@ import click
 import msgspec
 
 from broker.admin.consent import disclosure, time_in_words
+from broker.admin.dialects import DIALECTS
 from broker.cli.common import note, print_json, require_consent
 from broker.cli.lookup import Row
 from broker.cli.owner import EVERYTHING, as_owner
@@ -144,6 +145,9 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     "--resource", "resources", multiple=True, help="An existing record that it may reach. Repeatable."
 )
 @click.option("--on-behalf-of", help="The person that it acts for, who then approves its calls.")
+@click.option(
+    "--client", "dialect", type=click.Choice(list(DIALECTS)), help="Print the entry as this client spells it."
+)
 @click.option("--yes", "-y", is_flag=True, help="Consent without being asked.")
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 @as_owner
@@ -158,6 +162,7 @@ def connect(
     tasks: tuple[str, ...],
     resources: tuple[str, ...],
     on_behalf_of: str | None,
+    dialect: str | None,
     yes: bool,
 ) -> None:
     """Give the MCP client NAME a grant, and print its `mcpServers` entry.
@@ -207,7 +212,12 @@ def connect(
     grant = result_of(owner.act("delegate", {"client_id": client_id, "policy": policy}))
     for old in earlier:
         result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
-    note(f"Granted {grant['grant_id']} until {grant['expires_at']}. Put this in the client's configuration:")
+    place = f"the project's {DIALECTS[dialect].file}" if dialect else "the client's configuration"
+    note(f"Granted {grant['grant_id']} until {grant['expires_at']}. Put this in {place}:")
     # -P keeps the folder that the MCP client starts in from supplying modules.
     arguments = ["-P", "-m", "broker", "mcp", "--root", str(workspace.root), "--credential", str(credential)]
-    print_json({"mcpServers": {name: {"command": sys.executable, "args": arguments}}})
+    if dialect:
+        settings = DIALECTS[dialect].settings(name, [sys.executable, *arguments])
+        click.echo(DIALECTS[dialect].text(settings).encode(), nl=False)
+    else:
+        print_json({"mcpServers": {name: {"command": sys.executable, "args": arguments}}})

@@ -1,25 +1,38 @@
 """`broker upstream`: puts MCP servers behind the gate, with the host running or not."""
 
 import logging
+import os
+import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import click
 
-from broker.cli.common import json_option, note, print_json, print_table, require_consent, root_option
+from broker.cli.common import (
+    json_option,
+    note,
+    print_json,
+    print_table,
+    printable,
+    require_consent,
+    root_option,
+)
 from broker.cli.upstream_editor import UpstreamEditor, open_editor
 from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
 from broker.config import load_config
-from broker.config.models import validate
-from broker.config.upstreams import Upstream
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.tools import BANDS
 from broker.upstream import importing
+from broker.upstream.client_files import ClientFile, read_client_file
 from broker.upstream.pins import read_pins
 from broker.upstream.review import Proposals, Review
+from broker.upstream.secrecy import names_a_secret
 from broker.upstream.settings import Settings, configured
 from broker.upstream.tools import spec_of
+from broker.upstream.variables import Filled
 from broker.workspace import Workspace
 
 _NONE_YET = "there are no upstreams; `broker upstream import` or `add` makes one"
@@ -86,14 +99,19 @@ def add(
         "url": url,
         "headers": {key.strip(): text.strip() for key, text in (header.split(":", 1) for header in headers)},
     }
-    draft = importing.draft(workspace, name, entry)
+    source = ClientFile({name: entry})
+    draft = importing.draft(workspace, name, source, name, partial(_input, source, yes))
     for variable in variables:
         if "=" not in variable:
             draft.table.setdefault("env", {})[variable] = {"env": variable}
     given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
     draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
-    _end_with(_accept(workspace, [name], yes, hints).faults)
+    try:
+        _end_with(_accept(workspace, [name], yes, hints).faults)
+    finally:
+        if read_pins(workspace, name) is None:
+            _take_back(workspace, draft)
 
 
 @upstream.command("import")
@@ -103,18 +121,25 @@ def add(
 def import_servers(
     workspace: Workspace, file: Path, only: tuple[str, ...], yes: bool, hints: bool | None
 ) -> None:
-    """Add the servers of an `mcpServers` FILE, and accept their tools. FILE is not changed."""
-    servers, names, faults = importing.read_servers(file), [], []
-    for given in set(only) - servers.keys():
-        raise invalid(f"{file} has no server {quoted(given)}", nearest(given, servers))
-    for given in only or servers:
-        if reason := importing.reason_to_skip(servers[given]):
+    """Add the servers of a client's configuration FILE, and accept their tools. FILE is not changed."""
+    source, names, faults = read_client_file(file), [], []
+    ask = cache(partial(_input, source, yes))
+    for folder in source.other_projects:
+        note(f"skipped the servers of the project {quoted(folder, 400)}: run this there to import them")
+    for given in set(only) - source.servers.keys():
+        raise invalid(f"{file} has no server {quoted(given)}", nearest(given, source.servers))
+    for given in only or source.servers:
+        if reason := importing.reason_to_skip(source, given):
             note(f"skipped {quoted(given)}: {reason}")
             continue
         try:
-            draft = importing.draft(workspace, importing.upstream_name(given), servers[given])
+            draft = importing.draft(workspace, importing.upstream_name(given), source, given, ask)
             if not _is_written(workspace, draft):
                 _write(workspace, draft)
+            if draft.unread:
+                note(f"  not read, of {quoted(given)}: {', '.join(map(quoted, draft.unread))}")
+            if draft.unset:
+                note(f"  not set here, and so left out: {', '.join(map(quoted, draft.unset))}")
             names.append(draft.name)
         except BrokerError as error:
             faults.append(f"{quoted(given)} was not imported: {error}")
@@ -129,9 +154,26 @@ def import_servers(
 def _is_written(workspace: Workspace, draft: importing.Draft) -> bool:
     """Whether an earlier import left this very server, so that importing can be repeated."""
     known = load_config(workspace).upstreams.get(draft.name)
-    if known is None or known.origin != validate(Upstream, draft.table).origin:
-        return False
-    return all(file.exists() and file.read_text().strip() == text for file, text in draft.secrets.items())
+    if known and (keys := draft.differences(known)):
+        other = ", ".join(map(quoted, keys))
+        message = f"there is already an upstream {quoted(draft.name)}, which differs in {other}"
+        raise invalid(message, f"edit its table, or run `broker upstream remove {draft.name}` first")
+    return known is not None
+
+
+def _input(source: ClientFile, yes: bool, name: str) -> Filled:
+    """What VS Code would ask its user for `${input:NAME}`."""
+    declared = source.inputs.get(name, {})
+    secret = bool(declared.get("password")) or names_a_secret(name)
+    variable = "BROKER_INPUT_" + re.sub(r"\W", "_", name).upper()
+    value, default = os.environ.get(variable), declared.get("default")
+    if value is None and (sys.stdin.isatty() or not yes):
+        question = printable(str(declared.get("description", name)))
+        value = click.prompt(question, default, hide_input=secret, show_default=False, err=True)
+    if value is None and default is None:
+        message = f"it needs a value for {quoted(f'${{input:{name}}}')}"
+        raise invalid(message, f"run this in a terminal, or set {variable}")
+    return Filled(str(default if value is None else value), secret)
 
 
 def _write(workspace: Workspace, draft: importing.Draft) -> None:
@@ -142,6 +184,14 @@ def _write(workspace: Workspace, draft: importing.Draft) -> None:
     note(f"added [upstreams.{draft.name}] to {workspace.config}")
     for file in draft.secrets:
         note(f"  a secret is kept in {file}")
+
+
+def _take_back(workspace: Workspace, draft: importing.Draft) -> None:
+    settings = Settings(workspace)
+    settings.remove(draft.name)
+    settings.save()
+    draft.delete_secrets()
+    note(f"took [upstreams.{draft.name}] out again, as it was not accepted")
 
 
 @upstream.command()
@@ -232,7 +282,8 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
     config = load_config(workspace)
     if name:
         own, pins = configured(config, name), read_pins(workspace, name)
-        specs = [spec_of(name, own, *tool) for tool in (pins.tools.items() if pins else ())]
+        tools = pins.tools if pins else {}
+        specs = [spec_of(name, own, tool, tools[tool]) for tool in filter(own.admits, tools)]
         return print_json(specs) if as_json else print_tools(specs)
     waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
     with open_editor(workspace) as editor:

@@ -49,6 +49,10 @@ def propose(workspace: Workspace, review: Review, trusted: bool, *, confirmed: b
         note(f"Tools that the server calls harmless: {count}. Only --trust-hints takes its word for that.")
     if review.new:
         note(f"`broker upstream diff {review.name}` shows all that a server's new tools tell an agent.")
+    if review.excluded:
+        note(f"Its table excludes {', '.join(map(quoted, review.excluded))}.")
+    for tool in review.other_paths:
+        note(f'`path` of {quoted(tool)} seems not to be a file. If it is one, set `paths = ["path"]`.')
     for tool, missed in review.undeclared_paths.items():
         note(f"warning: `paths` of {quoted(tool)} leaves out {', '.join(map(quoted, missed))}")
     for tool, held in ({} if confirmed else review.contents).items():

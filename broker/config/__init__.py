@@ -71,6 +71,12 @@ class Webhook(StrictModel):
     url: AnyHttpUrl
     secret: Secret
     """A Standard Webhooks secret: `whsec_` and base64."""
+    previous_secret: Secret | None = None
+    """While the secret is being replaced, each message is signed with this one too."""
+
+    @property
+    def secrets(self) -> list[Secret]:
+        return [self.secret, *filter(None, [self.previous_secret])]
 
 
 class WorkbenchSettings(StrictModel):

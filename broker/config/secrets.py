@@ -36,6 +36,7 @@ class Secret(StrictModel):
 def read_secret(secret: Secret, workspace: Workspace, purpose: str) -> str:
     if secret.file is not None:
         source = f"the file {quoted(secret.file, 400)}"
+        missing = "is empty"
         try:
             value = (workspace.root / expand_home(secret.file)).read_text("utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
@@ -43,7 +44,8 @@ def read_secret(secret: Secret, workspace: Workspace, purpose: str) -> str:
             raise SetupError("missing_secret", f"{purpose}: cannot read {source}: {reason}") from None
     else:
         source = f"the environment variable {quoted(secret.env)}"
+        missing = "is empty or not set in the host's environment (that of `broker serve`, not the client's)"
         value = os.environ.get(secret.env or "", "")
     if not value.strip():
-        raise SetupError("missing_secret", f"{purpose}: {source} is empty or not set")
+        raise SetupError("missing_secret", f"{purpose}: {source} {missing}")
     return value.strip()

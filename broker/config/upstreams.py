@@ -1,6 +1,7 @@
 """`[upstreams.NAME]` in broker.toml."""
 
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -79,7 +80,7 @@ class Upstream(_Treatment):
     cwd: Path | None = None
     """Where the program starts, and where a relative path in a call leads from."""
     env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Value] = {}
-    """The program's environment, besides HOME, LOGNAME, PATH, SHELL, TERM and USER."""
+    """The program's environment, besides HOME, LOGNAME, PATH, SHELL, TERM, USER, and proxies and CAs."""
     url: Value | None = None
     """The endpoint of a server on streamable HTTP."""
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], Value] = {}
@@ -90,6 +91,10 @@ class Upstream(_Treatment):
     """A call with no answer by then has an unknown outcome."""
     start_timeout_s: Seconds = 30
     """Time to start, connect and list the tools."""
+    include_tools: tuple[str, ...] | None = None
+    """The only tools that can be accepted, whatever the server comes to offer. `*` stands for any text."""
+    exclude_tools: tuple[str, ...] = ()
+    """Tools that cannot be accepted, even if `include_tools` has them."""
     tools: dict[str, UpstreamTool] = {}
 
     @model_validator(mode="before")
@@ -113,6 +118,10 @@ class Upstream(_Treatment):
         if isinstance(self.url, str) and (fault := url_fault(self.url, self.ca)):
             raise ValueError(fault)
         return self
+
+    def admits(self, tool: str) -> bool:
+        included = self.include_tools is None or any(fnmatchcase(tool, name) for name in self.include_tools)
+        return included and not any(fnmatchcase(tool, name) for name in self.exclude_tools)
 
     @property
     def secrets(self) -> list[Secret]:

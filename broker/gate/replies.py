@@ -17,7 +17,8 @@ _RESULT_EXPIRED = Problem(
 def forbidden(code: str, verdict: Verdict, retry_at: str | None) -> Problem:
     """Names every rule that applied."""
     messages = [rule.message for rule in verdict.rules]
-    hints = [rule.hint for rule in verdict.rules if rule.hint]
+    # An approval rule's hint is about a wait, and nothing waits.
+    hints = [rule.hint for rule in verdict.rules if rule.hint and not rule.approver]
     if verdict.errors:
         code = "policy_error" if code == "denied" else code
         messages += [f"a rule could not be evaluated: {error}" for error in verdict.errors]

@@ -138,7 +138,8 @@ class _Doctor:
         files: list[Path | None] = []
         with suppress(_Blocked):
             config = self._config
-            files += [config.host.key, config.workbench.key, *(hook.secret.file for hook in config.webhooks)]
+            files += [config.host.key, config.workbench.key]
+            files += [secret.file for hook in config.webhooks for secret in hook.secrets]
             files += [end.key.file for end in config.front_ends.values() if end.algorithm == "HS256"]
             for upstream in config.upstreams.values():
                 files += [secret.file for secret in upstream.secrets]
@@ -274,7 +275,9 @@ class _Doctor:
             *unreadable_secrets(
                 self._workspace, [end.key for end in config.front_ends.values()], "a front end"
             ),
-            *unreadable_secrets(self._workspace, [hook.secret for hook in config.webhooks], "a webhook"),
+            *unreadable_secrets(
+                self._workspace, [s for hook in config.webhooks for s in hook.secrets], "a webhook"
+            ),
         ]
         yield from faults
         if not (config.front_ends or config.webhooks):

@@ -10,7 +10,8 @@ import random
 from base64 import b64decode
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import Any
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, NamedTuple
 
 import httpx2
 import standardwebhooks
@@ -40,11 +41,18 @@ _SHORTEST_SECRET_BYTES = 24
 _LONGEST_SLEEP_S = 60
 """Timers stand still while a laptop sleeps, and due times do not."""
 _UNTIL_WOKEN_S = 86400
+_GONE = "HTTP 410"
+"""While this is a receiver's last error, it is sent nothing."""
 
 
 class RetryWebhooks(StrictModel):
     discard: StrictBool = False
     """Forget the messages that have failed, and send nothing."""
+
+
+class _Failure(NamedTuple):
+    error: str
+    retry_after_s: float = 0
 
 
 class _Receiver:
@@ -56,7 +64,9 @@ class _Receiver:
         self._url = str(settings.url)
         # The rest of the URL is often a secret.
         self.name = f"webhook {number} ({settings.url.host}:{settings.url.port})"
-        self._signer = _signer(read_secret(settings.secret, workspace, self.name), self.name)
+        self._signers = [_signer(read_secret(s, workspace, self.name), self.name) for s in settings.secrets]
+        self._quiet_until_ms = 0
+        """From `Retry-After`, which speaks for the receiver and so holds back every message."""
         self.queue = Queue(store.database, store.keyed_digest(self._url))
 
     async def run(self) -> None:
@@ -75,26 +85,32 @@ class _Receiver:
     async def _send_what_is_due(self, transport: httpx2.AsyncHTTPTransport) -> float:
         """Returns how long to sleep, with no await after the last look at the queue."""
         store = self._store
-        while message := self.queue.first():
-            if (wait_ms := from_text(message.due_at) - self._clock.now_ms()) > 0:
+        while self.queue.last_error() != _GONE and (message := self.queue.first()):
+            if (wait_ms := max(from_text(message.due_at), self._quiet_until_ms) - self._clock.now_ms()) > 0:
                 return min(wait_ms / 1000, _LONGEST_SLEEP_S)
             await store.database.durable()
-            error = await self._post(transport, message)
+            failure = await self._post(transport, message)
             with store.database:
-                if error is None:
+                if failure is None:
                     self.queue.delivered(message)
                 else:
-                    self.queue.failed(message, error, self._next_attempt(message, error))
+                    self._quiet_until_ms = self._clock.now_ms() + int(failure.retry_after_s * 1000)
+                    self.queue.failed(message, failure.error, self._next_attempt(message, failure))
             await store.database.durable()
         return _UNTIL_WOKEN_S
 
-    def _next_attempt(self, message: Message, error: str) -> str | None:
-        if message.attempts >= len(RETRY_AFTER_S):
-            log.warning("%s: gave up on %s: %s", self.name, message.message_id, error)
-            return None
-        return self._clock.after(RETRY_AFTER_S[message.attempts] * random.uniform(0.8, 1))
+    def start_over(self, due_at: str | None) -> int:
+        self._quiet_until_ms = 0
+        return self.queue.start_over(due_at)
 
-    async def _post(self, transport: httpx2.AsyncHTTPTransport, message: Message) -> str | None:
+    def _next_attempt(self, message: Message, failure: _Failure) -> str | None:
+        if message.attempts >= len(RETRY_AFTER_S):
+            log.warning("%s: gave up on %s: %s", self.name, message.message_id, failure.error)
+            return None
+        pause_s = RETRY_AFTER_S[message.attempts] * random.uniform(0.8, 1)
+        return self._clock.after(max(pause_s, failure.retry_after_s))
+
+    async def _post(self, transport: httpx2.AsyncHTTPTransport, message: Message) -> _Failure | None:
         """Why the message was not taken, if it was not. The reply's body is never read."""
         now = datetime.now(UTC)
         headers = {
@@ -102,7 +118,9 @@ class _Receiver:
             "user-agent": "broker",
             "webhook-id": message.message_id,
             "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": self._signer.sign(message.message_id, now, message.body.decode()),
+            "webhook-signature": " ".join(
+                signer.sign(message.message_id, now, message.body.decode()) for signer in self._signers
+            ),
         }
         try:
             async with asyncio.timeout(TIMEOUT_S):
@@ -110,10 +128,14 @@ class _Receiver:
                 response = await transport.handle_async_request(request)
                 await response.aclose()
         except TimeoutError:
-            return f"no reply within {TIMEOUT_S} seconds"
+            return _Failure(f"no reply within {TIMEOUT_S} seconds")
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
-            return f"{type(error).__name__}: {error}"[:200]
-        return None if response.is_success else f"HTTP {response.status_code}"
+            return _Failure(f"{type(error).__name__}: {error}"[:200])
+        if response.is_success:
+            return None
+        return _Failure(
+            f"HTTP {response.status_code}", _seconds(response.headers.get("retry-after", ""), now)
+        )
 
     def health(self) -> dict[str, Any]:
         backlog = self.queue.backlog()
@@ -123,9 +145,20 @@ class _Receiver:
             "dropped from a full queue": backlog.dropped,
         }
         problem = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
-        if problem:
+        if backlog.last_error == _GONE:
+            problem = f"{self.name}: it answered {_GONE}, so it is sent nothing until `retry_webhooks`"
+        elif problem:
             problem = f"{self.name}: {problem}; last error: {backlog.last_error or 'none'}"
         return {"name": self.name, **backlog._asdict(), "problem": problem or None}
+
+
+def _seconds(retry_after: str, now: datetime) -> float:
+    """`Retry-After` is a number of seconds or a date. It counts up to our own longest pause."""
+    seconds = 0.0
+    with suppress(ValueError, OverflowError):
+        date = parsedate_tz(retry_after)
+        seconds = mktime_tz(date) - now.timestamp() if date else int(retry_after)
+    return min(max(seconds, 0), RETRY_AFTER_S[-1])
 
 
 def _signer(secret: str, name: str) -> standardwebhooks.Webhook:
@@ -172,7 +205,7 @@ class Webhooks:
         """Send again now, or discard, the webhook messages that have failed."""
         due_at = None if arguments.discard else act.now
         self._wake()
-        return {"messages": sum(receiver.queue.start_over(due_at) for receiver in self.receivers)}
+        return {"messages": sum(receiver.start_over(due_at) for receiver in self.receivers)}
 
     def _announce(self, item: Item, ending: Ending | None = None, by: Actor | None = None) -> None:
         now = self._clock.now()

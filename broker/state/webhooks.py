@@ -82,8 +82,14 @@ class Queue:
         else:
             query = f"UPDATE webhook_queue SET attempts = 0, due_at = :now WHERE {failed}"
             count = self._execute(query, names).rowcount
-        self._execute("UPDATE webhook_endpoints SET dropped = 0 WHERE endpoint = :endpoint", names)
+        query = "UPDATE webhook_endpoints SET dropped = 0, last_error = NULL WHERE endpoint = :endpoint"
+        self._execute(query, names)
         return count
+
+    def last_error(self) -> str | None:
+        query = "SELECT last_error FROM webhook_endpoints WHERE endpoint = ?"
+        error: str | None = self._execute(query, (self.endpoint,)).fetchone()[0]
+        return error
 
     def backlog(self) -> Backlog:
         return Backlog(

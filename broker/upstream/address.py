@@ -1,6 +1,7 @@
 """How to reach an upstream, with its secrets read, and how to keep them from going further."""
 
 import json
+import os
 import re
 import ssl
 from collections.abc import Iterable
@@ -25,6 +26,13 @@ _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(_STRING + rb"|(?<![\w.+-])-?\d++(?![.eE])")
 _STRETCH = re.compile(rb'(?:%s|[^",]++|,){1,500}+' % _STRING)
 """A short run of JSON that ends between two tokens."""
+_NETWORK_VARIABLE = re.compile(
+    r"(npm_config_)?(https?_|all_|no_?)?proxy|node_use_env_proxy|ssl_cert_(file|dir)|\w+_ca_bundle"
+    r"|node_(extra_ca_certs|use_system_ca)|npm_config_cafile|pip_cert|git_ssl_ca(info|path)"
+    r"|uv_(native_tls|system_certs)|deno_(cert|tls_ca_store)|grpc_default_ssl_roots_file_path",
+    re.IGNORECASE,
+)
+"""What a program needs of the host's environment behind a company's proxy or certificate authority."""
 
 
 class Scrubber:
@@ -106,11 +114,13 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
     url = read(upstream.url or "")
     if isinstance(upstream.url, SecretValue) and (fault := url_fault(url, upstream.ca)):
         raise SetupError("invalid_config", f"the secret `url` of the upstream {quoted(name)}: {fault}")
+    network = {k: v for k, v in os.environ.items() if upstream.command and _NETWORK_VARIABLE.fullmatch(k)}
+    secrets += [found[1] for value in network.values() if (found := re.search(r":([^:/]+)@", value))]
     return Address(
         command=[read(part) for part in upstream.command or ()],
         # Not the host's own folder, which may be the workspace, and differs from one start to the next.
         cwd=folder_of(upstream, workspace) or Path("/"),
-        env={key: read(value) for key, value in upstream.env.items()},
+        env=network | {key: read(value) for key, value in upstream.env.items()},
         url=url,
         headers={key: read(value) for key, value in upstream.headers.items()},
         ca=upstream.ca and workspace.root / expand_home(upstream.ca),

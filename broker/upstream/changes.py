@@ -3,6 +3,8 @@
 import shutil
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from broker.config.upstreams import Upstream, check_name
 from broker.domain.digests import digest
 from broker.gate.tool import Tool
@@ -26,6 +28,9 @@ class Served:
 
 
 def served(workspace: Workspace, supervisor: Supervisor, upstream: Upstream, pins: Pins | None) -> Served:
+    if pins:  # The table may have come to exclude a tool since it was accepted.
+        kept = {name: definition for name, definition in pins.tools.items() if upstream.admits(name)}
+        pins = replace(pins, tools=kept, absent=(*pins.absent, *sorted(pins.tools.keys() - kept.keys())))
     tools = upstream_tools(supervisor, upstream, pins, folder_of(upstream, workspace)) if pins else []
     return Served(supervisor, upstream, pins, tools)
 
@@ -41,9 +46,9 @@ class Change:
 
     def accept(self, supervisor: Supervisor, offered: Definitions, proposals: Proposals) -> None:
         earlier = read_pins(self.workspace, self.name) or Pins()
-        tools, faults = usable(offered)
+        tools, faults = usable(configured(self.settings.config, self.name), offered)
         self.settings.fill(self.name, proposals)
-        absent = tuple(sorted({*earlier.tools, *earlier.absent, *faults} - tools.keys()))
+        absent = tuple(sorted({*earlier.tools, *earlier.absent, *offered} - tools.keys()))
         pins = Pins(tools, absent, left_out={name: digest(offered[name]) for name in faults})
         self.after = served(self.workspace, supervisor, configured(self.settings.config, self.name), pins)
 

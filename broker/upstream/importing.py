@@ -1,53 +1,32 @@
-"""Reads the `mcpServers` JSON of MCP clients into upstreams' tables, with the secrets taken out."""
+"""Makes an upstream's table from an entry of a client's configuration, with the secrets taken out."""
 
-import json
 import os
 import re
 import shutil
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from io import StringIO
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from dotenv.parser import parse_stream
 
 from broker.config.models import validate
-from broker.domain.errors import Refusal, SetupError, invalid, quoted
+from broker.config.upstreams import SecretValue, Upstream
+from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.tools import BUILTIN_DOMAINS
+from broker.upstream.client_entries import Entry
+from broker.upstream.client_files import ClientFile
 from broker.upstream.pins import secrets_folder
+from broker.upstream.secrecy import looks_secret, names_a_secret, names_a_setting
+from broker.upstream.variables import Filled, Variables
 from broker.workspace import Workspace, expand_home, write_private
 
-_SECRET_NAME = re.compile(
-    r"token|secret|passw|passphrase|credential|cookie|bearer|api.?key|authorization"
-    r"|(?<![a-z])(key|pass|pwd|pat|auth|dsn)(?![a-z])",
-    re.IGNORECASE,
-)
-_SECRET_VALUE = re.compile(
-    r"://[^/@\s]*@"  # A URL with a user in it.
-    r"|://.*[?&;][^=&]*(key|token|secret|passw|sig|auth)[^=&]*="
-    r"|\b(bearer|basic) \S|password=|-----BEGIN"
-    r"|(?<![a-z0-9])(?=[a-z]*[0-9])(?=[0-9]*[a-z])[a-z0-9]{20,}",  # A long run of letters and digits.
-    re.IGNORECASE,
-)
-_PLAIN_HEADERS = {"accept", "accept-language", "content-type", "user-agent"}
-_VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-
-
-class Server(BaseModel):
-    """An entry, in the spellings of the common clients. Their other keys concern only the client."""
-
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
-    type: str | None = None
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, str] = {}
-    cwd: str | None = None
-    url: str | None = None
-    server_url: str | None = Field(None, alias="serverUrl")
-    http_url: str | None = Field(None, alias="httpUrl")
-    headers: dict[str, str] = {}
-    disabled: bool = False
+_NEEDS_ITS_FOLDER = re.compile(r"-m|run|(--[\w-]+=)?(\.\.?(/.*)?|\w[\w./-]*\.[a-z]\w{0,6})")
+"""As in `python -m server`, `uv run server`, `./data` and `notes.db`."""
+_FILLS_VARIABLES = re.compile(r"mcp-remote(@.*)?|(.*/)?(ba|z)?sh")
 
 
 @dataclass
@@ -58,30 +37,35 @@ class Draft:
     workspace: Workspace
     table: dict[str, Any] = field(default_factory=dict)
     secrets: dict[Path, str] = field(default_factory=dict)
+    unread: list[str] = field(default_factory=list)
+    """The keys of the entry that the table does not reflect."""
+    unset: list[str] = field(default_factory=list)
+    """Variables that the client hands on only if they are set, and that are not."""
 
-    def argument(self, label: str, before: str, text: str) -> Any:
-        """A secret follows a flag such as `--token`, or a name such as `TOKEN=`."""
-        if re.fullmatch(r"-[\w-]+", before) and _SECRET_NAME.search(before) and not text.startswith("--"):
-            return self.value(label, text, secret=True)
-        if (named := re.match(r"[\w-]+=(?=[^=])", text)) and _SECRET_NAME.search(named[0]):
-            return self.value(label, text, secret=True, prefix=named[0])
-        return self.value(label, text, secret=False)
+    def argument(self, label: str, before: str, text: str, variables: Variables) -> Any:
+        """A secret follows a flag such as `--token`, or a name such as `TOKEN=` or `X-Api-Key:`."""
+        if re.fullmatch(r"-[\w-]+", before) and names_a_secret(before) and not text.startswith("--"):
+            return self.value(label, text, variables, secret=True)
+        if (named := re.match(r"([\w-]+)(=(?=[^=])|: ?(?!//))", text)) and names_a_secret(named[1]):
+            return self.value(label, text, variables, secret=True, prefix=named[0])
+        return self.value(label, text, variables, secret=False)
 
-    def value(self, label: str, text: str, *, secret: bool, prefix: str = "") -> Any:
+    def value(self, label: str, text: str, variables: Variables, *, secret: bool, prefix: str = "") -> Any:
         """`${NAME}` of a secret stays a reference to the host's environment; any other is filled in now."""
         if scheme := re.match(r"(Authorization: ?)?(Bearer|Basic|Token) ", text):
             prefix = scheme[0]
         prefixed = {"prefix": prefix} if prefix else {}
-        secret = secret or any(_SECRET_NAME.search(found[1]) for found in _VARIABLE.finditer(text))
-        if secret and (whole := _VARIABLE.fullmatch(text, len(prefix))) and whole[2] is None:
-            return {"env": whole[1], **prefixed}
-        text = _VARIABLE.sub(_filled, text)
-        if "${input:" in text:
-            raise invalid(f"{quoted(label)} is typed in at the client, as `${{input:…}}`")
-        is_path = text.startswith(("/", "~/", "./")) and os.path.lexists(expand_home(text))
+        rest = text.removeprefix(prefix)
+        if (name := variables.reference(rest)) and (secret or scheme or names_a_secret(name)):
+            return {"env": name, **prefixed}
+        filled = variables.fill(text)
+        if variables.left_to_program and re.fullmatch(r"\$\{\w+\}", filled.text.removeprefix(prefix)):
+            return filled.text
+        text = filled.text
+        is_path = text.startswith(("/", "~/", "./")) and os.path.lexists(variables.folder / expand_home(text))
         if is_path or len(text) < len(prefix) + 4 or text.lower() in ("true", "false", "none"):
             return text
-        if not (secret or _SECRET_VALUE.search(text)):
+        if not (secret or filled.secret or looks_secret(text)):
             return text
         file = secrets_folder(self.workspace, self.name) / re.sub(r"[^\w-]", "_", label)
         while file in self.secrets:
@@ -95,25 +79,39 @@ class Draft:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_private(file, secret.encode() + b"\n")
 
+    def delete_secrets(self) -> None:
+        for file in self.secrets:
+            file.unlink(missing_ok=True)
+        with suppress(OSError):
+            secrets_folder(self.workspace, self.name).rmdir()
 
-def _filled(variable: re.Match[str]) -> str:
-    known = {"workspaceFolder": str(Path.cwd()), "userHome": str(Path.home()), **os.environ}
-    if (value := known.get(variable[1], variable[2])) is None:
-        raise invalid(f"the environment variable {quoted(variable[1])} is not set")
-    return value
+    def differences(self, known: Upstream) -> list[str]:
+        """The keys in which `known` is another server, or lacks a restriction of this one."""
+        new = validate(Upstream, self.table)
+        keys = [
+            key
+            for key in ("command", "env", "url", "headers")
+            if self._spelt(getattr(known, key), {}) != self._spelt(getattr(new, key), self.secrets)
+        ]
+        included = known.include_tools if known.include_tools is not None else ("*",)
+        differs = {
+            "cwd": known.cwd not in (None, new.cwd),
+            "include_tools": new.include_tools is not None and not {*included} <= {*new.include_tools},
+            "exclude_tools": not {*new.exclude_tools} <= {*known.exclude_tools},
+        }
+        return keys + [key for key in differs if differs[key]]
 
-
-def read_servers(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_text("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise invalid(f"{path} is not UTF-8", "save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"{path} is not JSON: {error}", "remove any comments and trailing commas") from None
-    servers = isinstance(document, dict) and (document.get("mcpServers") or document.get("servers"))
-    if not isinstance(servers, dict):
-        raise invalid(f"{path} has no `mcpServers` object with a server in it")
-    return servers
+    def _spelt(self, value: Any, unwritten: dict[Path, str]) -> Any:
+        """With what the files hold, so that it does not matter which values are kept in them."""
+        if isinstance(value, dict):
+            return {key: self._spelt(item, unwritten) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._spelt(item, unwritten) for item in value]
+        if isinstance(value, SecretValue) and value.file:
+            file = self.workspace.root / value.file
+            with suppress(OSError, UnicodeDecodeError):
+                return value.prefix + (unwritten.get(file) or file.read_text()).strip()
+        return value
 
 
 def upstream_name(given: str) -> str:
@@ -121,44 +119,113 @@ def upstream_name(given: str) -> str:
     return f"{name}-server" if name in BUILTIN_DOMAINS else name
 
 
-def reason_to_skip(entry: Any) -> str | None:
+def reason_to_skip(source: ClientFile, given: str) -> str | None:
+    if given in source.switched_off:
+        return "the client's settings switch it off"
     try:
-        server = validate(Server, entry)
+        entry = validate(Entry, source.servers[given])
     except Refusal:
         return None  # `draft` says what is wrong.
-    words = [Path(server.command or "").name, *server.args]
-    if "broker" in words and {"mcp", "docs-mcp"} & set(words):
+    if entry.is_the_broker:
         return "it is the broker itself"
-    return "it is disabled" if server.disabled else None
+    return "it is disabled" if entry.disabled or not entry.enabled else None
 
 
-def draft(workspace: Workspace, name: str, entry: Any) -> Draft:
-    """Relative paths are taken from the current folder, as the client would take them."""
-    server, made = validate(Server, entry), Draft(name, workspace)
-    if server.type == "sse":
-        hint = "give its streamable HTTP URL, which often ends in /mcp"
-        raise SetupError("invalid_config", "it uses the retired HTTP+SSE transport", hint)
-    if server.command:
-        program = _VARIABLE.sub(_filled, server.command)
-        # The host may be started with another PATH.
-        found = None if "PATH" in server.env or (server.cwd and "/" in program) else shutil.which(program)
-        made.table["command"] = command = [str(Path(found).absolute()) if found else program]
-        for index, (before, argument) in enumerate(pairwise(["", *server.args]), 1):
-            command.append(made.argument(f"argument-{index}", before, argument))
-        if any(arg and not arg.startswith("/") and os.path.lexists(arg) for arg in server.args):
-            made.table["cwd"] = str(Path.cwd())
-    if server.cwd:
-        made.table["cwd"] = str(expand_home(_VARIABLE.sub(_filled, server.cwd)).absolute())
-    if url := server.url or server.server_url or server.http_url:
-        made.table["url"] = made.value("url", url, secret=False)
-    if server.env:
-        made.table["env"] = {
-            key: made.value(key, text, secret=bool(_SECRET_NAME.search(key)))
-            for key, text in server.env.items()
-        }
-    if server.headers:
-        made.table["headers"] = {
-            key: made.value(key, text, secret=key.lower() not in _PLAIN_HEADERS)
-            for key, text in server.headers.items()
-        }
+def draft(
+    workspace: Workspace, name: str, source: ClientFile, given: str, ask: Callable[[str], Filled]
+) -> Draft:
+    """Raises a Refusal where the table would allow more than the entry `given` does."""
+    entry = validate(Entry, source.servers[given])
+    entry.refuse_lost_restrictions()
+    made = Draft(name, workspace, unread=entry.unread)
+    variables = Variables(source.syntax, source.folder, ask)
+    from_file = _read_env_file(_path(entry.env_file, variables)) if entry.env_file else {}
+    variables = replace(variables, own=from_file | entry.env)
+    if entry.command:
+        _add_command(made, entry, entry.command, variables, in_project=source.project is not None)
+        _add_env(made, entry, from_file, variables)
+    if entry.url:
+        made.table["url"] = made.value("url", entry.url, variables, secret=False)
+        if entry.env and not entry.command:
+            made.unread.append("env")
+    _add_headers(made, entry, variables)
+    optional = {
+        "include_tools": None if entry.include == ["*"] else entry.include,
+        "exclude_tools": [*(entry.exclude or ()), *source.denied.get(given, ())] or None,
+        "timeout_s": entry.tool_timeout_sec,
+        "start_timeout_s": entry.startup_timeout_sec or (entry.startup_timeout_ms or 0) / 1000 or None,
+    }
+    made.table |= {key: value for key, value in optional.items() if value is not None}
     return made
+
+
+def _path(text: str, variables: Variables) -> Path:
+    return variables.folder / expand_home(variables.fill(text).text)
+
+
+def _add_command(made: Draft, entry: Entry, program: str, variables: Variables, *, in_project: bool) -> None:
+    program = variables.fill(program).text
+    folder = _path(entry.cwd or ".", variables)
+    if "/" in program:
+        program = str(folder / expand_home(program))
+    elif "PATH" not in entry.env and (found := shutil.which(program)):
+        program = str(Path(found).absolute())  # The host may be started with another PATH.
+    fills = any(map(_FILLS_VARIABLES.fullmatch, [program, *entry.args]))
+    made.table["command"] = [program] + [
+        made.argument(f"argument-{index}", before, text, replace(variables, left_to_program=fills))
+        for index, (before, text) in enumerate(pairwise(["", *entry.args]), 1)
+    ]
+    relative = [text for text in (*entry.args, *entry.env.values()) if text and not text.startswith("/")]
+    needed = any(_NEEDS_ITS_FOLDER.fullmatch(text) or os.path.lexists(folder / text) for text in relative)
+    if entry.cwd or in_project or needed:
+        made.table["cwd"] = str(folder)
+
+
+def _add_env(made: Draft, entry: Entry, from_file: dict[str, str], variables: Variables) -> None:
+    literal = replace(variables, syntax="none")
+    env = _handed_on(made, {name: name for name in entry.env_vars}, variables, names_a_secret)
+    for key, text in (from_file | entry.env).items():
+        # Within `env`, a variable of the same name is the environment's.
+        others = replace(variables, own={k: v for k, v in variables.own.items() if k != key})
+        env[key] = made.value(key, text, others if key in entry.env else literal, secret=names_a_secret(key))
+    if env:
+        made.table["env"] = env
+
+
+def _add_headers(made: Draft, entry: Entry, variables: Variables) -> None:
+    headers = {
+        key: made.value(key, text, variables, secret=not names_a_setting(key))
+        for key, text in (entry.headers or {}).items()
+    }
+    headers |= _handed_on(made, entry.env_http_headers, variables, lambda key: not names_a_setting(key))
+    if entry.bearer_token_env_var:
+        headers["Authorization"] = {"env": entry.bearer_token_env_var, "prefix": "Bearer "}
+    if headers:
+        made.table["headers"] = headers
+
+
+def _handed_on(
+    made: Draft, names: dict[str, str], variables: Variables, is_secret: Callable[[str], bool]
+) -> dict[str, Any]:
+    """Codex names a variable of its own environment for each key, and leaves out those that are not set."""
+    made.unset += [name for name in names.values() if not os.environ.get(name)]
+    braces = replace(variables, syntax="braces", own={})
+    return {
+        key: made.value(key, f"${{{name}}}", braces, secret=is_secret(key))
+        for key, name in names.items()
+        if name not in made.unset
+    }
+
+
+def _read_env_file(path: Path) -> dict[str, str]:
+    try:
+        lines = list(parse_stream(StringIO(path.read_text("utf-8-sig"))))
+    except (OSError, UnicodeDecodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+        raise invalid(f"cannot read its `envFile`, {quoted(path, 400)}: {reason}") from None
+    for line in lines:
+        if line.error:
+            raise invalid(
+                f"line {line.original.line} of its `envFile`, {quoted(path, 400)}, is not NAME=VALUE"
+            )
+    return {line.key: line.value for line in lines if line.key and line.value is not None}

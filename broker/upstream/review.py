@@ -20,6 +20,13 @@ _PATH = re.compile(
 _PATH_IF_ABOUT_FILES = {"source", "destination", "src", "dst"}
 _SIGNS_OF_ELSEWHERE = {"owner", "bucket", "url", "method", "project_id"}
 """Beside one of these arguments, a `path` is not a file of this machine."""
+_ABOUT_OTHER_PATHS = re.compile(
+    r"wiki|^(get|read|create|update|delete|move) pages?\b|\b(page|url|api|request|endpoint|route|json) ?path"
+    r"|path (of|to) (the|a) (page|endpoint)|json pointer"
+)
+_ABOUT_THIS_MACHINE = re.compile(
+    r"\b(file|director|disk|local\b|pdf|screenshot|image|export|upload|download)"
+)
 _SENSITIVE = re.compile(
     r"(file_?|new_?)?contents?|edits|file_?text|(old|new)_?(text|str|string)"
     r"|(\w+_)?(password|passphrase|secret)|(api|private)_?key|((access|auth|api)_?)token"
@@ -61,24 +68,30 @@ class Review(Struct, frozen=True, kw_only=True):
     """`urls`, `emails` and `sql`. What cannot be parsed is denied, so these need the owner's confirmation."""
     unknown_dialect: dict[str, list[str]] = {}
     """Arguments that look like SQL, where nothing tells for which database."""
+    excluded: list[str] = []
+    """By `include_tools` or `exclude_tools`."""
+    other_paths: list[str] = []
+    """Tools whose `path` seems to name something other than a file, such as a wiki's page."""
 
     @property
     def differs(self) -> bool:
         return bool(self.new or self.changed or self.gone)
 
 
-def usable(offered: Definitions) -> tuple[Definitions, dict[str, str]]:
+def usable(upstream: Upstream, offered: Definitions) -> tuple[Definitions, dict[str, str]]:
+    offered = {name: definition for name, definition in offered.items() if upstream.admits(name)}
     faults = {name: fault for name, definition in offered.items() if (fault := unusable(name, definition))}
     return {name: definition for name, definition in offered.items() if name not in faults}, faults
 
 
 def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rules: str) -> Review:
     """`rules` is the text of the workspace's rules: what they read is never proposed for redaction."""
-    tools, faults = usable(offered)
+    tools, faults = usable(upstream, offered)
     new = [tool for tool in tools if tool not in pins.tools]
     changed = {t: old for t, old in pins.tools.items() if t in tools and digest(old) != digest(tools[t])}
     read_by_rules = set(re.findall(r'\binput\s*(?:\.|\[\s*"|\s+has\s+"?)\s*(\w+)', rules))
     from_schemas, from_hints, undeclared, contents, unknown_dialect = {}, {}, {}, {}, {}
+    other_paths = []
     for tool, definition in tools.items():
         own = upstream.tools.get(tool, UpstreamTool())
         owners = own.model_fields_set | upstream.model_fields_set
@@ -88,6 +101,9 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
             continue
         arguments = Arguments(definition["inputSchema"])
         paths = _paths(tool, definition, arguments) if upstream.command else []
+        if "path" in paths and _is_other_path(tool, definition):
+            paths.remove("path")
+            other_paths += [tool] if own.paths is None else []
         declared = [*(own.urls or ()), *(own.emails or ()), *(own.sql or ()), *own.fields]
         read = {*read_by_rules, *(own.paths or ()), *(field.partition(".")[0] for field in declared)}
         guessed = {
@@ -126,6 +142,8 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
         undeclared_paths=undeclared,
         contents=contents,
         unknown_dialect=unknown_dialect,
+        excluded=[tool for tool in offered if not upstream.admits(tool)],
+        other_paths=other_paths,
     )
 
 
@@ -177,3 +195,12 @@ def _paths(tool: str, definition: dict[str, Any], arguments: Arguments) -> list[
         if (_PATH.fullmatch(name.lower()) or (about_files and name in _PATH_IF_ABOUT_FILES))
         and holds_text(fields[name])
     ]
+
+
+def _is_other_path(tool: str, definition: dict[str, Any]) -> bool:
+    """A file that is not declared escapes every path rule, so any word of files settles it."""
+    argument = definition["inputSchema"].get("properties", {}).get("path")
+    described = argument.get("description") if isinstance(argument, dict) else ""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_-]", " ", tool)
+    about = f"{words} {definition.get('description')} {described}".lower()
+    return bool(_ABOUT_OTHER_PATHS.search(about)) and not _ABOUT_THIS_MACHINE.search(about)

@@ -225,7 +225,8 @@ def _held_back(each: Served) -> list[str]:
         return []
     pinned = {name: digest(definition) for name, definition in each.pins.tools.items()}
     offered = dict(each.supervisor.digests.items() - each.pins.left_out.items())
-    return sorted(name for name in {*pinned, *offered} if pinned.get(name) != offered.get(name))
+    names = filter(each.upstream.admits, {*pinned, *offered})
+    return sorted(name for name in names if pinned.get(name) != offered.get(name))
 
 
 def _problem(each: Served) -> str | None:

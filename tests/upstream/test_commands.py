@@ -149,14 +149,13 @@ def test_import_takes_secrets_out_and_goes_on_past_a_bad_server(root, server, tm
     servers = {
         "My Files": {"command": server.command[0], "args": arguments, "env": env, "autoApprove": []},
         "missing": {"command": "no-such-program"},
-        "old": {"type": "sse", "url": "http://127.0.0.1/sse"},
         "off": {"command": "x", "disabled": True},
         "coder": {"command": "python", "args": ["-m", "broker", "mcp"]},
     }
     (file := tmp_path / "mcp.json").write_text("\ufeff" + json.dumps({"mcpServers": servers}))
     done = upstream_cli(root, "import", file, "--yes")
     assert done.exit_code == 1
-    for said in ("accepted `my-files`", "`no-such-program`: No such file", "HTTP+SSE", "the broker itself"):
+    for said in ("accepted `my-files`", "`no-such-program`: No such file", "the broker itself"):
         assert said in done.output
     assert list(tables(root)) == ["my-files", "missing"]
     assert tables(root)["my-files"]["env"] == {
