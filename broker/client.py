@@ -9,10 +9,11 @@ import time
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from hashlib import sha256
 from pathlib import Path, PurePath
 from tempfile import TemporaryDirectory
-from typing import Any, Self
+from typing import Any, Literal, Self
 from uuid import UUID, uuid4
 
 from msgspec import to_builtins
@@ -36,6 +37,7 @@ from broker.workspace import Workspace, expand_home
 __all__ = [
     "BrokerError",
     "Client",
+    "Denied",
     "Operation",
     "OperationError",
     "OutcomeUnknown",
@@ -63,10 +65,22 @@ class OperationError(BrokerError):
         return type(self), (self.operation,)
 
 
+class Denied(OperationError):
+    """The call was not allowed, so nothing ran."""
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        return self.operation.error.rules if self.operation.error else ()
+
+
+def error_of(operation: Operation) -> OperationError:
+    return (Denied if operation.status == "denied" else OperationError)(operation)
+
+
 def result_of(operation: Operation) -> Any:
     """The result of an operation that succeeded. Raises `OperationError` for any other."""
     if operation.status != "succeeded" or operation.error:
-        raise OperationError(operation)
+        raise error_of(operation)
     return operation.result
 
 
@@ -75,6 +89,8 @@ def _plain(value: Any) -> Any:
         return str(value)
     if hasattr(value, "tolist"):  # NumPy's arrays and numbers.
         return value.tolist()
+    if hasattr(value, "model_dump"):  # pydantic's models.
+        return value.model_dump(mode="json")
     raise TypeError(f"JSON has nothing for a `{type(value).__name__}`")
 
 
@@ -82,11 +98,35 @@ def _checked(arguments: Mapping[str, Any] | None) -> Any:
     if isinstance(arguments, str | bytes):
         raise invalid("the arguments are text, not a mapping", "decode them first, with `json.loads`")
     try:
-        plain = to_builtins(dict(arguments or {}), str_keys=True, enc_hook=_plain)
-        check_finite(plain, "$.arguments")
-    except (TypeError, ValueError, RecursionError) as error:
+        mapping = dict(arguments or {})
+    except (TypeError, ValueError) as error:
         raise invalid(f"the arguments cannot be sent: {error}") from None
+    return as_json(mapping, "the arguments")
+
+
+def as_json(value: Any, name: str) -> Any:
+    try:
+        plain = to_builtins(value, str_keys=True, enc_hook=_plain)
+        check_finite(plain, f"$.{name.split()[-1]}")
+    except (TypeError, ValueError, RecursionError) as error:
+        raise invalid(f"{name} cannot be sent: {error}") from None
     return plain
+
+
+def patiently(operation_id: str, request: Callable[[], Operation]) -> Operation:
+    """Sends a request that is safe to repeat, also across a short restart of the host."""
+    lost_at = None
+    while True:
+        try:
+            return request()
+        except (Refusal, OutcomeUnknown) as error:
+            if error.code not in ("unavailable", "lost_reply"):
+                raise
+            lost_at = lost_at or time.monotonic()
+            if time.monotonic() - lost_at > _RESTART_PATIENCE_S:
+                hint = f"inspect the operation {operation_id} when the host is back"
+                raise OutcomeUnknown("lost_reply", error.message, hint) from None
+            time.sleep(0.25)
 
 
 class _Party:
@@ -193,7 +233,7 @@ class Client(_Party):
     ) -> Operation:
         """Calls a tool. With `wait`, returns only when the operation has ended."""
         body = {
-            "request_id": request_id or uuid4(),
+            "request_id": (asked_as := request_id or uuid4()),
             "tool": tool,
             "arguments": _checked(arguments),
             "expected_revision": expected_revision,
@@ -206,7 +246,7 @@ class Client(_Party):
             if not (request_id and maybe_repeated and (first := self._first_grant(request_id))):
                 raise
             operation = self._execute(first, body)
-        return self.wait(operation) if wait else operation
+        return self.wait(operation, request_id=asked_as) if wait else operation
 
     def inspect(
         self, operation_id: str | UUID, wait_seconds: float = 0, *, user_context: str | None = None
@@ -218,23 +258,32 @@ class Client(_Party):
         body = {"grant_id": self._any_grant(), "operation_id": operation_id, "user_context": user_context}
         return self.connection.post("/v1/cancel", body, Operation)
 
-    def wait(self, operation: Operation, on_change: Callable[[Operation], None] | None = None) -> Operation:
-        """Waits for the end, also across a short restart of the host. `on_change` hears of progress."""
-        lost_at = None
-        while not operation.finished:
+    def report(
+        self, operation_id: str | UUID, outcome: Literal["succeeded", "failed", "unknown"], result: Any = None
+    ) -> Operation:
+        """Ends a call of an external tool. The reply has the result as it may be shown."""
+        body = {"grant_id": self._any_grant(), "operation_id": operation_id, "outcome": outcome}
+        return self.connection.post(
+            "/v1/report", {**body, "result": as_json(result, "the result")}, Operation
+        )
+
+    def wait(
+        self,
+        operation: Operation,
+        on_change: Callable[[Operation], None] | None = None,
+        *,
+        request_id: str | UUID | None = None,
+    ) -> Operation:
+        """Waits for the end, also across a short restart of the host. `on_change` hears of progress.
+
+        For an external tool it waits for the go-ahead, which only one `request_id` is given.
+        """
+        asked_as = str(request_id or operation.operation_id)
+        while not (operation.finished or operation.go_ahead):
             if on_change:
                 on_change(operation)
             poll_s = 0.2 if on_change and not operation.waiting else _POLL_S
-            try:
-                operation, lost_at = self.inspect(operation.operation_id, poll_s), None
-            except (Refusal, OutcomeUnknown) as error:
-                if error.code not in ("unavailable", "lost_reply"):
-                    raise
-                lost_at = lost_at or time.monotonic()
-                if time.monotonic() - lost_at > _RESTART_PATIENCE_S:
-                    hint = f"inspect the operation {operation.operation_id} when the host is back"
-                    raise OutcomeUnknown("lost_reply", error.message, hint) from None
-                time.sleep(0.25)
+            operation = patiently(operation.operation_id, partial(self.inspect, asked_as, poll_s))
         return operation
 
     def pages(self, artifact: str) -> Iterator[bytes]:

@@ -43,7 +43,8 @@ def time_in_words(seconds: float) -> str:
 def quorum_in_words(rule: Rule) -> str:
     approved = ", ".join(rule.approved_by) or "nobody yet"
     more = rule.quorum - len(rule.approved_by)
-    return f"{len(rule.approved_by)} of {rule.quorum}: approved by {approved}; {more} more needed from {rule.approver}"
+    progress = f"{len(rule.approved_by)} of {rule.quorum}"
+    return f"{progress}: approved by {approved}; {more} more needed from {rule.approver}"
 
 
 def disclosure(tools: Iterable[Described], transmission: bool, limits: Limits) -> list[str]:

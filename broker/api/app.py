@@ -20,7 +20,16 @@ from broker.domain.operations import ErrorReply, Operation, Problem
 from broker.domain.requests import Info
 from broker.host.host import Host
 
-_FEATURES = ["approvals", "artifacts", "conversation", "mcp-stdio", "simulation", "sub-grants", "upstreams"]
+_FEATURES = [
+    "approvals",
+    "artifacts",
+    "conversation",
+    "external-tools",
+    "mcp-stdio",
+    "simulation",
+    "sub-grants",
+    "upstreams",
+]
 
 
 def _error_reply(refusal: Refusal) -> ErrorReply:
@@ -32,13 +41,15 @@ def _refuse(refusal: Refusal, _body: bytes) -> Reply:
 
 
 def _handler(host: Host, route: Route) -> Endpoint:
+    limit_bytes = host.bounds.request_bytes + host.bounds.result_bytes * route.holds_result
+
     def parse(body: bytes) -> object:
         return convert(parse_json(body, host.bounds.nesting_depth), route.request)
 
     async def answer(exchange: Exchange) -> Reply:
         if exchange.scope["method"] != "POST":
             raise Refusal("method_not_allowed", f"{route.path} takes only POST")
-        reply = await route.answer(host, *await exchange.read(route.role, parse))
+        reply = await route.answer(host, *await exchange.read(route.role, parse, limit_bytes))
         return reply.http_status if isinstance(reply, Operation) else 200, json.encode(reply)
 
     return Endpoint(answer, _refuse)

@@ -84,16 +84,17 @@ class Exchange(Caller):
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
 
-    async def read(self, role: Role, parse: Callable[[bytes], T]) -> tuple[Actor, T]:
+    async def read(self, role: Role, parse: Callable[[bytes], T], limit_bytes: int = 0) -> tuple[Actor, T]:
         gate, (token, size) = self._host.gate, _token_and_size(self.scope)
+        limit_bytes = limit_bytes or gate.bounds.request_bytes
         share = self._open(gate.authenticate(token, role))
         if share.must_wait():
             await share.turn()
-        is_small = size is not None and size <= _SMALL_BODY_BYTES and size <= gate.bounds.request_bytes
+        is_small = size is not None and size <= _SMALL_BODY_BYTES and size <= limit_bytes
         if is_small and self._connection.has_whole_request:  # As most are, which spares them a timer.
             self.body = _part(await self.receive())
         else:
-            self.body = await self._read_body(share, size)
+            self.body = await self._read_body(share, size, limit_bytes)
             await share.turn()
         actor = gate.authenticate(token, role)  # A body can outlast its credential.
         started = monotonic()
@@ -119,10 +120,10 @@ class Exchange(Caller):
         self._share, self._free = share, not actor.is_owner
         return share
 
-    async def _read_body(self, share: Share, size: int | None) -> bytes:
+    async def _read_body(self, share: Share, size: int | None, limit_bytes: int) -> bytes:
         """Stops reading as soon as the limit is passed."""
         bounds, body = self._host.bounds, bytearray()
-        size = bounds.request_bytes if size is None else min(size, bounds.request_bytes)
+        size = limit_bytes if size is None else min(size, limit_bytes)
         if size > _SMALL_BODY_BYTES:
             await share.bodies.wait_for(share, size * _PARSED_PER_BYTE)
             self._hold(share.bodies, size * _PARSED_PER_BYTE)
@@ -131,8 +132,8 @@ class Exchange(Caller):
         try:
             while True:
                 body += _part(message := await self.receive())
-                if len(body) > bounds.request_bytes:
-                    reason = f"the request is larger than {bounds.request_bytes} bytes"
+                if len(body) > limit_bytes:
+                    reason = f"the request is larger than {limit_bytes} bytes"
                     raise Refusal("too_large", reason, "send less")
                 if not message["more_body"]:
                     if len(body) < size and self._held:

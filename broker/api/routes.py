@@ -18,6 +18,8 @@ class Route:
     reply: type
     summary: str
     answer: Callable[[Host, Actor, Any], Awaitable[object]]
+    holds_result: bool = False
+    """Its body may be as large as `result_bytes`."""
 
 
 ROUTES = [
@@ -52,6 +54,15 @@ ROUTES = [
         Operation,
         "Read an operation, or wait until it ends or is approved",
         lambda host, who, request: host.gate.inspect(who.id, request),
+    ),
+    Route(
+        "/v1/report",
+        "client",
+        bodies.ReportRequest,
+        Operation,
+        "End a call of an external tool, and receive its result as it may be shown",
+        lambda host, who, request: host.gate.report(who.id, request),
+        holds_result=True,
     ),
     Route(
         "/v1/cancel",

@@ -57,6 +57,14 @@ class Waiting(Struct, frozen=True, kw_only=True):
     expires_at: str
 
 
+class GoAhead(Struct, frozen=True):
+    """Tells the caller of an external tool to run it now."""
+
+    report_by: str
+    arguments: dict[str, Any]
+    """Those that were decided in another form than they were sent in, such as a URL. Use these."""
+
+
 class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     operation_id: str
     tool: str
@@ -67,6 +75,7 @@ class Operation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     receipt: ReceiptRef
     progress: Progress | None = None
     waiting: Waiting | None = None
+    go_ahead: GoAhead | None = None
 
     @property
     def finished(self) -> bool:

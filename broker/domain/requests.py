@@ -62,6 +62,11 @@ class InspectRequest(CancelRequest, kw_only=True):
     wait_seconds: WaitSeconds | None = None
 
 
+class ReportRequest(CancelRequest, kw_only=True):
+    outcome: Literal["succeeded", "failed", "unknown"]
+    result: Any = None
+
+
 class ReadinessRequest(Request, kw_only=True):
     grant_id: UUID | None = None
     cursor: Annotated[UUID, Meta(description="The `next_cursor` of an earlier reply")] | None = None
@@ -88,6 +93,10 @@ class ToolDescription(Struct, frozen=True, kw_only=True):
     domain: str
     writes: bool
     discloses: bool
+    external: bool = False
+    """The caller runs it, once `execute` answers `running`, and then sends a `report`."""
+    paths: tuple[str, ...] = ()
+    """The arguments that hold paths. The caller of an external tool resolves them."""
 
 
 class ToolPage(Struct, frozen=True):

@@ -9,7 +9,7 @@ BANDS: tuple[Band, ...] = get_args(Band)
 
 BUILTIN_DOMAINS = frozenset(
     {"tasks", "experiments", "simulation", "evidence", "artifacts", "grants", "people", "broker"}
-    | {"agent_conversation"}
+    | {"agent_conversation", "coding_agent"}
 )
 
 CONTENT_KEYS = ("urls", "emails", "sql")
@@ -36,6 +36,8 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     """Arguments that hold mail addresses."""
     sql: dict[str, str] = {}
     """Arguments that hold SQL, each with its dialect."""
+    external: bool = False
+    """Its caller runs it, and reports the outcome."""
 
     @property
     def domain(self) -> str:

@@ -200,7 +200,7 @@ class Admission:
             store.holds.place(call.grant.grant_id, submission.call_digest, row.operation_id)
         else:
             # 4. Admit.
-            if tool.work is not None:
+            if tool.work is not None or tool.spec.external:
                 self._running.require_room(row.client_id)
             row.become("running", call.now)
             submission.reserved = facts.cost
@@ -229,6 +229,8 @@ class Admission:
                 return self._releases.settle(call, outcome)
             if tool.work is not None:
                 self._running.start(row, tool, parsed.value)
+            elif tool.spec.external:
+                self._running.external.admit(call, parsed.input, tool.report_within_s)
         store.operations.save(row)
         return None
 

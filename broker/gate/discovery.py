@@ -41,6 +41,8 @@ def describe_tool(spec: ToolSpec) -> ToolDescription:
         domain=spec.domain,
         writes=spec.writes,
         discloses=spec.discloses,
+        external=spec.external,
+        paths=spec.paths,
     )
 
 

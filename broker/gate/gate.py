@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
+from uuid import UUID
 
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, SMALL_BYTES, Bounds
@@ -26,6 +27,7 @@ from broker.domain.requests import (
     PresenceRequest,
     Readiness,
     ReadinessRequest,
+    ReportRequest,
     ToolPage,
 )
 from broker.domain.times import later
@@ -110,7 +112,10 @@ class Gate:
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
     ) -> Operation:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
-        return await self._with_room(client_id, await self._execute(client_id, request, wait_s))
+        operation = await self._execute(client_id, request, wait_s)
+        return await self._with_room(
+            client_id, await self._go_ahead(client_id, operation, request.request_id)
+        )
 
     async def _execute(self, client_id: str, request: ExecuteRequest, wait_s: float | None) -> Operation:
         started = monotonic()
@@ -134,9 +139,18 @@ class Gate:
         with self._store.database:
             row = self._own_operation(client_id, request)
             operation = self._deliver(row)
+        operation = await self._follow(row.key, operation, request.wait_seconds or 0)
         return await self._with_room(
-            client_id, await self._follow(row.key, operation, request.wait_seconds or 0)
+            client_id, await self._go_ahead(client_id, operation, request.operation_id)
         )
+
+    async def report(self, client_id: str, request: ReportRequest) -> Operation:
+        with self._store.database:
+            row = self._own_operation(client_id, request)
+            if row.key in self.running.external:
+                CALLER.get().admitted()  # The grant has paid for this request's time.
+            operation = self.running.external.report(row, request)
+        return await self._with_room(client_id, await self._once_durable(operation))
 
     async def cancel(self, client_id: str, request: CancelRequest) -> Operation:
         with self._store.database:
@@ -182,6 +196,13 @@ class Gate:
         await self._store.database.durable()
         return reply
 
+    async def _go_ahead(self, client_id: str, operation: Operation, request_id: UUID) -> Operation:
+        if (key := (client_id, operation.operation_id)) not in self.running.external:
+            return operation
+        with self._store.database:
+            operation = self.running.external.hand_over(key, str(request_id))
+        return await self._once_durable(operation)
+
     async def _with_room(self, client_id: str, operation: Operation) -> Operation:
         """A large result is not held while it waits for room, so its delivery is decided after the wait."""
         caller, unloaded = CALLER.get(), isinstance(operation.result, Unloaded)
@@ -212,7 +233,7 @@ class Gate:
     async def _follow(self, key: Key, operation: Operation, wait_s: float) -> Operation:
         """Waits until the operation ends or is approved, for `wait_s` at most."""
         store = self._store
-        if operation.finished or wait_s <= 0:
+        if operation.finished or wait_s <= 0 or self.running.external.is_untaken(key):
             await store.database.durable()
             return operation
         deadline = monotonic() + min(wait_s, self.bounds.wait_s)

@@ -7,6 +7,7 @@ from broker.domain.errors import Refusal
 from broker.domain.times import from_text
 from broker.gate.approvals import Approvals
 from broker.gate.clock import Clock
+from broker.gate.external import External
 from broker.state.signals import DEADLINES
 from broker.state.store import Store
 
@@ -19,11 +20,14 @@ _LONGEST_SLEEP_S = 60
 
 
 class Housekeeping:
-    def __init__(self, store: Store, clock: Clock, bounds: Bounds, approvals: Approvals) -> None:
+    def __init__(
+        self, store: Store, clock: Clock, bounds: Bounds, approvals: Approvals, external: External
+    ) -> None:
         self._store = store
         self._clock = clock
         self._bounds = bounds
         self._approvals = approvals
+        self._external = external
         self._start_over()
         clock.on_reset.append(self._start_over)
 
@@ -54,6 +58,7 @@ class Housekeeping:
                 store.journal.save_clock(clock.now_ms())
             store.holds.drop_ended(now)
             dropped = (
+                self._external.lapse(now, _BATCH),
                 store.tallies.sweep(now, _BATCH),
                 store.operations.drop_results(clock.after(-bounds.result_retention_s), _BATCH),
                 store.sessions.drop_events(clock.after(-bounds.conversation_retention_s), _BATCH),
@@ -66,6 +71,10 @@ class Housekeeping:
         store = self._store
         if self._store.database.fault:
             return _RETRY_S
-        deadlines = filter(None, [store.inbox.next_expiry(), store.grants.next_expiry(self._swept_at)])
-        waits = [(from_text(deadline) - self._clock.now_ms()) / 1000 for deadline in deadlines]
+        deadlines = [
+            store.inbox.next_expiry(),
+            store.grants.next_expiry(self._swept_at),
+            self._external.next_deadline(),
+        ]
+        waits = [(from_text(deadline) - self._clock.now_ms()) / 1000 for deadline in deadlines if deadline]
         return max(0.01, min(waits, default=_LONGEST_SLEEP_S))

@@ -22,7 +22,7 @@ from broker.gate.masking import Disclosure, decide_masking, for_the_record
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.replies import describe, forbidden, with_stored
-from broker.gate.tool import ONE_CALL, Marker, ToolError
+from broker.gate.tool import ONE_CALL, Marker, WithResult
 
 _NO_DETAIL = Detail()
 
@@ -94,7 +94,7 @@ class Releases:
                 "unknown" if isinstance(outcome, OutcomeUnknown) else "cancelled" if cancelled else "failed"
             )
             row.error = Problem.of(outcome)
-            value = outcome.result if isinstance(outcome, ToolError) else None
+            value = outcome.result if isinstance(outcome, WithResult) else None
             words = None if isinstance(outcome, Notice) else row.error
         told = Disclosure(None if value is None or value is Marker.TOO_LARGE else json.encode(value), words)
         if value is Marker.TOO_LARGE or len(told.result or b"") > call.bounds.result_bytes:

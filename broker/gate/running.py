@@ -11,6 +11,7 @@ from broker.domain.actors import HOST, Actor
 from broker.domain.errors import BrokerError, Cancelled, Failure, OutcomeUnknown, Refusal, outcome_unknown
 from broker.domain.receipts import Detail
 from broker.gate.call import Call, Calls, Work
+from broker.gate.external import External
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.release import Releases
@@ -47,8 +48,8 @@ def _mishap(tool: Tool) -> Failure | OutcomeUnknown:
 def _withdraw(call: Call, by: Actor) -> bool:
     """Takes an operation out of the inbox. Says whether it was there."""
     row = call.row
-    # Once a call is approved, a hold on the same call is another operation's.
-    if row.status == "pending_approval":
+    # Once a call is approved and under way, a hold on the same call is another operation's.
+    if row.status == "pending_approval" or (call.submission.go_ahead and not call.submission.taken_by):
         call.store.holds.lift(call.grant.grant_id, call.submission.call_digest)
     return call.store.inbox.close(row.key, "cancelled", by) is not None
 
@@ -80,16 +81,17 @@ class Running:
         self._jobs: dict[Key, _Job] = {}
         self._counts: Counter[str] = Counter()
         self._closing = False
+        self.external = External(calls, releases)
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return len(self._jobs) + len(self.external)
 
     def count(self, client_id: str) -> int:
         """Includes the operations whose admission is not on disk yet."""
-        return self._counts[client_id]
+        return self._counts[client_id] + self.external.count(client_id)
 
     def require_room(self, client_id: str) -> None:
-        if self._counts[client_id] >= (bound := self._calls.bounds.running_per_client):
+        if self.count(client_id) >= (bound := self._calls.bounds.running_per_client):
             message = f"{bound} operations of this client are already running"
             raise Refusal("rate_limited", message, "try again when one has finished")
 
@@ -111,6 +113,10 @@ class Running:
             call.detail = Detail(by=str(by), reason=reason)
             self._settle(call, Cancelled(), cancelled=True)
             return
+        if row.key in self.external:
+            call.detail = Detail(by=str(by), reason=reason)
+            self.external.give_up(call, "it was stopped before its caller reported")
+            return
         row.become("cancelling", call.now)
         detail = Detail(event="cancel_requested", by=str(by), reason=reason)
         self._recorder.record(row, "system", detail=detail)
@@ -125,6 +131,9 @@ class Running:
             store.settings.set(RESTORED, "")
         for row in store.operations.unfinished():
             if row.submission is None or store.inbox.get(row.key):
+                continue
+            if row.submission.go_ahead:
+                self.external.expect(row)
                 continue
             call = self._calls.on(row)
             if row.submission.outside:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
 
@@ -15,10 +15,12 @@ from broker.domain.digests import digest
 from broker.domain.errors import Failure, invalid, quoted
 from broker.domain.facts import Contents, Resource
 from broker.domain.grants import Usage
-from broker.domain.tools import CONTENT_KEYS, Band, ToolSpec
+from broker.domain.tools import Band, ToolSpec
 from broker.gate.call import Call, Work
 
 ONE_CALL = Usage(tool_calls=1)
+_FIRST_KEYS = ToolSpec.__struct_fields__[: ToolSpec.__struct_fields__.index("redact") + 1]
+"""Those of release 0.1.0."""
 
 
 class Marker(Enum):
@@ -33,7 +35,17 @@ class Stopped:
     value: object
 
 
-class ToolError(Failure):
+class WithResult:
+    """An outcome other than success that still has a result to pass on."""
+
+    result: object = None
+
+    def carrying(self, result: object) -> Self:
+        self.result = result
+        return self
+
+
+class ToolError(WithResult, Failure):
     """A tool's own report of failure, which is passed on whole as the operation's result."""
 
     def __init__(self, message: str, result: object) -> None:
@@ -80,6 +92,8 @@ class Tool:
     after a restart. `outside`: it is never repeated, and if interrupted its outcome is unknown."""
     answer_within_s: float = 25
     """How long `execute` waits for `work` before it answers `running`."""
+    report_within_s: float = 3600
+    """For an external tool: how long its caller has to report, after which the outcome is unknown."""
     origin: object = field(default=None)
     """Whatever else, as JSON, makes this the tool that a person approved: an upstream's address, say."""
 
@@ -87,7 +101,7 @@ class Tool:
     def definition(self) -> str:
         """Waiting calls and standing approvals store it, so a key that a tool does not use is left out."""
         fields = msgspec.structs.asdict(self.spec)
-        used = {key: value for key, value in fields.items() if value or key not in CONTENT_KEYS}
+        used = {key: value for key, value in fields.items() if value or key in _FIRST_KEYS}
         return digest([used, self.origin])
 
 

@@ -60,7 +60,7 @@ class Host:
         policy = self._first_policy(tools.values())
         self.gate = gate = Gate(store, clock, bounds, policy, tools, self._front_ends(), str(workspace.root))
         self.registry, self.recorder = gate.registry, gate.recorder
-        self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals)
+        self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals, gate.running.external)
         self.mover = Mover(workspace, store, gate.recorder)
         self.views = Views(store, clock)
         self.watching = Watching(store, self.views, gate.recorder, bounds.wait_s)

@@ -47,7 +47,7 @@ def actions_of(catalog: Catalog) -> dict[str, Action]:
 
 def _action(tool: ToolSpec) -> Action:
     groups = ["call", f"domain:{tool.domain}", f"band:{tool.band}"]
-    groups += ["writes"] * tool.writes + ["discloses"] * tool.discloses
+    groups += ["writes"] * tool.writes + ["discloses"] * tool.discloses + ["external"] * tool.external
     groups += [f"label:{label}" for label in sorted(set(tool.labels))]
     parsed = {key: tuple(sorted(names)) for key in CONTENT_KEYS if (names := getattr(tool, key))}
     return Action(tuple(groups), input_type(tool.input_schema, tool.redact), parsed)

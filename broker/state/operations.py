@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.domain.errors import Refusal, quoted
 from broker.domain.facts import Resource
 from broker.domain.grants import NOTHING, Usage, User
-from broker.domain.operations import NO_RECEIPT, TRANSITIONS, Problem, Progress, ReceiptRef, Status
+from broker.domain.operations import NO_RECEIPT, TRANSITIONS, GoAhead, Problem, Progress, ReceiptRef, Status
 from broker.state.database import Database
 
 Key = tuple[str, str]
@@ -28,6 +28,10 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
     reserved_from: tuple[str, ...] = ()
     outside: bool = False
     """Its effect may have left the broker, so it must not be run again."""
+    go_ahead: GoAhead | None = None
+    """Of an external tool, once it is admitted."""
+    taken_by: str | None = None
+    """The request that was given the go-ahead."""
 
 
 class OperationRow(Struct, kw_only=True, omit_defaults=True):
