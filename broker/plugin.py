@@ -34,6 +34,7 @@ def tool(
     urls: tuple[str, ...] = (),
     emails: tuple[str, ...] = (),
     sql: Mapping[str, str] | None = None,
+    commands: tuple[str, ...] = (),
 ) -> Callable[[Callable[[Any], Any]], Tool]:
     """Decorates `def name(arguments: Fields) -> Fields`, whose docstring is the tool's description.
 
@@ -41,7 +42,7 @@ def tool(
     It raises `Failure` if it did nothing. Any other exception leaves the outcome unknown.
     """
     dialects = dict(sql or {})
-    parsed = {*urls, *emails, *dialects}
+    parsed = {*urls, *emails, *dialects, *commands}
 
     def make(function: Callable[[Any], Any]) -> Tool:
         kinds = list(get_type_hints(function).values())
@@ -72,7 +73,7 @@ def tool(
             return Parsed(convert(as_json, arguments, "arguments"), as_json, resolved, contents)
 
         spec = msgspec.structs.replace(
-            plain.spec, paths=paths, redact=redact, urls=urls, emails=emails, sql=dialects
+            plain.spec, paths=paths, redact=redact, urls=urls, emails=emails, sql=dialects, commands=commands
         )
         load_readers(spec)
         return replace(plain, spec=spec, parse=parse if paths or parsed else plain.parse)

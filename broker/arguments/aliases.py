@@ -8,12 +8,24 @@ import stat
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from msgspec.structs import replace
+
+from broker.domain.facts import NamedFile
+
 
 def with_workspace_aliases(paths: tuple[str, ...], workspace: str) -> tuple[str, ...]:
     """`paths`, and the workspace's own name for each that leads into it or holds it. Rules decide all."""
     status = cache(_status)
     aliases = (alias for path in paths for alias in _aliases(path, workspace, status))
     return tuple(dict.fromkeys([*paths, *aliases]))
+
+
+def files_with_aliases(files: tuple[NamedFile, ...], workspace: str) -> tuple[NamedFile, ...]:
+    status = cache(_status)
+    aliases = (
+        replace(file, path=alias) for file in files for alias in _aliases(file.path, workspace, status)
+    )
+    return tuple(dict.fromkeys([*files, *aliases]))
 
 
 def _aliases(path: str, workspace: str, status: Callable[[str], os.stat_result | None]) -> Iterator[str]:

@@ -1,14 +1,17 @@
-"""Reads what a tool's arguments are declared to hold: URLs, addresses and SQL.
+"""Reads what a tool's arguments are declared to hold: URLs, addresses, SQL and shell lines.
 
 Each kind has a module of its name, which is imported only for a tool that declares the kind.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from broker.domain.errors import nearest, quoted
-from broker.domain.facts import Contents
+from broker.domain.facts import Contents, NamedFile
 from broker.domain.tools import CONTENT_KEYS, SQL_DIALECTS, ToolSpec
 
 MAX_TEXTS = 100
@@ -35,9 +38,14 @@ class Text(NamedTuple):
         self.holder[self.key] = value
 
 
-def read_contents(arguments: dict[str, Any], spec: ToolSpec) -> Contents:
-    """Rewrites URLs in place. A kind with any unreadable text gives no facts, and is listed as unreadable."""
-    if not (spec.urls or spec.emails or spec.sql):
+Files = Path | Sequence[NamedFile] | Callable[[Any], Iterable[tuple[str, bool, int | None]]] | None
+"""Where a shell line's files come from: its working folder on this machine (None if that is not known), or
+what `find_files` found on another, or a function that stands in for `find_files`."""
+
+
+def read_contents(arguments: dict[str, Any], spec: ToolSpec, files: Files = None) -> Contents:
+    """Rewrites URLs in place. A kind with any unreadable text is listed as unreadable."""
+    if not (spec.urls or spec.emails or spec.sql or spec.commands):
         return _NOTHING
     unreadable: list[str] = []
 
@@ -51,11 +59,14 @@ def read_contents(arguments: dict[str, Any], spec: ToolSpec) -> Contents:
             unreadable.append(kind)
             return ()
 
-    return Contents(
+    lines = read("command", spec.commands, lambda texts: [_module("commands").read_commands(texts, files)])
+    shell = lines[0] if lines else _NOTHING
+    return replace(
+        shell,
         urls=read("url", spec.urls, lambda texts: _module("urls").read_urls(texts)),
         emails=read("email", spec.emails, lambda texts: _module("emails").read_emails(texts)),
         sql=read("sql", spec.sql, lambda texts: _module("sql").read_sql(texts, spec.sql)),
-        unreadable=tuple(sorted(unreadable)),
+        unreadable=tuple(sorted((*unreadable, *shell.unreadable))),
     )
 
 

@@ -68,6 +68,8 @@ class UpstreamTool(_Treatment):
     """Arguments that hold mail addresses, which rules read as `context.email`."""
     sql: Annotated[dict[str, str], BeforeValidator(_dotted)] | None = None
     """Arguments that hold SQL, each with its dialect, which rules read as `context.sql`."""
+    commands: tuple[str, ...] | None = None
+    """Arguments that hold a shell line, whose simple commands rules read as `context.command`."""
     fields: Annotated[dict[str, FieldType], BeforeValidator(_dotted)] = {}
     """Types for fields of a free-form object, by dotted name. They are enforced, and rules can read them."""
     timeout_s: Seconds | None = None

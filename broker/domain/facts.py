@@ -96,18 +96,40 @@ class Sql(Struct, frozen=True):
     functions: tuple[str, ...]
 
 
+class Command(Struct, frozen=True):
+    """One simple command of a shell line."""
+
+    program: str
+    arguments: tuple[str, ...]
+    """Sorted, and each once."""
+    line: str
+    literal: bool
+    alone: bool
+
+
+class NamedFile(Struct, frozen=True, omit_defaults=True):
+    """A file that a shell line redirects, or that one of its words names."""
+
+    path: str
+    written: bool = False
+    command: int | None = None
+    """The index of its command. None if it is not any one command's."""
+
+
 class Contents(Struct, frozen=True, omit_defaults=True):
-    """What was read from the arguments that a tool declares to hold URLs, addresses or SQL."""
+    """What was read from the arguments that a tool declares to hold URLs, addresses, SQL or shell lines."""
 
     urls: tuple[Url, ...] = ()
     emails: tuple[Email, ...] = ()
     sql: tuple[Sql, ...] = ()
+    commands: tuple[Command, ...] = ()
+    files: tuple[NamedFile, ...] = ()
     unreadable: tuple[str, ...] = ()
-    """The kinds that could not be read: `url`, `email` or `sql`."""
+    """The kinds that could not be read: `url`, `email`, `sql` or `command`."""
 
 
 class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Decided for each combination of `chain`, `resources`, `paths`, `urls`, `emails` and `sql`."""
+    """Decided for each combination of a grant, a resource, a path, a URL, an address, SQL and a command."""
 
     action: Literal["call", "release"]
     tool: str
@@ -121,7 +143,7 @@ class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The validated arguments as JSON, defaults filled in, less the redacted ones. None at release."""
     paths: tuple[str, ...] = ()
     workspace: str | None = None
-    """The workspace's resolved folder, given whenever there are `paths`."""
+    """The workspace's resolved folder, given whenever there are `paths` or `files`."""
     approvals: tuple[str, ...] = ()
     seen: tuple[str, ...] = ()
     user: User | None = None
@@ -130,6 +152,8 @@ class Facts(Struct, frozen=True, kw_only=True, omit_defaults=True):
     urls: tuple[Url, ...] = ()
     emails: tuple[Email, ...] = ()
     sql: tuple[Sql, ...] = ()
+    commands: tuple[Command, ...] = ()
+    files: tuple[NamedFile, ...] = ()
     found: tuple[str, ...] | None = None
     """The kinds of sensitive text in the arguments or the result. None if they were not scanned."""
     unreadable: tuple[str, ...] = ()

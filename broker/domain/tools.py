@@ -12,7 +12,7 @@ BUILTIN_DOMAINS = frozenset(
     | {"agent_conversation", "coding_agent"}
 )
 
-CONTENT_KEYS = ("urls", "emails", "sql")
+CONTENT_KEYS = ("urls", "emails", "sql", "commands")
 """The fields of a ToolSpec that name arguments to be parsed."""
 SQL_DIALECTS = ("bigquery", "duckdb", "mysql", "postgres", "snowflake", "sqlite", "tsql")
 
@@ -36,6 +36,8 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     """Arguments that hold mail addresses."""
     sql: dict[str, str] = {}
     """Arguments that hold SQL, each with its dialect."""
+    commands: tuple[str, ...] = ()
+    """Arguments that hold a shell line."""
     external: bool = False
     """Its caller runs it, and reports the outcome."""
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from msgspec import json, to_builtins
 from msgspec.structs import replace
 
-from broker.arguments.aliases import with_workspace_aliases
+from broker.arguments.aliases import files_with_aliases, with_workspace_aliases
 from broker.domain.digests import digest, fingerprint
 from broker.domain.errors import Failure, Refusal, conflict, invalid, nearest, quoted
 from broker.domain.facts import WORKSPACE, Facts, Resource, Verdict
@@ -154,6 +154,7 @@ class Admission:
         approvals = call.submission.approvals
         if tool.spec.band == "elevated" and self._is_extended(call, tool):
             approvals = tuple(dict.fromkeys([*approvals, EXTENDABLE_RULE]))
+        files = parsed.contents.files
         facts = Facts(
             action="call",
             tool=row.tool,
@@ -164,7 +165,7 @@ class Admission:
             cost=tool.cost(call, parsed.value),
             input=visible,
             paths=parsed.paths and with_workspace_aliases(parsed.paths, self._workspace_folder),
-            workspace=self._workspace_folder if parsed.paths else None,
+            workspace=self._workspace_folder if parsed.paths or files else None,
             approvals=approvals,
             seen=store.seen.of(call.chain),
             user=call.user,
@@ -172,6 +173,8 @@ class Admission:
             urls=parsed.contents.urls,
             emails=parsed.contents.emails,
             sql=parsed.contents.sql,
+            commands=parsed.contents.commands,
+            files=files and files_with_aliases(files, self._workspace_folder),
             unreadable=parsed.contents.unreadable,
         )
         policy = self._registry.policy

@@ -20,6 +20,8 @@ _FROM_ARGUMENTS: dict[str, object] = {
     "urls": (),
     "emails": (),
     "sql": (),
+    "commands": (),
+    "files": (),
     "faults": (),
 }
 _TOOL_ERROR = Problem(code="tool_error", message="the tool reported an error")

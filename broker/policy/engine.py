@@ -21,7 +21,16 @@ from broker.policy.expressions import Situation, reads, simplify
 from broker.policy.messages import describe
 from broker.policy.patterns import read_patterns, scanner_of
 from broker.policy.request import Evaluator, Json, Request, requests
-from broker.policy.rules import UNREADABLE, Files, Finding, InvalidPolicy, SourceRule, parse_files, read_files
+from broker.policy.rules import (
+    COMMANDS,
+    UNREADABLE,
+    Files,
+    Finding,
+    InvalidPolicy,
+    SourceRule,
+    parse_files,
+    read_files,
+)
 from broker.policy.schema import RELEASE, Action, Actions, TallyTypes, actions_of
 from broker.policy.slices import MAX_SLICES, Slices, situation_of
 from broker.policy.tallies import Tally, read_tallies
@@ -68,11 +77,15 @@ class RuleSet(NamedTuple):
 
 
 def read_rule_set(files: Files, actions: Actions) -> RuleSet:
-    """Where nothing is parsed or scanned, the shipped rule on what is unreadable is no part of the set."""
+    """A shipped rule on what is unreadable is part of the set only where it can apply."""
     rules, errors = parse_files(files)
-    if not (any(action.parsed for action in actions.values()) or any(rule.scans for rule in rules)):
-        files = {name: text for name, text in files.items() if name != UNREADABLE}
-        rules = [rule for rule in rules if rule.file != UNREADABLE]
+    parsed = {key for action in actions.values() for key in action.parsed}
+    applies = {
+        UNREADABLE: bool(parsed - {"commands"}) or any(rule.scans for rule in rules),
+        COMMANDS: "commands" in parsed,
+    }
+    files = {name: text for name, text in files.items() if applies.get(name, True)}
+    rules = [rule for rule in rules if applies.get(rule.file, True)]
     (tallies, in_tallies), (patterns, in_patterns) = read_tallies(files), read_patterns(files)
     return RuleSet(dict(files), rules, tallies, patterns, errors + in_tallies + in_patterns)
 

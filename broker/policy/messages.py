@@ -16,7 +16,8 @@ PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
 NAMES = (
     *("tool", "path", "task", "client", "now", "expires_at", "user.id", "user.tenant"),
     *("url.scheme", "url.host", "url.port", "url.path", "email.address", "email.domain"),
-    *("sql.kinds", "sql.tables", "sql.functions", "found", "unreadable", "labels"),
+    *("sql.kinds", "sql.tables", "sql.functions", "command.program", "command.line"),
+    *("found", "unreadable", "labels"),
     *(f"{whole}.{figure}" for whole in ("used", "cost") for figure in Usage.__struct_fields__),
     *(f"{whole}.{figure}" for whole in ("limits", "remaining") for figure in Limits.__struct_fields__),
 )
@@ -42,6 +43,7 @@ def describe(rule: SourceRule, request: Request, mask: Callable[[Any, Iterable[s
         "url": request.url,
         "email": request.email,
         "sql": request.sql,
+        "command": request.command,
         "found": facts.found,
         "unreadable": facts.unreadable,
         "labels": facts.labels,

@@ -12,12 +12,24 @@ from msgspec.structs import asdict
 
 from broker.arguments.cedar_types import InvalidFact
 from broker.domain.errors import quoted
-from broker.domain.facts import WORKSPACE, ChainedGrant, Email, Facts, GrantFacts, Resource, Sql, Url
+from broker.domain.facts import (
+    WORKSPACE,
+    ChainedGrant,
+    Command,
+    Email,
+    Facts,
+    GrantFacts,
+    NamedFile,
+    Resource,
+    Sql,
+    Url,
+)
 from broker.domain.grants import Limits, Usage, User
 
 Json = dict[str, Any]
 
 MAX_COMBINATIONS = 1_000
+MAX_SHELL_COMBINATIONS = 2_500
 _NONE = (None,)
 
 
@@ -33,9 +45,15 @@ class Request(Struct, frozen=True):
     url: Url | None = None
     email: Email | None = None
     sql: Sql | None = None
+    command: Command | None = None
+    file: NamedFile | None = None
+    """Given if `path` comes from a shell line."""
 
 
 def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
+    if facts.commands or facts.files:
+        yield from _shell_requests(facts, arguments)
+        return
     items: list[Sequence[Any]] = [facts.paths or _NONE]
     if facts.urls or facts.emails or facts.sql:
         items += [facts.urls or _NONE, facts.emails or _NONE, facts.sql or _NONE]
@@ -44,6 +62,23 @@ def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
             raise InvalidFact(message)
     for combination in product(facts.chain, facts.resources or (WORKSPACE,), *items):
         yield Request(facts, arguments, *combination)
+
+
+def _shell_requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
+    """A command meets its own files. One with a word that is not known may be handed any of the line's."""
+    items: list[tuple[Command | None, str | None, NamedFile | None]] = []
+    for index, command in enumerate(facts.commands or _NONE):
+        meets_all = command is None or not command.literal
+        files = {(f.path, f.written): f for f in facts.files if meets_all or f.command in (index, None)}
+        own = [(command, path, None) for path in facts.paths]
+        items += [*own, *((command, file.path, file) for file in files.values())] or [(command, None, None)]
+    others = (facts.urls or _NONE, facts.emails or _NONE, facts.sql or _NONE)
+    if len(items) * prod(map(len, others)) > MAX_SHELL_COMBINATIONS:
+        raise InvalidFact(f"the call's commands and files make over {MAX_SHELL_COMBINATIONS} combinations")
+    for link, resource, item, url, email, sql in product(
+        facts.chain, facts.resources or (WORKSPACE,), items, *others
+    ):
+        yield Request(facts, arguments, link, resource, item[1], url, email, sql, item[0], item[2])
 
 
 class Diagnostics(Struct):
@@ -129,7 +164,8 @@ def _in_workspace(request: Request) -> bool:
 
 
 def _above_workspace(request: Request) -> bool:
-    if request.path is None or _in_workspace(request):
+    """Never for a shell line's files: `ls /` and `grep -r x ..` name such a folder, and change nothing."""
+    if request.path is None or request.file or _in_workspace(request):
         return False
     return _folded(request.facts.workspace).startswith(_folded(request.path))
 
@@ -156,9 +192,11 @@ CONTEXT: dict[str, Callable[[Request], Any]] = {
     "path": lambda request: request.path,
     "path_in_workspace": _in_workspace,
     "path_above_workspace": _above_workspace,
+    "path_written": lambda request: bool(request.file and request.file.written),
     "url": _url,
     "email": lambda request: request.email and asdict(request.email),
     "sql": lambda request: request.sql and asdict(request.sql),
+    "command": lambda request: request.command and asdict(request.command),
     "found": lambda request: request.facts.found or (),
     "unreadable": lambda request: request.facts.unreadable,
     "labels": lambda request: request.facts.labels,
@@ -194,6 +232,7 @@ ATTRIBUTES: Json = {
         "url": dict.fromkeys(Url.__struct_fields__),
         "email": dict.fromkeys(Email.__struct_fields__),
         "sql": dict.fromkeys(Sql.__struct_fields__),
+        "command": dict.fromkeys(Command.__struct_fields__),
     },
 }
 """The schema's attributes, as a tree of names."""

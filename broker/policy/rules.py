@@ -18,6 +18,7 @@ from broker.shipped import POLICIES
 SHIPPED = "shipped/"
 OVERRIDES = "overrides/"
 UNREADABLE = SHIPPED + "unreadable.cedar"
+COMMANDS = SHIPPED + "commands.cedar"
 TALLIES = "tallies.toml"
 PATTERNS = "patterns.toml"
 LINE_WIDTH = 120

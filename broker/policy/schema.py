@@ -33,7 +33,7 @@ class Action(Struct, frozen=True, omit_defaults=True):
     groups: tuple[str, ...]
     input: Type
     parsed: dict[str, tuple[str, ...]] = {}
-    """The arguments that are declared in each of `urls`, `emails` and `sql`."""
+    """The arguments that are declared in each of `urls`, `emails`, `sql` and `commands`."""
 
 
 Actions = Mapping[str, Action]

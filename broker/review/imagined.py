@@ -8,6 +8,7 @@ import posixpath
 from collections.abc import Iterator
 from copy import deepcopy
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from pydantic import AfterValidator, AwareDatetime, BeforeValidator, Field, Stri
 from broker.arguments.cedar_types import InvalidFact, Type, input_type, to_cedar
 from broker.arguments.contents import read_contents
 from broker.arguments.schemas import Arguments
+from broker.arguments.shell_files import Disk
 from broker.config.models import StrictModel
 from broker.domain import times
 from broker.domain.errors import invalid, nearest, quoted
@@ -128,6 +130,10 @@ class CallTable(LinkTable):
     result: Any = None
     labels: tuple[str, ...] = ()
     found: tuple[str, ...] = ()
+    folder: str = "/project"
+    """Where a shell line runs. Its home is /home/agent."""
+    files: tuple[str, ...] = ()
+    """The files that exist for a shell line, absolute or within `folder`."""
     unreadable: tuple[Literal["url", "email", "sql", "command", "text"], ...] = ()
     """These three are added to what the tool, the rules and the scan give."""
 
@@ -135,6 +141,24 @@ class CallTable(LinkTable):
 class ImaginedCall(CallTable):
     history: tuple[dict[str, Any], ...] = ()
     """Earlier calls. history.py reads them."""
+
+
+class _ImaginedDisk(Disk):
+    """Holds a call's `files` and the folders above them, so that a test gives one answer on every machine."""
+
+    def __init__(self, call: CallTable) -> None:
+        super().__init__(call.folder, "/home/agent")
+        files = [PurePosixPath(self.real(f"{call.folder}/" * (f[:1] != "/") + f)) for f in (".", *call.files)]
+        self._all = {path for file in files for path in (file, *file.parents)}
+
+    def real(self, path: str) -> str:
+        return posixpath.normpath(path)
+
+    def exists(self, path: str) -> bool:
+        return PurePosixPath(self.real(path)) in self._all
+
+    def entries(self, folder: str) -> Iterator[str]:
+        return (path.name for path in self._all if path.name and str(path.parent) == self.real(folder))
 
 
 class Imagined(NamedTuple):
@@ -156,7 +180,7 @@ def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] |
     if call.result is not None and at_call:
         raise invalid("a call has no `result`", 'it is decided at its release: add `action = "release"`')
     given = Arguments(tool.input_schema).settle(deepcopy(call.arguments)) if at_call else {}
-    contents = read_contents(given, tool)
+    contents = read_contents(given, tool, _ImaginedDisk(call).find)
     arguments = _arguments(given, tool) if at_call else None
     task = call.task or (call.arguments.get("task") if tool.domain in BUILTIN_DOMAINS else None)
     if chain is None:
@@ -173,7 +197,7 @@ def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] |
         cost=replace(least_cost(tool, arguments), **call.cost.model_dump(exclude_unset=True)),
         input=arguments,
         paths=paths,
-        workspace=call.workspace if paths else None,
+        workspace=call.workspace if paths or contents.files else None,
         approvals=call.approvals,
         seen=call.seen,
         user=_user(call.user),
@@ -181,6 +205,8 @@ def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] |
         urls=contents.urls,
         emails=contents.emails,
         sql=contents.sql,
+        commands=contents.commands,
+        files=contents.files,
         unreadable=tuple(dict.fromkeys((*contents.unreadable, *call.unreadable))),
     )
     return Imagined(facts, [given, call.arguments])

@@ -51,12 +51,13 @@ class ToolTable(StrictModel):
     urls: tuple[str, ...] = ()
     emails: tuple[str, ...] = ()
     sql: dict[str, str] = Field(default_factory=dict)
+    commands: tuple[str, ...] = ()
     arguments: dict[str, ArgumentType] = Field(default_factory=dict)
 
     def spec(self, tool_id: str) -> ToolSpec:
         if fault := dialect_fault(self.sql):
             raise invalid(f"`sql` of {quoted(tool_id)} {fault[0]}", fault[1])
-        texts = dict.fromkeys((*self.paths, *self.urls, *self.emails, *self.sql), "string")
+        texts = dict.fromkeys((*self.paths, *self.urls, *self.emails, *self.sql, *self.commands), "string")
         properties = {
             name: {"type": "array", "items": {"type": "string"}} if kind == "strings" else {"type": kind}
             for name, kind in (texts | self.arguments).items()

@@ -36,6 +36,9 @@ _EMAIL = re.compile(r"(\w+_)?e_?mails?(_address(es)?)?|b?cc")
 _EMAIL_IF_ABOUT_MAIL = re.compile(r"(reply_)?to|recipients?")
 _SQL = re.compile(r"sql(_\w+)?|\w+_sql")
 _SQL_IF_ABOUT_SQL = re.compile(r"query|queries|statements?")
+_COMMAND = re.compile(r"(shell|bash)_(command|cmd|script)|command_?line")
+_COMMAND_IF_ABOUT_A_SHELL = re.compile(r"command|cmd")
+_SIGNS_OF_A_SHELL = re.compile(r"(?<![a-z])(shell|bash|terminal)(?![a-z])")
 _SIGNS_OF_DIALECT = {
     "postgres": r"postgres|supabase|\bneon\b|\bpg\b",
     "mysql": r"mysql|mariadb",
@@ -65,7 +68,7 @@ class Review(Struct, frozen=True, kw_only=True):
     undeclared_paths: dict[str, list[str]]
     """Arguments that look like paths, and that the owner's own `paths` leave out."""
     contents: Proposals = {}
-    """`urls`, `emails` and `sql`. What cannot be parsed is denied, so these need the owner's confirmation."""
+    """The keys of CONTENT_KEYS. What cannot be parsed is stopped, so these need the owner's confirmation."""
     unknown_dialect: dict[str, list[str]] = {}
     """Arguments that look like SQL, where nothing tells for which database."""
     excluded: list[str] = []
@@ -104,7 +107,13 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
         if "path" in paths and _is_other_path(tool, definition):
             paths.remove("path")
             other_paths += [tool] if own.paths is None else []
-        declared = [*(own.urls or ()), *(own.emails or ()), *(own.sql or ()), *own.fields]
+        declared = [
+            *(own.urls or ()),
+            *(own.emails or ()),
+            *(own.sql or ()),
+            *(own.commands or ()),
+            *own.fields,
+        ]
         read = {*read_by_rules, *(own.paths or ()), *(field.partition(".")[0] for field in declared)}
         guessed = {
             "paths": [path for path in paths if path not in (own.redact or ())],
@@ -173,6 +182,10 @@ def _contents(about: str, arguments: Arguments, taken: set[str]) -> dict[str, li
         "urls": named(_URL),
         "emails": named(_EMAIL, _EMAIL_IF_ABOUT_MAIL if "mail" in about else None),
         "sql": named(_SQL, _SQL_IF_ABOUT_SQL if re.search(r"sql|\bselect query", about) else None),
+        # Beside `args`, a command is a program's name, and the line would hide what it is given.
+        "commands": []
+        if fields.keys() & {"args", "argv", "arguments"}
+        else named(_COMMAND, _COMMAND_IF_ABOUT_A_SHELL if _SIGNS_OF_A_SHELL.search(about) else None),
     }
 
 

@@ -61,6 +61,7 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
         urls=own.urls or (),
         emails=own.emails or (),
         sql=own.sql or {},
+        commands=own.commands or (),
     )
 
 
@@ -110,7 +111,8 @@ def _tool(
         if supervisor.holds_back(name, pinned):
             raise Refusal("unknown_tool", *held_back(supervisor.name, name))
         value = arguments.parse(sent)
-        return Parsed(value, value, resolve_arguments(value, spec.paths, folder), read_contents(value, spec))
+        paths = resolve_arguments(value, spec.paths, folder)
+        return Parsed(value, value, paths, read_contents(value, spec, folder))
 
     async def work(work: Work, value: dict[str, Any]) -> object:
         try:
