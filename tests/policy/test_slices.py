@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from broker.domain.facts import ChainedGrant, Facts, GrantFacts, Verdict
+from broker.domain.facts import WORKSPACE, ChainedGrant, Command, Email, Facts, GrantFacts, Sql, Url, Verdict
 from broker.domain.grants import Limits, Usage
 from broker.domain.tools import Catalog
 from broker.policy import slices
@@ -266,7 +266,14 @@ def test_the_known_attributes_are_those_of_a_request_that_fits_the_schema():
         return {key: names(item) for key, item in value.items()} if nested else None
 
     given = facts("files.read", arguments={"path": "/a"}, user={})
-    assert names(whole_context(Request(given, {}, given.chain[0], path="/a"))) == ATTRIBUTES["context"]
+    items = (
+        Url("http", "::1", 80, "/", "::1"),
+        Email("", ""),
+        Sql((), (), ()),
+        Command("", (), "", True, True),
+    )
+    request = Request(given, {}, given.chain[0], WORKSPACE, "/a", *items)
+    assert names(whole_context(request)) == ATTRIBUTES["context"]
 
 
 def test_a_rule_of_the_greatest_depth_can_be_rewritten():
