@@ -17,7 +17,7 @@ class Dialect:
     def settings(self, name: str, command: list[str]) -> dict[str, Any]:
         """Clients put a server's name into its tools' names, so they allow it few characters."""
         entry = {"type": "stdio"} if self.typed else {}
-        key = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "broker"
+        key = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-") or "broker"
         return {self.servers_key: {key: {**entry, "command": command[0], "args": command[1:]}}}
 
     def text(self, settings: dict[str, Any]) -> str:

@@ -60,7 +60,9 @@ def upstream() -> None:
 @click.argument("name")
 @click.argument("command", nargs=-1)
 @click.option("--url", help="A streamable HTTP endpoint, in place of COMMAND.")
-@click.option("--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is the host's.")
+@click.option(
+    "--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is a host's secret."
+)
 @click.option("--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="VALUE may be ${VARIABLE}.")
 @click.option("--ca", type=click.Path(dir_okay=False, exists=True), help="Certificates to trust for --url.")
 @click.option("--cwd", type=click.Path(file_okay=False, exists=True), help="Where COMMAND starts.")
@@ -107,11 +109,13 @@ def add(
     given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
     draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
+    pinned = read_pins(workspace, name)  # A table that was deleted by hand leaves its pins.
     try:
         _end_with(_accept(workspace, [name], yes, hints).faults)
-    finally:
-        if read_pins(workspace, name) is None:
+    except BaseException:
+        if read_pins(workspace, name) == pinned:
             _take_back(workspace, draft)
+        raise
 
 
 @upstream.command("import")
@@ -182,6 +186,8 @@ def _write(workspace: Workspace, draft: importing.Draft) -> None:
     draft.write_secrets()
     settings.save()
     note(f"added [upstreams.{draft.name}] to {workspace.config}")
+    if "cwd" in draft.table:
+        note(f"  it starts in {quoted(draft.table['cwd'], 400)}")
     for file in draft.secrets:
         note(f"  a secret is kept in {file}")
 

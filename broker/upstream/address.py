@@ -16,6 +16,7 @@ from broker.config.secrets import read_secret
 from broker.config.upstreams import SecretValue, Upstream, url_fault
 from broker.domain.errors import SetupError, quoted
 from broker.upstream.pacing import Pace
+from broker.upstream.secrecy import is_a_setting
 from broker.workspace import Workspace, expand_home
 
 MASK = "[secret]"
@@ -82,7 +83,8 @@ def _parts(secret: str) -> list[str]:
         address, _, query = secret.partition("://")[2].partition("?")
         parts.append(address.rpartition("@")[0].partition(":")[2])
         parts += [step for step in address.split("/")[1:] if len(step) >= _KEY_IN_A_PATH]
-        parts += [pair.partition("=")[2] for pair in query.split("&")]
+        pairs = (pair.partition("=") for pair in query.split("&"))
+        parts += [value for name, _, value in pairs if not is_a_setting(name, value)]
     return parts
 
 

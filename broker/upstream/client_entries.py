@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -66,6 +67,8 @@ class Entry(BaseModel):
         if isinstance(entry.get("command"), dict):  # Zed nests these.
             nested = dict(entry["command"])
             entry |= {"command": nested.pop("path", None), **_set_only(nested)}
+        if isinstance(line := entry.get("command"), str) and not entry.get("args") and _is_a_line(line):
+            entry["command"], *entry["args"] = shlex.split(line)
         if isinstance(entry.get("tools"), list) and "includeTools" not in entry:  # GitHub Copilot.
             entry["includeTools"] = entry.pop("tools")
         return entry
@@ -90,6 +93,12 @@ class Entry(BaseModel):
             if _MAY_RESTRICT.search(key) and value is not False:
                 hint = "list its tools in `includeTools` or `excludeTools`, or remove that key"
                 raise invalid(f"{quoted(key)} may restrict it, and the broker does not read that key", hint)
+
+
+def _is_a_line(command: str) -> bool:
+    """Cursor takes `npx -y server` for a command. A program's path may have a space in it too."""
+    words = command.split()
+    return len(words) > 1 and (not set("/$") & set(words[0]) or Path(words[0]).is_file())
 
 
 def _only_asks(tools: Any) -> bool:

@@ -11,8 +11,26 @@ import pyjson5
 from broker.domain.errors import invalid, quoted
 from broker.upstream.variables import Syntax
 
-_SERVERS = ("mcp/servers", "mcp.servers", "context_servers", "mcp_servers", "servers", "mcpServers")
-_CLIENTS_FOLDERS = {".vscode", ".cursor", ".gemini", ".codex", ".roo", ".zed"}
+_SERVERS = (
+    "mcp/servers",
+    "mcp.servers",
+    "context_servers",
+    "amp.mcpServers",
+    "mcp_servers",
+    "servers",
+    "mcpServers",
+)
+_CLIENTS_FOLDERS = {
+    ".vscode",
+    ".cursor",
+    ".gemini",
+    ".codex",
+    ".roo",
+    ".zed",
+    ".amp",
+    ".amazonq",
+    ".kilocode",
+}
 _DEEPEST = 200
 
 
@@ -37,10 +55,11 @@ class ClientFile:
 def read_client_file(path: Path) -> ClientFile:
     path = path.absolute()
     document = _parse(path)
+    is_geminis = path.parent.name == ".gemini" or path.name == "gemini-extension.json"
     found = ClientFile(
-        servers={name: entry for place in _SERVERS for name, entry in _at(document, place, dict).items()},
+        servers=_servers(document),
         project=_project_of(path),
-        syntax="none" if path.suffix == ".toml" else "shell" if path.parent.name == ".gemini" else "whole",
+        syntax="none" if path.suffix == ".toml" else "shell" if is_geminis else "whole",
         inputs={
             str(each.get("id")): each
             for each in _at(document, "inputs", list) + _at(document, "mcp/inputs", list)
@@ -84,6 +103,14 @@ def _at(document: Any, place: str, kind: type) -> Any:
     return document if isinstance(document, kind) else kind()
 
 
+def _servers(document: Any) -> dict[str, Any]:
+    """A plug-in's file has its servers at the top, under no key."""
+    servers = {name: entry for place in _SERVERS for name, entry in _at(document, place, dict).items()}
+    top = document if isinstance(document, dict) else {}
+    is_bare = all(isinstance(entry, dict) and {"command", "url"} & entry.keys() for entry in top.values())
+    return servers or (top if is_bare else {})
+
+
 def _names(document: Any, *places: str) -> list[str]:
     return [str(name) for place in places for name in _at(document, place, list)]
 
@@ -91,7 +118,7 @@ def _names(document: Any, *places: str) -> list[str]:
 def _project_of(path: Path) -> Path | None:
     if path.parent.name in _CLIENTS_FOLDERS and path.parent.parent != Path.home():
         return path.parent.parent
-    return path.parent if path.name == ".mcp.json" else None
+    return path.parent if path.name in (".mcp.json", "gemini-extension.json") else None
 
 
 def _add_claude_project(found: ClientFile, projects: dict[str, Any]) -> None:

@@ -20,7 +20,7 @@ from broker.domain.tools import BUILTIN_DOMAINS
 from broker.upstream.client_entries import Entry
 from broker.upstream.client_files import ClientFile
 from broker.upstream.pins import secrets_folder
-from broker.upstream.secrecy import looks_secret, names_a_secret, names_a_setting
+from broker.upstream.secrecy import is_a_setting, looks_secret, names_a_secret
 from broker.upstream.variables import Filled, Variables
 from broker.workspace import Workspace, expand_home, write_private
 
@@ -194,10 +194,10 @@ def _add_env(made: Draft, entry: Entry, from_file: dict[str, str], variables: Va
 
 def _add_headers(made: Draft, entry: Entry, variables: Variables) -> None:
     headers = {
-        key: made.value(key, text, variables, secret=not names_a_setting(key))
+        key: made.value(key, text, variables, secret=not is_a_setting(key, text))
         for key, text in (entry.headers or {}).items()
     }
-    headers |= _handed_on(made, entry.env_http_headers, variables, lambda key: not names_a_setting(key))
+    headers |= _handed_on(made, entry.env_http_headers, variables, lambda key: not is_a_setting(key, ""))
     if entry.bearer_token_env_var:
         headers["Authorization"] = {"env": entry.bearer_token_env_var, "prefix": "Bearer "}
     if headers:

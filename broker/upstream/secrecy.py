@@ -4,7 +4,7 @@ import re
 
 _SECRET_WORD = re.compile(
     r"token|secret|passw|passphrase|credential|cookie|bearer|api.?key|authorization"
-    r"|(?<![a-z])(key|pass|pwd|pat|auth|dsn)(?![a-z])",
+    r"|(?<![a-z])(key|pass|pwd|pat|pin|auth|dsn)(?![a-z])",
     re.IGNORECASE,
 )
 _ONLY_ABOUT_SECRETS = re.compile(
@@ -38,9 +38,10 @@ def names_a_secret(name: str) -> bool:
     return bool(_SECRET_WORD.search(_ONLY_ABOUT_SECRETS.sub(" ", name)))
 
 
-def names_a_setting(name: str) -> bool:
-    """For a header or a URL's parameter. A key may travel in one of any name, so only known ones pass."""
-    return bool(_SETTING.fullmatch(name)) and not names_a_secret(name)
+def is_a_setting(name: str, text: str) -> bool:
+    """For a header or a URL's parameter. A key may travel under any name, so only known ones pass."""
+    is_known = _SETTING.fullmatch(name) or re.fullmatch(r"[\d.]{1,7}", text)
+    return bool(is_known) and not names_a_secret(name) and not looks_secret(text)
 
 
 def looks_secret(text: str) -> bool:

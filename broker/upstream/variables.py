@@ -21,6 +21,16 @@ _VARIABLE = {
     "whole": re.compile(_BRACES + r"|(?:^|(?<=^Bearer ))\$(?P<bare>[A-Z_][A-Z0-9_]*)$"),
     "shell": re.compile(_BRACES + r"|\$(?P<bare>[A-Za-z_]\w*)"),
 }
+_THE_FOLDER = (
+    "workspaceFolder",
+    "workspaceRoot",
+    "workspacePath",
+    "cwd",
+    "PWD",
+    "CLAUDE_PROJECT_DIR",
+    "CLAUDE_PLUGIN_ROOT",
+    "extensionPath",
+)
 
 
 class Filled(NamedTuple):
@@ -43,9 +53,11 @@ class Variables:
     def reference(self, text: str) -> str | None:
         """The environment variable that is the whole of `text`, if so."""
         found = _VARIABLE[self.syntax].fullmatch(text)
-        if not found or found["kind"] not in (None, "env") or found["default"] is not None:
+        if not found or found["kind"] not in (None, "env"):
             return None
         name = _name(found)
+        if found["default"] is not None and not os.environ.get(name):
+            return None
         return None if name in self._predefined() or self._is_own(name) else name
 
     def fill(self, text: str) -> Filled:
@@ -70,7 +82,9 @@ class Variables:
                 return Filled(found[0])
             own = replace(self, own={}).fill(self.own[name])
             return Filled(own.text, own.secret or names_a_secret(name))
-        if (value := os.environ.get(name, found["default"])) is not None:
+        if found["default"] is not None and not os.environ.get(name):
+            return Filled(found["default"], names_a_secret(name))
+        if (value := os.environ.get(name)) is not None:
             return Filled(value, names_a_secret(name))
         if self.left_to_program or not found["name"]:
             return Filled(found[0])
@@ -83,8 +97,7 @@ class Variables:
         return replace(self, own={}).reference(self.own[name]) != name
 
     def _predefined(self) -> dict[str, str]:
-        here = ("workspaceFolder", "workspaceRoot", "cwd", "PWD", "CLAUDE_PROJECT_DIR")
-        return dict.fromkeys(here, str(self.folder)) | {
+        return dict.fromkeys(_THE_FOLDER, str(self.folder)) | {
             "workspaceFolderBasename": self.folder.name,
             "userHome": str(Path.home()),
             "pathSeparator": os.sep,

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 from uuid import uuid4
 
 import pytest
@@ -245,6 +246,23 @@ def test_connect_gives_what_it_showed_and_again_keeps_the_credential_and_records
     with Client(credential) as client:
         assert client.call("experiments.read", {"revision": saved["revision"]}).status == "succeeded"
         assert client.call("experiments.save", GOAL).error.rules == ("capability",)
+
+
+@pytest.mark.parametrize(
+    ("client", "file", "key", "more"),
+    [
+        ("claude-code", ".mcp.json", "mcpServers", {"type": "stdio"}),
+        ("codex", ".codex/config.toml", "mcp_servers", {}),
+        ("cursor", ".cursor/mcp.json", "mcpServers", {"type": "stdio"}),
+        ("vscode", ".vscode/mcp.json", "servers", {"type": "stdio"}),
+        ("gemini", ".gemini/settings.json", "mcpServers", {}),
+    ],
+)
+def test_connect_prints_each_clients_dialect_and_names_no_grant(run, client, file, key, more):
+    plain = printed(run("connect", "my.agent", "--allow", "tasks", "-y"))["mcpServers"]["my.agent"]
+    done = run("connect", "my.agent", "--allow", "tasks", "-y", "--client", client)
+    settings = (tomllib if client == "codex" else json).loads(done.stdout)
+    assert (settings, file in done.stderr) == ({key: {"my-agent": plain | more}}, True)
 
 
 def test_connect_discloses_nothing_unasked_and_enrolls_a_revoked_name_anew(run):

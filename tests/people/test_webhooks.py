@@ -1,7 +1,9 @@
 import asyncio
 import json
 import threading
+import time
 from base64 import b64encode
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -20,13 +22,14 @@ class Receiver(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["content-length"]))
         message = standardwebhooks.Webhook(SECRET).verify(body, dict(self.headers))
-        status = self.server.status
+        status, self.server.last = self.server.status, (body, dict(self.headers))
         self.server.received.append({**message, "id": self.headers["webhook-id"], "path": self.path})
         if status is None:
             self.server.done.wait(30)
             return
         self.send_response(status)
         self.send_header("location", "/elsewhere")
+        self.send_header("retry-after", self.server.retry_after)
         self.end_headers()
 
     def log_message(self, *_):
@@ -37,6 +40,7 @@ class Receiver(BaseHTTPRequestHandler):
 def receiver():
     with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as server:
         server.received, server.status, server.done = [], 204, threading.Event()
+        server.retry_after = ""
         server.config = hook(f"http://127.0.0.1:{server.server_port}/private-path")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -142,3 +146,51 @@ async def test_a_weak_or_malformed_secret_stops_the_host(stage, receiver, secret
     with pytest.raises(SetupError, match=r"webhook 1 .* the secret is not"):
         async with stage.open(receiver.config):
             pass
+
+
+async def test_a_receiver_that_is_gone_is_sent_nothing_more_until_the_owner_says_so(stage, receiver):
+    receiver.status = 410
+    async with stage.open(receiver.config) as host:
+        await (await host.agent(TOOLS)).call("shop.close", {"amount": 1})
+        await until(lambda: "it answered HTTP 410" in (health(host)["problem"] or ""))
+    receiver.status = 204
+    async with stage.open(receiver.config) as host:
+        await (await host.agent(TOOLS)).call("shop.close", {"amount": 2})
+        skip_ahead(host, 60)
+        await asyncio.sleep(0.1)
+        assert len(receiver.received) == 1
+        await host.act("retry_webhooks")
+        await until(lambda: backlog(host, "queued") == 0)
+        assert health(host)["problem"] is None
+
+
+@pytest.mark.parametrize(
+    ("header", "pause_s"), [("120", 120), (None, 120), ("9" * 30, 86_400), ("soon", 1), ("-5", 1)]
+)
+async def test_retry_after_is_honoured(stage, receiver, header, pause_s):
+    receiver.status = 429
+    async with stage.open(receiver.config) as host:
+        agent = await host.agent(TOOLS)
+        receiver.retry_after = header or formatdate(time.time() + pause_s, usegmt=True)
+        await agent.call("shop.close", {"amount": 1})
+        await until(lambda: backlog(host, "retrying"))
+        due_at = host.host.webhooks.receivers[0].queue.first().due_at
+        assert host.clock.after(0.79 * pause_s) < due_at <= host.clock.after(pause_s)
+        if pause_s == 120:  # It holds back other messages too.
+            receiver.status = 204
+            await agent.call("shop.close", {"amount": 2})
+            await asyncio.sleep(0.1)
+            assert len(receiver.received) == 1
+            skip_ahead(host, pause_s)
+            await until(lambda: backlog(host, "queued") == 0)
+
+
+async def test_while_a_secret_is_replaced_a_message_verifies_with_either(stage, receiver):
+    new = "whsec_" + b64encode(b"another thirty-two bytes, secret").decode()
+    (stage.folder / "new.key").write_text(new)
+    config = receiver.config.replace("secret =", 'secret = { file = "../new.key" }\nprevious_secret =')
+    async with stage.open(config) as host:
+        await (await host.agent(TOOLS)).call("shop.close", {"amount": 1})
+        await until(lambda: receiver.received)
+    for secret in (new, SECRET):
+        assert standardwebhooks.Webhook(secret).verify(*receiver.last)["type"] == "approval.waiting"

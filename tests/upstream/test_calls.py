@@ -237,3 +237,11 @@ async def test_a_tools_error_text_is_kept_no_longer_than_its_result(tmp_path):
         later = await agent.inspect(failed)
         assert (later.status, later.result, later.error.code) == ("failed", None, "result_expired")
         assert "no such order" not in repr(host.store.database.execute("SELECT * FROM operations").fetchall())
+
+
+@pytest.mark.anyio
+async def test_a_denied_call_that_would_have_waited_is_not_told_to_wait(tmp_path):
+    rule = '@id("never") forbid (principal, action == Action::"s.act", resource);'
+    async with governed(tmp_path, Scripted(tmp_path / "s").table(more=""), rule) as (_, agent):
+        denied = await agent.call("s.act", {})
+    assert (denied.status, denied.error.hint) == ("denied", "do not send the same call again; tell your user")
