@@ -177,6 +177,9 @@ class Policy:
         try:
             return replace(facts, found=self._scanner.find(value()))
         except Unscannable:
+            situation = self.situation(facts.action, facts.tool)
+            if all(rule.shadow for rule in self.rules if rule.scans and rule.covers(situation)):
+                return facts  # A shadow rule must not get a call denied.
             return replace(facts, found=(), unreadable=(*facts.unreadable, "text"))
 
     def masked(self, value: Any, kinds: Iterable[str]) -> Any:
