@@ -5,31 +5,23 @@ Pages, commands and the owner's actions read the state through this, and never f
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import to_builtins
 from msgspec.structs import asdict, replace
 
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal, quoted
-from broker.domain.facts import ChainedGrant
-from broker.domain.grants import Client, Grant, User
+from broker.domain.grants import Client, Grant
 from broker.domain.inbox import Item
 from broker.domain.records import Record, RecordKind
 from broker.gate.clock import Clock
 from broker.gate.replies import describe
+from broker.review.rehearsal import Live
 from broker.state.store import Store, read_state
 from broker.workspace import Workspace
 
 Row = dict[str, Any]
-
-
-class Standing(NamedTuple):
-    """What rules know of a grant before any call."""
-
-    chain: tuple[ChainedGrant, ...]
-    user: User | None
-    seen: tuple[str, ...]
 
 
 class Views:
@@ -84,13 +76,15 @@ class Views:
             "remaining": asdict(store.grants.remaining(grant.grant_id)),
         }
 
-    def standing(self, grant_id: str) -> Standing:
+    def standing(self, grant_id: str) -> Live:
+        """What rules know of a grant before any call. Its tallies can be read while the state is open."""
         store = self._store
         if (grant := store.grants.get(grant_id)) is None:
             raise Refusal("unknown_grant", f"there is no grant {quoted(grant_id)}", "see `broker grants`")
         chain = store.grants.chain(grant_id)
         user = store.people.as_user(grant.on_behalf_of) if grant.on_behalf_of else None
-        return Standing(store.grants.links(chain), user, store.seen.of(chain))
+        links, seen = store.grants.links(chain), store.seen.of(chain)
+        return Live(links, user, seen, store.tallies.in_force(), store.people.matching)
 
     def unfinished(self, limit: int) -> list[Row]:
         store = self._store

@@ -15,6 +15,7 @@ from broker.audit import appending, database
 from broker.audit.database import one_row
 from broker.domain.bounds import SHORTEST_ID
 from broker.domain.errors import Refusal, SetupError, invalid, quoted
+from broker.domain.facts import Facts
 from broker.domain.receipts import Receipt
 from broker.state.outbox import Outbox, read_outbox
 from broker.workspace import Workspace
@@ -218,6 +219,28 @@ def policy_document(connection: Connection, digest: str) -> str:
     for (document,) in connection.execute(query, (digest,)).fetchall():
         return str(document)
     raise Refusal("not_found", f"the record has no policy set {quoted(digest)}", "run `broker audit verify`")
+
+
+def policy_documents(connection: Connection) -> dict[str, str]:
+    query = "SELECT digest, document FROM policy_sets WHERE sha256(document) = digest"
+    return dict(connection.execute(query).fetchall())
+
+
+def last_policy_document(connection: Connection) -> str | None:
+    query = "SELECT policy_digest FROM receipts WHERE policy_digest IS NOT NULL ORDER BY seq DESC LIMIT 1"
+    row = connection.execute(query).fetchone()
+    return policy_document(connection, row[0]) if row else None
+
+
+def admitted_facts(connection: Connection, seqs: list[int]) -> list[Facts]:
+    """The facts on which the operations of these receipts were admitted."""
+    query = """
+        SELECT seq FROM receipts SEMI JOIN (
+            SELECT client_id, operation_id FROM receipts WHERE seq IN (SELECT unnest(?::BIGINT[]))
+        ) USING (client_id, operation_id) WHERE decision = 'allow'
+    """
+    admissions = [seq for (seq,) in connection.execute(query, (seqs,)).fetchall()]
+    return [facts for seq in admissions if (facts := _decode(seq, receipt_body(connection, seq)).facts)]
 
 
 def find_evidence(connection: Connection, operation_id: str, client_id: str | None = None) -> Receipt:

@@ -1,8 +1,9 @@
-"""`broker policy`: the reviewer's commands. All but `reload` work with no host."""
+"""`broker policy`: the reviewer's commands. All but `reload` and `tallies --reset` work with no host."""
 
 import sys
 from contextlib import closing
 from pathlib import Path
+from threading import Timer
 
 import click
 import msgspec
@@ -11,21 +12,32 @@ from broker.cli.common import counted, json_option, note, print_json, print_tabl
 from broker.cli.policy_explain import explain
 from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.policy_replay import replay
+from broker.cli.policy_tallies import tallies
 from broker.cli.values import OutputPath
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
-from broker.policy.engine import load_policy, read_rule_set
-from broker.policy.rules import OVERRIDES, files_in, formatted, read_files, read_text
+from broker.policy.engine import read_rule_set
+from broker.policy.rules import (
+    OVERRIDES,
+    TALLIES,
+    InvalidPolicy,
+    files_in,
+    formatted,
+    parse_files,
+    read_files,
+    read_text,
+)
 from broker.policy.schema import actions_of, groups_of, schema_text, with_placeholder
 from broker.review import check as checking
 from broker.review import testing
+from broker.review.explain import effect_in_words
 from broker.shipped import POLICIES
 from broker.workspace import Workspace, write_private
 
-_LOOK = {"error": "red", "fault": "red", "alarm": "red", "warning": "yellow"}
-_LABEL = {"error": "error", "fault": "error", "alarm": "WARNING", "warning": "warning"}
+_LOOK = {"error": "red", "fault": "red", "alarm": "red", "warning": "yellow", "note": "cyan"}
+_LABEL = {"error": "error", "fault": "error", "alarm": "WARNING", "warning": "warning", "note": "note"}
 
 
-@click.group(commands=[explain, replay])
+@click.group(commands=[explain, replay, tallies])
 def policy() -> None:
     """Check, test, explain, replay and reload the rules."""
 
@@ -38,6 +50,8 @@ def check(candidate: Candidate, strict: bool, as_json: bool) -> None:
     """Validate the rules, and find those that cannot do what they say."""
     review = checking.check(candidate.folder, candidate.catalog)
     errors = sum(finding.severity in ("error", "fault") for finding in review.findings)
+    notes = sum(finding.severity == "note" for finding in review.findings)
+    warnings = len(review.findings) - errors - notes
     if as_json:
         print_json(review)
     else:
@@ -50,9 +64,10 @@ def check(candidate: Candidate, strict: bool, as_json: bool) -> None:
             say(f"\n*** SHIPPED GUARDS THAT NO LONGER HOLD: {', '.join(broken)} ***\n", fg="red", bold=True)
         say(
             f"{counted(review.rules, 'rule')}, {counted(len(candidate.catalog.tools), 'tool')}: "
-            f"{counted(errors, 'error')}, {counted(len(review.findings) - errors, 'warning')}"
+            f"{counted(errors, 'error')}, {counted(warnings, 'warning')}"
+            + (f", {counted(notes, 'note')}" if notes else "")
         )
-    sys.exit(1 if errors or (strict and review.findings) else 0)
+    sys.exit(1 if errors or (strict and warnings) else 0)
 
 
 @policy.command("test")
@@ -96,7 +111,18 @@ def show(candidate: Candidate, rule_id: str | None, as_json: bool) -> None:
             f"there is no rule {quoted(rule_id)}", nearest(rule_id, (rule.id for rule in loaded.rules))
         )
     if as_json:
-        fields = ("id", "effect", "file", "line", "message", "hint", "approver", "shadow", "source")
+        fields: tuple[str, ...] = (
+            "id",
+            "effect",
+            "file",
+            "line",
+            "message",
+            "hint",
+            "approver",
+            "shadow",
+            "source",
+        )
+        fields += ("quorum", "label", "masks")
         listed = [{name: getattr(rule, name) for name in fields} for rule in rules]
         print_json({"digest": loaded.digest, "rules": listed})
     elif rule_id:
@@ -104,7 +130,7 @@ def show(candidate: Candidate, rule_id: str | None, as_json: bool) -> None:
     else:
         rows = []
         for rule in rules:
-            effect = f"approval by {rule.approver}" if rule.approver else rule.effect
+            effect = effect_in_words(rule)
             scope = ", ".join(sorted(rule.scope or ["everything"]))
             rows.append((rule.id, effect + " (shadow)" * rule.shadow, scope, f"{rule.file}:{rule.line}"))
         print_table(("Rule", "Effect", "Applies to", "Where"), rows)
@@ -116,8 +142,10 @@ def show(candidate: Candidate, rule_id: str | None, as_json: bool) -> None:
 def schema(candidate: Candidate) -> None:
     """Print the Cedar schema, with an action for each tool, for an editor's plug-in."""
     actions = actions_of(candidate.catalog)
-    tallies = read_rule_set(read_files(candidate.folder), actions).vocabulary(actions).tally_types
-    click.echo(schema_text(actions, tallies), nl=False)
+    given = read_rule_set(read_files(candidate.policies or candidate.workspace.policies), actions)
+    if errors := [error for error in given.errors if error.file == TALLIES]:
+        raise InvalidPolicy(errors)
+    click.echo(schema_text(actions, given.vocabulary(actions).tally_types), nl=False)
 
 
 @policy.command()
@@ -130,7 +158,13 @@ def catalog(workspace: Workspace, file: Path | None) -> None:
     found = Candidate(workspace, None, None).catalog
     groups = groups_of(with_placeholder(actions_of(found)))
     labels = [group.removeprefix("label:") for group in groups if group.startswith("label:")]
-    exported = {"labels": labels, "groups": found.groups, "tasks": found.tasks, "tools": found.tools}
+    exported: dict[str, object] = {
+        "labels": labels,
+        "groups": found.groups,
+        "tasks": found.tasks,
+        "tools": found.tools,
+    }
+    exported = exported | ({"group_sizes": found.group_sizes} if found.group_sizes else {})
     if file is None or file == Path("-"):
         print_json(exported)
     else:
@@ -145,6 +179,7 @@ def catalog(workspace: Workspace, file: Path | None) -> None:
 def fmt(candidate: Candidate, files: tuple[Path, ...], only_check: bool) -> None:
     """Lay out FILES, or all of the folder's rules, in Cedar's standard way."""
     paths = files or (*files_in(candidate.folder), *files_in(candidate.folder / OVERRIDES))
+    paths = tuple(path for path in paths if path.suffix.lower() != ".toml")  # As from `fmt policies/*.*`.
     # Every file is parsed before any is written.
     texts = {path: read_text(path, str(path)) for path in paths}
     changes = {path: new for path, text in texts.items() if (new := formatted(str(path), text)) != text}
@@ -171,7 +206,7 @@ def override(candidate: Candidate, name: str) -> None:
     shipped = {
         path.name: path for path in (*files_in(POLICIES), *files_in(POLICIES / testing.TESTS, ".toml"))
     }
-    by_rule = {rule.id: shipped[Path(rule.file).name] for rule in load_policy(None, candidate.catalog).rules}
+    by_rule = {rule.id: shipped[Path(rule.file).name] for rule in parse_files(read_files(None))[0]}
     source = shipped.get(name) or shipped.get(f"{name}.cedar") or by_rule.get(name)
     if source is None:
         raise invalid(f"no shipped file or rule is named {quoted(name)}", nearest(name, (*shipped, *by_rule)))
@@ -193,8 +228,13 @@ def reload(workspace: Workspace, as_json: bool) -> None:
     """Make the running host use the workspace's rules. A set that does not load changes nothing."""
     from broker.client import Owner
 
-    with closing(Owner(root=workspace.root)) as owner:
-        operation = owner.act("reload_policy")
+    waiting = Timer(5, note, ["Still working. A new tally is counted from the record, under the old rules."])
+    waiting.start()
+    try:
+        with closing(Owner(root=workspace.root)) as owner:
+            operation = owner.act("reload_policy")
+    finally:
+        waiting.cancel()
     if as_json:
         print_json(operation)
     if problem := operation.error:

@@ -1,16 +1,18 @@
 """`broker policy explain`: a past operation, an imagined call, or a grant."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 import click
 import msgspec
 
-from broker.admin.views import Standing, read_views
+from broker.admin.views import read_views
 from broker.cli.bodies import parse_arguments
-from broker.cli.common import json_option, print_json, print_table, printable
+from broker.cli.common import json_option, note, print_json, print_table, printable
 from broker.cli.lookup import pick_grant
 from broker.cli.policy_options import READABLE_FILE, Candidate, candidate_options, say
 from broker.cli.record import client_option, file_option, opened_record
@@ -22,8 +24,15 @@ from broker.policy.engine import Policy
 from broker.policy.rules import read_text
 from broker.review import explain as explaining
 from broker.review.explain import Explanation
+from broker.review.following import Follower
+from broker.review.recorded import Judge, recorded_sets
+from broker.review.rehearsal import Live
+from broker.review.replay import Judged, judge_each
 from broker.review.testing import merged, read_table
 from broker.workspace import Workspace
+
+if TYPE_CHECKING:
+    from duckdb import DuckDBPyConnection
 
 _COLOURS = {"allow": "green", "pending": "yellow", "deny": "red"}
 
@@ -108,14 +117,20 @@ def _past(candidate: Candidate, operation: str, client: str | None, file: Path |
             if receipt.facts and receipt.policy_digest
         ]
         documents = {digest: reading.policy_document(record, digest) for _, _, digest in receipts}
+        other = candidate.load() if candidate.policies and receipts else None
+        again = _judged_again(other, record, [receipt for receipt, *_ in receipts]) if other else {}
     if not receipts:
         raise invalid(
             f"no rule decided {quoted(operation)}", "Cedar decides agents' calls, not the owner's actions"
         )
-    other = candidate.load() if candidate.policies else None
     decisions = []
     for receipt, facts, digest in receipts:
-        explanation = explaining.explain(other or Policy.from_document(documents[digest]), facts)
+        judged = again.get(receipt.seq)
+        policy = other or Policy.from_document(documents[digest])
+        explanation = explaining.explain(policy, judged.facts if judged else facts, receipt.detail)
+        if judged and judged.obstacle:
+            doubt = f"these rules might have decided otherwise: {judged.obstacle}"
+            explanation = msgspec.structs.replace(explanation, remarks=(*explanation.remarks, doubt))
         recorded = receipt.release if facts.action == "release" else receipt.decision
         decisions.append(
             {"seq": receipt.seq, "recorded": recorded, "policy_digest": digest, "explanation": explanation}
@@ -131,6 +146,22 @@ def _past(candidate: Candidate, operation: str, client: str | None, file: Path |
         _print_status(history[-1])
 
 
+def _judged_again(policy: Policy, record: "DuckDBPyConnection", receipts: list[Receipt]) -> dict[int, Judged]:
+    """As a replay would judge these receipts, by `seq`."""
+    from broker.audit import reading
+
+    judge = Judge(policy, {}, recorded_sets(reading.policy_documents(record)))
+    follower, wanted = Follower(judge), {receipt.seq for receipt in receipts}
+    if follower.is_needed:
+        batches = reading.receipt_bodies(record, stop=max(wanted) + 1)
+        judged = judge_each(judge, (body for batch in batches for body in batch), follower)
+    else:
+        judged = judge_each(judge, (reading.receipt_body(record, seq) for seq in wanted), None)
+    return {
+        each.receipt.seq: each for each in judged if isinstance(each, Judged) and each.receipt.seq in wanted
+    }
+
+
 def _print_status(latest: Receipt) -> None:
     """A person or a lapse can end an operation, so Cedar's last answer may not be how it ended."""
     by = f" (by {latest.detail.by})" if latest.detail and latest.detail.by else ""
@@ -140,28 +171,28 @@ def _print_status(latest: Receipt) -> None:
 
 
 def _imagined(candidate: Candidate, table: dict[str, Any], grant: str | None, as_json: bool) -> None:
-    chain = None
     defaults: dict[str, Any] = {"now": datetime.now(UTC), "workspace": str(candidate.workspace.root)}
-    if grant:
-        if fixed := sorted(table.keys() & {"grant", "client", "used", "ancestors"}):
-            raise invalid(f"--grant already gives {quoted(fixed[0])}", "leave one of them out")
-        chain, user, seen = _live(candidate.workspace, grant)
-        defaults |= {"user": user and msgspec.structs.asdict(user), "seen": seen}
-    facts = explaining.imagined_facts(defaults | table, candidate.catalog, chain)
-    explanation = explaining.explain(candidate.load(), facts)
+    policy = candidate.load()
+    with _live(candidate.workspace, grant) if grant else nullcontext() as live:
+        explanation = explaining.explain_imagined(policy, candidate.catalog, defaults | table, live)
     (print_json if as_json else _print)(explanation)
 
 
 def _grant(candidate: Candidate, grant: str, as_json: bool) -> None:
-    chain, user, seen = _live(candidate.workspace, grant)
-    outlooks = explaining.explain_grant(
-        candidate.load(), candidate.catalog, chain, _now(), user=user, seen=seen
-    )
+    policy = candidate.load()
+    with _live(candidate.workspace, grant) as live:
+        outlooks = explaining.explain_grant(
+            policy, candidate.catalog, live.chain, _now(), user=live.user, seen=live.seen, live=live
+        )
+    for remark in explaining.uncounted(policy, live):
+        note(remark)
     if as_json:
         print_json(outlooks)
         return
     rows = [(each.tool, each.outlook, ", ".join(each.rules), ", ".join(each.depends_on)) for each in outlooks]
     print_table(("Tool", "Outlook", "Rules that apply", "Rules that depend on the call"), rows)
+    if values := {name: value for each in outlooks for name, value in each.tally.items()}:
+        say("tallies: " + ", ".join(f"{name} = {value}" for name, value in values.items()))
     say("As of now, for a client that is present and names only the grant's own tasks and records.", dim=True)
 
 
@@ -169,25 +200,28 @@ def _now() -> str:
     return times.to_text(times.from_datetime(datetime.now(UTC)))
 
 
-def _live(workspace: Workspace, wanted: str) -> Standing:
+@contextmanager
+def _live(workspace: Workspace, wanted: str) -> Iterator[Live]:
     with read_views(workspace) as views:
         try:
             grant_id = str(UUID(wanted.strip()))
         except ValueError:
             grant_id = pick_grant(views.grants(MAX_COUNT), wanted.strip())
-        return views.standing(grant_id)
+        yield views.standing(grant_id)
 
 
 def _print(explanation: Explanation) -> None:
     colour = _COLOURS[explanation.decision]
     say(f"{explanation.action} of {explanation.tool}: {explanation.decision}", fg=colour, bold=True)
+    for remark in explanation.remarks:
+        say(printable(remark), indent=2)
     for error in explanation.errors:
         say(f"\nerror, which denies: {error}", fg="red")
     for rule in explanation.rules:
         kind = (
             " (shadow: changes nothing)"
             if rule.shadow
-            else f" (approver: {rule.approver})"
+            else f" (approver: {f'{rule.quorum} of ' if rule.quorum else ''}{rule.approver})"
             if rule.approver
             else ""
         )

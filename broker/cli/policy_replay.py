@@ -11,7 +11,6 @@ from broker.cli.common import counted, json_option, print_json
 from broker.cli.policy_options import Candidate, candidate_options, say
 from broker.cli.record import file_option, opened_record
 from broker.domain.errors import invalid, nearest, quoted
-from broker.domain.receipts import Receipt
 from broker.policy.engine import Policy
 from broker.policy.rules import read_files
 from broker.review import replay as replaying
@@ -21,8 +20,9 @@ if TYPE_CHECKING:
 
 _GATES = ("denied", "allowed", "gated", "unjudged", "any")
 CAVEAT = (
-    "Each decision is judged alone, on its recorded facts. "
-    "A change is not carried forward to budgets, `seen`, or what the agent would have done next."
+    "Each decision is judged on its recorded facts. "
+    "A change is carried forward to tallies and added labels, "
+    "but not to budgets, tools' own labels in `seen`, or what the agent would have done next."
 )
 
 
@@ -71,6 +71,7 @@ def replay(
             policy,
             reading.receipt_bodies(record),
             paths=paths,
+            documents=reading.policy_documents(record),
             workers=workers,
             progress=lambda receipts: bar.advance(task, receipts),
         )
@@ -85,13 +86,8 @@ def replay(
 def _last_policy(record: "DuckDBPyConnection") -> Policy:
     from broker.audit import reading
 
-    for seq in reversed(range(reading.record_size(record))):
-        try:
-            digest = msgspec.json.decode(reading.receipt_body(record, seq), type=Receipt).policy_digest
-        except msgspec.DecodeError:
-            continue
-        if digest:
-            return Policy.from_document(reading.policy_document(record, digest))
+    if document := reading.last_policy_document(record):
+        return Policy.from_document(document)
     raise invalid("the file records no set of rules", "name the tools with --catalog")
 
 

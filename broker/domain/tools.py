@@ -53,3 +53,5 @@ class Catalog(Struct, frozen=True, kw_only=True):
     tasks: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     """Groups of people, for `@approval`."""
+    group_sizes: dict[str, int] = {}
+    """For `@quorum`, where they are known."""

@@ -1,5 +1,6 @@
 """Which tools and tasks a workspace has. Works with no host."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -75,8 +76,8 @@ def load_catalog(workspace: Workspace) -> Catalog:
     config = load_config(workspace)
     tasks = load_tasks(workspace, config)
     tools = Servers(workspace, config, fixed_tools(workspace, config, tasks, Runner(1))).tools()
-    groups: tuple[str, ...] = ()
+    sizes: Counter[str] = Counter()
     if workspace.state.exists():
         with read_state(workspace) as store:
-            groups = store.people.groups()
-    return catalog_of(tools, tasks, groups)
+            sizes.update(group for person in store.people.all() for group in set(person.groups))
+    return structs.replace(catalog_of(tools, tasks, sorted(sizes)), group_sizes=dict(sorted(sizes.items())))

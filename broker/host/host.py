@@ -12,6 +12,7 @@ from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.grants import grant_actions
 from broker.admin.oversight import oversight_actions
 from broker.admin.people import PEOPLE_ACTIONS
+from broker.admin.tallies import RESET_TALLY
 from broker.admin.views import Views
 from broker.admin.watching import Watching
 from broker.audit.mover import Mover
@@ -77,6 +78,7 @@ class Host:
                 *experiment_actions(self.tasks),
                 Action("reload_policy", NoArguments, _reload_policy, prepare=self._read_policy),
                 RESET_CLOCK,
+                RESET_TALLY,
                 answer_action(store),
                 *CONVERSATION_ACTIONS,
                 Action("retry_webhooks", RetryWebhooks, self.webhooks.retry),

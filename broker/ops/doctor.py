@@ -251,7 +251,8 @@ class _Doctor:
         self._after("configuration", "state")
         folder = self._workspace.policies
         review = review_rules(folder, self._catalog)
-        for finding in review.findings:
+        findings = [finding for finding in review.findings if finding.severity != "note"]
+        for finding in findings:
             report = failed if finding.severity == "error" else warning
             yield report(f"{finding.place}: {finding.message}", finding.hint or "see `broker policy check`")
         if any(finding.severity == "error" for finding in review.findings):
@@ -260,7 +261,7 @@ class _Doctor:
         if running and running != load_policy(folder, self._catalog).digest:
             message = "the host decides by other rules or tools than the files now give"
             yield warning(message, "run `broker policy reload`; if broker.toml has changed, restart the host")
-        elif not review.findings:
+        elif not findings:
             yield ok(f"{review.rules} rules are valid" + (", and in force" if running else ""))
 
     def _upstreams(self) -> Diagnoses:

@@ -43,9 +43,9 @@ Files = Mapping[str, str]
 and `tallies.toml`."""
 
 
-Severity = Literal["error", "fault", "alarm", "warning"]
+Severity = Literal["error", "fault", "alarm", "warning", "note"]
 """An error stops a set from loading. A fault does not, but fails `policy check`. An alarm is the warning
-that a shipped guard no longer holds."""
+that a shipped guard no longer holds. A note fails nothing, even under `--strict`."""
 
 
 class Finding(msgspec.Struct, frozen=True):

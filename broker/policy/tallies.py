@@ -29,7 +29,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _SPAN = re.compile(r"(?:(\d{1,9})d)? ?(?:(\d{1,9})h)? ?(?:(\d{1,9})m)? ?(?:(\d{1,9})s)?", re.ASCII)
 _KEYS = ("tools", "sum", "per", "window", "timezone", "counts", "reset_by")
 _COSTS = tuple(f"cost.{name}" for name in Usage.__struct_fields__)
-_SUMMABLE, _KEYABLE = ("Long", "decimal"), ("String", "Long", "decimal", "Bool")
+SUMMABLE, KEYABLE = ("Long", "decimal"), ("String", "Long", "decimal", "Bool")
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,12 +220,12 @@ def mismatches(tally: Tally, actions: Actions, added_labels: Collection[str]) ->
                 usable = [
                     f"input.{name}" for name, own in actions[tool].input.fields.items() if own.kind in kinds
                 ]
-                what = "number" if kinds is _SUMMABLE else "string, number or boolean"
+                what = "number" if kinds is SUMMABLE else "string, number or boolean"
                 message = f"`{key}` reads {quoted(field)}, and {quoted(tool)} shows rules no such {what}"
                 yield Mistake(key, message, nearest(field, usable))
 
     if tally.sum and tally.sum not in _COSTS:
-        yield from lacking("sum", tally.sum, tally.tools, _SUMMABLE)
+        yield from lacking("sum", tally.sum, tally.tools, SUMMABLE)
     for item in tally.per:
         if item not in PARTIES:
-            yield from lacking("per", item, tally.tools + tally.reset_by, _KEYABLE)
+            yield from lacking("per", item, tally.tools + tally.reset_by, KEYABLE)

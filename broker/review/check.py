@@ -20,6 +20,7 @@ from broker.policy.rules import (
 )
 from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_of
 from broker.policy.validation import Vocabulary
+from broker.review.advice import advice_on, advice_on_tallies, unread_files
 from broker.review.literals import Literals, Mistake, idle_wildcards, known_names
 from broker.review.logic import satisfiable
 from broker.review.ranges import Range, ranges_in
@@ -46,26 +47,20 @@ def check(folder: Path | None, catalog: Catalog) -> Review:
     actions = actions_of(catalog)
     given = read_rule_set(files, actions)
     rules, errors = given.rules, load_errors(given, actions)
-    findings = [*errors, *_unread(folder)]
+    findings = [*errors]
+    if folder and folder.resolve() != POLICIES.resolve():
+        findings += unread_files(folder)
     faulty = {(error.file, error.rule) for error in errors}
-    linter = _Linter(rules, catalog, given.vocabulary(actions))
-    for rule in rules:
+    vocabulary = given.vocabulary(actions)
+    linter = _Linter(rules, catalog, vocabulary)
+    unread_table = any(error.file.endswith(".toml") for error in errors)  # The rules are then not validated.
+    for rule in () if unread_table else rules:
         if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
-            findings += linter.lint(rule)
+            findings += [*linter.lint(rule), *advice_on(rule, rules, catalog, vocabulary)]
     if not errors:
-        findings += _replaced_guards(Policy(files, actions), catalog)
+        policy = Policy(files, actions)
+        findings += [*_replaced_guards(policy, catalog), *advice_on_tallies(policy)]
     return Review(len(rules), sorted(findings, key=lambda finding: (finding.file, finding.line)))
-
-
-def _unread(folder: Path | None) -> Iterator[Finding]:
-    if folder is None or folder.resolve() == POLICIES.resolve():
-        return
-    read = {*files_in(folder), *files_in(folder / OVERRIDES)}
-    for path in sorted({*folder.glob("*"), *folder.glob("*/*")} - read):
-        name = path.relative_to(folder).as_posix()
-        if ".cedar" in map(str.lower, path.suffixes) and not (name[0] == "." or path.name[0] == "."):
-            hint = "rules are read from `*.cedar` and `overrides/*.cedar` alone"
-            yield Finding("warning", name, 1, "this file is not loaded", hint)
 
 
 class _Linter:
@@ -88,7 +83,7 @@ class _Linter:
             yield rule.finding(
                 "warning", "a `permit` cannot lift a `forbid`, so it adds nothing", hint, "permit"
             )
-        if rule.scope is None:
+        if rule.scope is None and not rule.label:
             message = "`action` is unscoped, so the rule also applies when a result is released"
             if rule.approver:
                 message += ", where no approval can lift it"

@@ -11,8 +11,10 @@ from msgspec.structs import replace
 
 from broker.arguments.cedar_types import InvalidFact
 from broker.config.models import validate
+from broker.domain.errors import invalid, quoted
 from broker.domain.facts import WORKSPACE, ChainedGrant, Decision, Facts, GrantFacts, Resource, Rule, Verdict
 from broker.domain.grants import User
+from broker.domain.receipts import Detail
 from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
 from broker.policy.engine import NO_PERMIT, Policy
 from broker.policy.expressions import FALSE, TRUE, Expr, reads, simplify
@@ -21,7 +23,10 @@ from broker.policy.request import Json, client_entity, requests, resource_entity
 from broker.policy.request import Request as CedarRequest
 from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
 from broker.policy.schema import RELEASE, literal
+from broker.policy.tallies import covers
 from broker.review.imagined import ImaginedCall, imagine, least_cost
+from broker.review.recorded import DECLARED_BY
+from broker.review.rehearsal import Live, counting_for, rehearse
 
 MAX_REQUESTS = 50
 
@@ -31,6 +36,7 @@ class AppliedRule(Struct, frozen=True, kw_only=True):
     message: str
     hint: str | None = None
     approver: str | None = None
+    quorum: int = 0
     shadow: bool = False
     file: str | None = None
     line: int | None = None
@@ -52,8 +58,10 @@ class Explanation(Struct, frozen=True, kw_only=True):
     rules: list[AppliedRule]
     errors: tuple[str, ...]
     requests: list[Request]
-    """One for each grant, resource and path, up to MAX_REQUESTS."""
+    """One for each grant, resource, path, URL, address and text of SQL, up to MAX_REQUESTS."""
     facts: Facts
+    remarks: tuple[str, ...] = ()
+    """In words: the tallies, labels and findings of the scan, what was masked, and when to try again."""
 
 
 class Outlook(Struct, frozen=True, kw_only=True):
@@ -63,22 +71,87 @@ class Outlook(Struct, frozen=True, kw_only=True):
     """The rules that apply whatever the arguments."""
     depends_on: tuple[str, ...]
     """The rules that apply to some calls, or to some results."""
+    tally: dict[str, int | str] = {}
+    """The present values of the tallies that rules read, but for those kept by an argument."""
+
+
+def effect_in_words(rule: SourceRule) -> str:
+    if rule.approver:
+        return f"approval by {f'{rule.quorum} of ' if rule.quorum else ''}{rule.approver}"
+    if rule.masks:
+        return f"masks {', '.join(rule.masks)}"
+    return f"adds the label {rule.label}" if rule.label else rule.effect
 
 
 def imagined_facts(
     table: Mapping[str, Any], catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None
 ) -> Facts:
-    """The facts of a call written as in a policy test, under `chain` if given. Raises Refusal."""
+    """The facts of a call written as in a policy test, before any rule completes them. Raises Refusal."""
     return imagine(validate(ImaginedCall, table), catalog, chain).facts
 
 
-def explain(policy: Policy, facts: Facts) -> Explanation:
+def explain_imagined(
+    policy: Policy,
+    catalog: Catalog,
+    table: Mapping[str, Any],
+    live: Live | None = None,
+    most_requests: int | None = None,
+) -> Explanation:
+    """A call written as in a policy test, under a real grant if one is given. Raises Refusal."""
+    call = validate(ImaginedCall, table)
+    if most_requests and call.action == "call":
+        asked = len(_each_request(imagine(call, catalog, live.chain if live else None).facts))
+        if asked > most_requests:
+            raise invalid("this call names too many grants and paths", "use `broker policy explain`")
+    played = rehearse(policy, catalog, call, live=live)
+    explanation = explain(policy, played.facts, Detail(masked=played.masked, masked_by=played.masked_by))
+    remarks = [*explanation.remarks, *(uncounted(policy, live) if live else ())]
+    if played.masked and played.result and explanation.decision == "allow":
+        remarks.append(f"the agent would get {quoted(played.result.decode(), 400)}")
+    if played.retry_at:
+        remarks.append(f"the same call could pass at {played.retry_at}")
+    return replace(explanation, remarks=tuple(remarks))
+
+
+def uncounted(policy: Policy, live: Live) -> Iterator[str]:
+    for name, tally in policy.tallies.items():
+        if tally.definition not in live.counters:
+            yield f"the tally {name} is not in force as it is defined here, so earlier calls are not counted"
+
+
+def _remarks(policy: Policy, facts: Facts, detail: Detail | None) -> Iterator[str]:
+    for level, link in enumerate(facts.chain):
+        if values := ", ".join(f"{name} = {value}" for name, value in link.tally.items()):
+            yield f"tallies{f' of the ancestor grant {link.grant.grant_id}' if level else ''}: {values}"
+    if facts.labels:
+        added = "".join(f"; {rule.id} adds {rule.label}" for rule in policy.label_rules(facts)[0])
+        yield f"labels: {', '.join(facts.labels)}{added}"
+    if detail and detail.masked and facts.action == "call":
+        yield f"masked in the record, but not when the call was decided: {', '.join(detail.masked)}"
+    elif detail and detail.masked:
+        yield f"masked by {', '.join(detail.masked_by)}, and then decided again: {', '.join(detail.masked)}"
+    if facts.found is not None:
+        yield f"found by the scan: {', '.join(facts.found) or 'nothing'}"
+    if facts.unreadable:
+        yield f"unreadable: {', '.join(facts.unreadable)}"
+
+
+def _each_request(facts: Facts) -> list[CedarRequest]:
+    try:
+        return list(requests(facts, None))
+    except InvalidFact:
+        return []  # There are too many, and the verdict's errors say so.
+
+
+def explain(policy: Policy, facts: Facts, detail: Detail | None = None) -> Explanation:
+    """`detail` is that of the decision's receipt."""
     verdict = policy.decide(facts)
     shown: list[Request] = []
     shadowed: dict[str, Rule] = {}
-    for asked in requests(facts, None):
-        paths = (asked.path,) if asked.path else ()
-        one = replace(facts, chain=(asked.link,), resources=(asked.resource,), paths=paths)
+    for asked in _each_request(facts):
+        items = {"paths": asked.path, "urls": asked.url, "emails": asked.email, "sql": asked.sql}
+        alone = {name: (item,) if item else () for name, item in items.items()}
+        one = replace(facts, chain=(asked.link,), resources=(asked.resource,), **alone)
         answer = policy.decide(one)
         for rule in filter(None, map(policy.rule, answer.shadow)):
             shadowed.setdefault(rule.id, describe(rule, asked, policy.masked))
@@ -92,11 +165,14 @@ def explain(policy: Policy, facts: Facts) -> Explanation:
         errors=verdict.errors,
         requests=shown,
         facts=facts,
+        remarks=tuple(_remarks(policy, facts, detail)),
     )
 
 
 def _applied(policy: Policy, rule: Rule) -> AppliedRule:
-    applied = AppliedRule(id=rule.id, message=rule.message, hint=rule.hint, approver=rule.approver)
+    applied = AppliedRule(
+        id=rule.id, message=rule.message, hint=rule.hint, approver=rule.approver, quorum=rule.quorum
+    )
     if found := policy.rule(rule.id):
         return replace(applied, shadow=found.shadow, file=found.file, line=found.line, source=found.source)
     return applied
@@ -155,25 +231,52 @@ def explain_grant(
     *,
     user: User | None = None,
     seen: tuple[str, ...] = (),
+    live: Live | None = None,
 ) -> list[Outlook]:
     """Each tool's outlook at `now`, for a client that is present and stays within the grant's own scope."""
-    return [
-        _outlook(
-            policy,
-            tool,
-            Facts(
-                action="call",
-                tool=tool.id,
-                now=now,
-                chain=chain,
-                present=True,
-                cost=least_cost(tool, {}),
-                user=user,
-                seen=seen,
-            ),
+    counting, counters = counting_for(policy, live or Live(chain))
+    present = {
+        name: counting.rounded(tally, counters[name].value(counters[name].slot(key), now))
+        for name, tally in policy.tallies.items()
+        if not tally.reads_input_key
+        for key in [counting.key(tally, chain[0], user, [])]
+    }
+    outlooks = []
+    for tool in sorted(catalog.tools, key=lambda tool: tool.id):
+        facts = Facts(
+            action="call",
+            tool=tool.id,
+            now=now,
+            chain=chain,
+            present=True,
+            cost=least_cost(tool, {}),
+            user=user,
+            seen=seen,
+            labels=tool.labels,
         )
-        for tool in sorted(catalog.tools, key=lambda tool: tool.id)
-    ]
+        read = policy.needs("call", tool.id).tallies | policy.needs(RELEASE, tool.id).tallies
+        values = {name: value for name, value in present.items() if name in read}
+        outlooks.append(replace(_outlook(policy, tool, counting.read(facts)), tally=values))
+    return outlooks
+
+
+def _open_facts(policy: Policy, tool: ToolSpec, facts: Facts) -> Iterator[str]:
+    """The parsed, scanned and counted facts that cannot be known without the call."""
+    action, at_call = policy.actions[tool.id], facts.action == "call"
+    for fact, key in DECLARED_BY.items():
+        if at_call and key in action.parsed:
+            yield from (f"context.{fact}", "context.unreadable")
+    if policy.needs(facts.action, tool.id).scan:
+        yield from ("context.found", "context.unreadable")
+    situation = policy.situation("call", tool.id)
+    if added := [rule.label for rule in policy.rules if rule.label and rule.covers(situation)]:
+        yield "context.labels"
+    for name, tally in policy.tallies.items():
+        by_label = any(f"label:{label}" in tally.tools + tally.reset_by for label in added)
+        sums = tally.sum and covers(tally.tools, tool.id, action.groups)
+        by_user = facts.chain[0].grant.require_user and {"user", "tenant"} & set(tally.per_names)
+        if not at_call or tally.reads_input_key or by_label or sums or by_user:
+            yield f"context.tally.{name}"
 
 
 def _outlook(policy: Policy, tool: ToolSpec, facts: Facts) -> Outlook:
@@ -209,7 +312,7 @@ def _remainders(
     """Each live rule that may apply, less every test that Cedar can already answer."""
     has_path = None if tool.paths and facts.action == "call" else False
     builtin = tool.domain in BUILTIN_DOMAINS
-    unknown = {"action", "context.input"}
+    unknown = {"action", "context.input", *_open_facts(policy, tool, facts)}
     if has_path is None:
         unknown |= {"context.path", "context.path_in_workspace", "context.path_above_workspace"}
     if link.grant.require_user:
@@ -225,7 +328,7 @@ def _remainders(
     context = whole_context(CedarRequest(facts, None, link))
     any_resource = policy.situation(facts.action, tool.id, None, has_path)
     for rule in policy.rules:
-        if rule.shadow or not rule.covers(any_resource):
+        if rule.shadow or rule.label or not rule.covers(any_resource):
             continue
         hidden = unknown if rule.file.startswith((SHIPPED, OVERRIDES)) else unknown | open_to_own_rules
         situation = replace(any_resource, resource_type=None if "resource" in hidden else resource.type)
@@ -237,7 +340,7 @@ def _remainders(
 
 def _known(hidden: set[str], context: Json, grant: GrantFacts, resource: Resource, test: Expr) -> bool | None:
     paths = list(reads(test))
-    if not paths or any(path[0] in hidden or ".".join(path[:2]) in hidden for path in paths):
+    if not paths or any(".".join(path[:steps]) in hidden for path in paths for steps in (1, 2, 3)):
         return None
     # Given only what it reads, a test is the same question for most tools.
     read = {

@@ -17,12 +17,16 @@ Names = dict[Fact, tuple[str, set[str]]]
 
 _NAME_TESTS = ("==", "!=", "in", "contains", "containsAny", "containsAll")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NO_BARE_NAME = re.compile(r"[.:]$|/[^@]*$")
 _ID_HINTS = {
     "Client": "`broker clients` lists the ids; to go by name, test `principal.name`",
     "Grant": "`broker grants --json` lists the ids",
     "Record": "a handle is no id; the owner's `list` shows the ids",
 }
 _ID_FACTS = {("context", "grant", "id"): "Grant", ("context", "grant", "delegates"): "Client"}
+_SQL_KINDS = ("select", "insert", "update", "delete", "create", "drop", "alter", "other")
+_ASCII_NAMES = (("url", "scheme"), ("url", "host"), ("email", "address"), ("email", "domain"))
+_IN_LOWER_CASE = {("context", *steps) for steps in (*_ASCII_NAMES, ("sql", "tables"), ("sql", "functions"))}
 
 
 class Mistake(NamedTuple):
@@ -35,11 +39,16 @@ class Mistake(NamedTuple):
 def known_names(rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocabulary) -> Names:
     """The facts that hold only certain names: what each is called, and those names."""
     labels = {name.removeprefix("label:") for name in vocabulary.members if name.startswith("label:")}
+    labels |= {rule.label for rule in rules if rule.label}
     tools, tasks = {tool.id for tool in catalog.tools}, set(catalog.tasks)
     return {
         ("context", "tool"): ("tool", tools),
         ("context", "grant", "capabilities"): ("tool", tools),
         ("context", "seen"): ("label", labels),
+        ("context", "labels"): ("label", labels),
+        ("context", "found"): ("kind of text", set(vocabulary.kinds)),
+        ("context", "unreadable"): ("unreadable kind", {"url", "email", "sql", "command", "text"}),
+        ("context", "sql", "kinds"): ("kind of statement", set(_SQL_KINDS)),
         ("context", "approvals"): ("`@approval` rule", {rule.id for rule in rules if rule.approver}),
         ("context", "grant", "tasks"): ("task", tasks),
         ("resource", "task"): ("task", tasks),
@@ -72,6 +81,9 @@ class Literals(NamedTuple):
         operator, body = split(expr)
         if operator == "like" and (fact := path_of(body["left"])) and fact in self.paths:
             return [] if _fits_a_path(body["pattern"]) else [_no_path(fact, "like")]
+        if operator == "like" and (fact := path_of(body["left"])) in _IN_LOWER_CASE:
+            text = "".join("*" if part == "Wildcard" else part["Literal"] for part in body["pattern"])
+            return _misspelt(fact or (), [text])
         if operator not in _NAME_TESTS:
             return []
         for subject, other in ((body["left"], body["right"]), (body["right"], body["left"])):
@@ -80,6 +92,8 @@ class Literals(NamedTuple):
                 return _not_among(texts, *self.names[fact])
             if fact in self.paths:
                 return [_no_path(fact, text) for text in texts if not _is_resolved(text)]
+            if fact in _IN_LOWER_CASE:
+                return _misspelt(fact, texts)
             if fact in _ID_FACTS:
                 return _no_ids([(_ID_FACTS[fact], text) for text in texts])
             if fact in (("principal",), ("resource",)):
@@ -111,6 +125,21 @@ def _no_path(fact: Fact, near: str) -> Mistake:
     message = f"`{'.'.join(fact)}` is absolute and resolved, and ends in no `/`"
     hint = 'write it as in `== "/srv/notes"`, `like "/srv/notes/*"` or `like "*/.env"`'
     return Mistake(message, hint, near)
+
+
+def _misspelt(fact: Fact, texts: list[str]) -> list[Mistake]:
+    """The texts that are not in the one form which the parser gives."""
+    mistakes, name = [], ".".join(fact)
+    for text in texts:
+        if text != text.lower():
+            message, hint = f"`{name}` is in lower case", f"write {quoted(text.lower())}"
+        elif fact[1:] in _ASCII_NAMES and (not text.isascii() or _NO_BARE_NAME.search(text)):
+            message = f"`{name}` is a bare name in ASCII, so it is never {quoted(text)}"
+            hint = "leave out any `/` and final `.` or `:`, and write other letters in the form `xn--…`"
+        else:
+            continue
+        mistakes.append(Mistake(message, hint, text))
+    return mistakes
 
 
 def _not_among(names: list[str], noun: str, known: set[str]) -> list[Mistake]:

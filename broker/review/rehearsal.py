@@ -5,21 +5,22 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from msgspec import json
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.facts import ChainedGrant, Facts, Verdict
-from broker.domain.grants import MAX_COUNT
+from broker.domain.grants import MAX_COUNT, User
 from broker.domain.receipts import Detail
+from broker.domain.tallies import Counter
 from broker.domain.tools import Catalog
 from broker.gate.masking import Disclosure, decide_masking
-from broker.policy.counting import Counting
+from broker.policy.counting import Counting, PersonOf
 from broker.policy.engine import Policy
 from broker.policy.patterns import BUILT_IN_KINDS
 from broker.policy.rules import TALLIES
 from broker.review.counters import MemoryCounter
 from broker.review.history import admission, receipts_of
-from broker.review.imagined import CallTable, ImaginedCall, imagine
+from broker.review.imagined import CallTable, ImaginedCall, UserTable, imagine
 
 _OPERATION = "imagined"
 
@@ -28,7 +29,18 @@ class Live(NamedTuple):
     """A real grant, and the tallies as they stand. Nothing is charged to them."""
 
     chain: tuple[ChainedGrant, ...]
-    counting: Counting
+    user: User | None = None
+    seen: tuple[str, ...] = ()
+    counters: Mapping[str, Counter] = {}
+    """By the digest of their definition. A tally that is not in force has none, and stands at zero."""
+    person_of: PersonOf = lambda _: None
+
+
+def counting_for(policy: Policy, live: Live) -> tuple[Counting, dict[str, Counter]]:
+    counters = {
+        name: live.counters.get(tally.definition) or MemoryCounter() for name, tally in policy.tallies.items()
+    }
+    return Counting(policy, counters, live.person_of), counters
 
 
 class Rehearsal(NamedTuple):
@@ -53,16 +65,18 @@ def rehearse(
     live: Live | None = None,
 ) -> Rehearsal:
     """`defaults` are those of the call's test file. Raises Refusal."""
-    if live and call.history:
-        raise invalid("a real grant already has its `history`", "leave one of them out")
+    if live:
+        if fixed := sorted(call.model_fields_set & {"grant", "client", "used", "ancestors", "history"}):
+            raise invalid(f"a real grant already gives {quoted(fixed[0])}", "leave one of them out")
+        standing = {"user": live.user and UserTable(**asdict(live.user)), "seen": live.seen}
+        call = call.model_copy(update={k: v for k, v in standing.items() if k not in call.model_fields_set})
     return _Stage(policy, catalog, live).play(call, defaults or {})
 
 
 class _Stage:
     def __init__(self, policy: Policy, catalog: Catalog, live: Live | None) -> None:
         self._policy, self._catalog, self._chain = policy, catalog, live.chain if live else None
-        counters = {name: MemoryCounter() for name in policy.tallies}
-        self._counting = live.counting if live else Counting(policy, counters, lambda _: None)
+        self._counting, _ = counting_for(policy, live or Live(()))
 
     def play(self, call: ImaginedCall, defaults: Mapping[str, Any]) -> Rehearsal:
         policy, detail = self._policy, Detail()

@@ -1,7 +1,8 @@
 """Recorded decisions, made again under other rules, on every core.
 
-Each is judged alone, on the facts in its receipt. Nothing follows from a change: a call that is newly
-denied still counts in the `used` and `seen` of the calls after it.
+Each is judged on the facts in its receipt, so a call that is newly denied still counts in the `used` of the
+calls after it. Tallies and added labels do rest on earlier decisions: where there are any, one process
+follows the record in order.
 """
 
 import os
@@ -11,15 +12,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor
 from itertools import chain, islice
 from multiprocessing import get_context
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct, field
 
-from broker.arguments.cedar_types import InvalidFact
 from broker.domain.facts import Decision, Facts, Verdict
-from broker.domain.receipts import RECEIPT_VERSION
+from broker.domain.receipts import RECEIPT_VERSION, Receipt
 from broker.policy.engine import Policy
+from broker.review.following import Follower
+from broker.review.recorded import Decided, DeclaredPaths, Judge, RecordedSet, recorded_sets
 
 CHUNK = 2_000
 EXAMPLES = 3
@@ -28,26 +30,6 @@ RECORD_MEMORY_MB = 96
 
 Change = Literal["denied", "allowed", "gated"]
 CHANGES: dict[Decision, Change] = {"deny": "denied", "allow": "allowed", "pending": "gated"}
-DeclaredPaths = Mapping[str, tuple[str, ...]]
-"""Each tool's path arguments, as they are declared now."""
-
-
-class _Detail(Struct):
-    redacted: dict[str, str] | None = None
-
-
-class _Receipt(Struct):
-    """The part of a receipt that a replay reads."""
-
-    version: int
-    seq: int
-    recorded_at: str
-    operation_id: str | None = None
-    decision: Decision | None = None
-    release: Decision | None = None
-    rules: tuple[str, ...] = ()
-    facts: Facts | None = None
-    detail: _Detail | None = None
 
 
 class Example(Struct, frozen=True):
@@ -98,7 +80,8 @@ class Replay(Struct):
                 self.groups.append(group)
 
 
-_decode = msgspec.json.Decoder(_Receipt).decode
+_decode = msgspec.json.Decoder(Decided).decode
+_decode_whole = msgspec.json.Decoder(Receipt).decode
 
 
 def usable_cores() -> int:
@@ -110,29 +93,34 @@ def replay(
     batches: Iterable[list[str]],
     *,
     paths: DeclaredPaths | None = None,
+    documents: Mapping[str, str] | None = None,
     workers: int | None = None,
     progress: Callable[[int], None] = lambda receipts: None,
 ) -> Replay:
-    """`batches` are receipts' bodies, in order. `progress` is told how many more were read."""
+    """`batches` are receipts' bodies, in order, and `documents` the record's sets of rules, by digest.
+
+    `progress` is told how many more receipts were read.
+    """
     chunks = (batch[start : start + CHUNK] for batch in batches for start in range(0, len(batch), CHUNK))
     total = Replay()
-    for size, part in _judged(policy, chunks, paths or {}, workers or usable_cores()):
+    judge = Judge(policy, paths or {}, recorded_sets(documents or {}))
+    for size, part in _judged(judge, chunks, workers or usable_cores()):
         total.add(part)
         progress(size)
     total.groups.sort(key=lambda group: (group.change, group.rule, -group.count, group.tool, group.action))
     return total
 
 
-def _judged(
-    policy: Policy, chunks: Iterator[list[str]], paths: DeclaredPaths, workers: int
-) -> Iterator[tuple[int, Replay]]:
-    first = list(islice(chunks, 3))
+def _judged(judge: Judge, chunks: Iterator[list[str]], workers: int) -> Iterator[tuple[int, Replay]]:
+    first, follower = list(islice(chunks, 3)), Follower(judge)
     # A short history is done before a worker would have started.
-    if workers == 1 or len(first) < 3:
-        yield from ((len(chunk), judge(policy, paths, chunk)) for chunk in chain(first, chunks))
+    if workers == 1 or len(first) < 3 or follower.is_needed:
+        for chunk in chain(first, chunks):
+            yield len(chunk), _report(judge, chunk, follower if follower.is_needed else None)
         return
+    setup = judge.policy.document, judge.paths, judge.sets
     waiting: deque[tuple[int, Future[Replay]]] = deque()
-    with ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, (policy.document, paths)) as pool:
+    with ProcessPoolExecutor(workers, get_context("spawn"), _start_worker, setup) as pool:
         for chunk in chain(first, chunks):
             waiting.append((len(chunk), pool.submit(_judge_in_worker, chunk)))
             if len(waiting) > 4 * workers:
@@ -141,39 +129,62 @@ def _judged(
         yield from ((size, future.result()) for size, future in waiting)
 
 
-_worker: tuple[Policy, DeclaredPaths]
+_worker: Judge
 
 
-def _start_worker(document: str, paths: DeclaredPaths) -> None:
+def _start_worker(document: str, paths: DeclaredPaths, sets: Mapping[str, RecordedSet]) -> None:
     global _worker
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
-    _worker = Policy.from_document(document), paths
+    _worker = Judge(Policy.from_document(document), paths, sets)
 
 
 def _judge_in_worker(bodies: list[str]) -> Replay:
-    return judge(*_worker, bodies)
+    return _report(_worker, bodies, None)
 
 
-def judge(policy: Policy, paths: DeclaredPaths, bodies: list[str]) -> Replay:
+class Judged(NamedTuple):
+    receipt: Decided | Receipt
+    was: Decision
+    facts: Facts
+    verdict: Verdict
+    obstacle: str | None
+
+
+def judge_each(judge: Judge, bodies: Iterable[str], follower: Follower | None) -> Iterator[Judged | str]:
+    """Each decision among the receipts or, where there are no facts to decide on, the reason."""
+    for body in bodies:
+        try:
+            receipt = _decode_whole(body) if follower else _decode(body)
+        except msgspec.DecodeError:
+            yield "the receipt cannot be read"
+            continue
+        facts, decision = receipt.facts, None
+        was = receipt.release if facts and facts.action == "release" else receipt.decision
+        if was and (facts is None or receipt.version > RECEIPT_VERSION):
+            yield "the receipt holds no facts that this release reads"
+        elif was and facts:
+            facts = judge.refitted(facts)
+            if follower and isinstance(receipt, Receipt):
+                facts = follower.completed(receipt, facts)
+            verdict = judge.decide(receipt, facts)
+            obstacle = judge.obstacle(receipt, facts, verdict)
+            decision = None if obstacle else verdict.decision
+            yield Judged(receipt, was, facts, verdict, obstacle)
+        if follower and isinstance(receipt, Receipt):
+            follower.follow(receipt, facts, decision)
+
+
+def _report(judge: Judge, bodies: list[str], follower: Follower | None) -> Replay:
     result = Replay()
     groups: dict[tuple[Change, str, str, str], Group] = {}
     shadow: Counter[str] = Counter()
     unjudged: Counter[str] = Counter()
-    for body in bodies:
-        try:
-            receipt = _decode(body)
-        except msgspec.DecodeError:
-            unjudged["the receipt cannot be read"] += 1
+    for judged in judge_each(judge, bodies, follower):
+        if isinstance(judged, str):
+            unjudged[judged] += 1
             continue
-        facts = receipt.facts
-        was = receipt.release if facts and facts.action == "release" else receipt.decision
-        if was is None:
-            continue
-        if facts is None or receipt.version > RECEIPT_VERSION:
-            unjudged["the receipt holds no facts that this release reads"] += 1
-            continue
-        verdict = policy.decide(facts)
-        if obstacle := _obstacle(policy, paths, receipt, facts, verdict):
+        receipt, was, facts, verdict, obstacle = judged
+        if obstacle:
             unjudged[obstacle] += 1
             continue
         result.calls += facts.action == "call"
@@ -195,28 +206,7 @@ def judge(policy: Policy, paths: DeclaredPaths, bodies: list[str]) -> Replay:
     return result
 
 
-def _obstacle(
-    policy: Policy, paths: DeclaredPaths, receipt: _Receipt, facts: Facts, verdict: Verdict
-) -> str | None:
-    """Why the recorded facts are not those that the rules would be given today."""
-    action = policy.actions.get(facts.tool)
-    if action is None:
-        return f"the catalog has no tool `{facts.tool}`"
-    if facts.action == "release":
-        return None
-    if receipt.detail and not action.input.fields.keys().isdisjoint(receipt.detail.redacted or ()):
-        return f"an argument of `{facts.tool}` that rules now see was redacted"
-    if not facts.paths and facts.input and any(map(facts.input.get, paths.get(facts.tool, ()))):
-        return f"the paths of `{facts.tool}` were not yet declared"
-    if verdict.errors:
-        try:
-            policy.arguments(facts)
-        except InvalidFact:
-            return f"the arguments of `{facts.tool}` no longer fit its schema"
-    return None
-
-
-def _causes(receipt: _Receipt, verdict: Verdict) -> tuple[str, ...]:
+def _causes(receipt: Decided | Receipt, verdict: Verdict) -> tuple[str, ...]:
     """The rules that newly apply, else those that no longer do, else those whose `@approval` changed."""
     if verdict.errors:
         return ("policy_error",)

@@ -60,7 +60,9 @@ async def operation(visit: Visit) -> Reply:
     receipts, documents = await bench.record.timeline(visit.number("seq") or 0, _TIMELINE_RECEIPTS)
     explanations = await bench.off_loop(
         lambda: {
-            receipt.seq: explain(bench.policy_of(documents[receipt.policy_digest]), receipt.facts)
+            receipt.seq: explain(
+                bench.policy_of(documents[receipt.policy_digest]), receipt.facts, receipt.detail
+            )
             for receipt in receipts
             if receipt.facts and receipt.policy_digest
         }

@@ -1,14 +1,13 @@
 """Policies: the rules in force, and what they would say to an imagined call."""
 
+from contextlib import nullcontext
 from datetime import datetime
 from typing import Any
 
-import msgspec
-
+from broker.admin.views import read_views
 from broker.domain.decoding import parse_json
-from broker.domain.errors import BrokerError, Refusal, invalid, quoted
-from broker.domain.facts import ChainedGrant
-from broker.review.explain import Explanation, explain, imagined_facts
+from broker.domain.errors import BrokerError, Refusal, invalid
+from broker.review.explain import Explanation, effect_in_words, explain_imagined
 from broker.review.testing import merged, read_table
 from broker.web.visit import Reply, Visit, page
 
@@ -30,24 +29,18 @@ def _table(visit: Visit) -> dict[str, Any]:
     return merged(read_table(facts), {"tool": visit.typed("tool"), "arguments": parsed})
 
 
-def _under_grant(visit: Visit, table: dict[str, Any]) -> tuple[tuple[ChainedGrant, ...], dict[str, Any]]:
-    chain, user, seen = visit.views.standing(visit.typed("grant"))
-    if fixed := sorted(table.keys() & {"grant", "client", "used", "ancestors"}):
-        raise invalid(f"a real grant already gives {quoted(fixed[0])}", "leave one of them out")
-    return chain, {"user": user and msgspec.structs.asdict(user), "seen": seen} | table
-
-
 async def _imagine(visit: Visit) -> Explanation:
     host, bench, table = visit.host, visit.bench, _table(visit)
-    chain, table = _under_grant(visit, table) if visit.typed("grant") else (None, table)
+    grant_id = visit.typed("grant")
     table = {"now": datetime.fromisoformat(host.clock.now()), "workspace": str(host.workspace.root)} | table
     catalog, document = host.catalog(host.registry.tools.values()), host.registry.policy.document
 
     def work() -> Explanation:
-        facts = imagined_facts(table, catalog, chain)
-        if len(facts.chain) * max(1, len(facts.paths)) > _MOST_REQUESTS:
-            raise invalid("this call names too many grants and paths", "use `broker policy explain`")
-        return explain(bench.policy_of(document), facts)
+        # The host's own connection belongs to its loop.
+        with read_views(host.workspace) if grant_id else nullcontext() as views:
+            live = views.standing(grant_id) if views else None
+            policy = bench.policy_of(document)
+            return explain_imagined(policy, catalog, table, live, _MOST_REQUESTS)
 
     return await bench.off_loop(work)
 
@@ -62,6 +55,7 @@ async def _show(visit: Visit, explanation: Explanation | None = None, error: Ref
         "policies.html",
         status_code=400 if error else 200,
         policy=visit.host.registry.policy,
+        effect_in_words=effect_in_words,
         hits=hits,
         problem=problem,
         tools=list(visit.host.registry.tools),
