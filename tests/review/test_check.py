@@ -198,3 +198,14 @@ def test_a_replaced_guard_is_reported_by_what_it_lets_through(tmp_path, old, new
         "mine.cedar": masking,
     }
     assert [(f.severity, f.rule) for f in findings(tmp_path, files)] == [(severity, "read-only")]
+
+
+def test_a_subfolder_that_is_a_set_of_its_own_is_only_noted(tmp_path):
+    files = {"team/a.cedar": "", "team/tests/a.toml": "", "tests/tallies.toml": "", "tests/b.cedar": ""}
+    found = findings(tmp_path, files | {"tally.toml": "", "overrides/patterns.toml": ""})
+    assert [(finding.file, finding.severity) for finding in found] == [
+        ("overrides/patterns.toml", "note"),
+        ("tally.toml", "note"),
+        ("team", "note"),
+        ("tests/b.cedar", "warning"),
+    ]

@@ -1,3 +1,6 @@
+from functools import reduce
+
+import pytest
 from msgspec.structs import replace
 
 from broker.review.explain import explain, explain_grant
@@ -65,3 +68,11 @@ def test_an_outlook_knows_tasks_labels_and_rules_on_results():
     assert found["experiments.save"] == ("denied", "task-scope")
     assert found["shop.refund"] == ("denied", "mine")
     assert found["experiments.read"] == ("depends", "size")
+
+
+@pytest.mark.parametrize(("notes", "decision"), [("", "deny"), ("@shadow", "allow")])
+def test_text_that_cannot_be_scanned_is_denied_only_for_a_live_rule(notes, decision):
+    policy = policy_with(forbid('context.found.contains("secret")', notes=notes))
+    deep = reduce(lambda inner, _: [inner], range(120), "")
+    explained = explain(policy, policy.scanned(facts("shop.refund"), lambda: deep))
+    assert (explained.decision, "unreadable: text" in explained.remarks) == (decision, not notes)

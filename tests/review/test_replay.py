@@ -7,9 +7,13 @@ import msgspec
 from msgspec.structs import replace
 
 from broker.domain.receipts import Detail, Receipt
+from broker.domain.tools import Catalog
+from broker.policy.engine import Policy
+from broker.policy.schema import actions_of
 from broker.review import replay as replaying
+from broker.review.explain import imagined_facts
 from broker.review.replay import replay
-from tests.policy.helpers import facts, forbid, gate, policy_with
+from tests.policy.helpers import SHIPPED, TEXT, facts, forbid, gate, policy_with, tool
 
 START = '== Action::"simulation.start"'
 
@@ -96,3 +100,17 @@ def test_a_worker_leaves_ctrl_c_to_its_parent(monkeypatch, capfd):
     bodies = recorded(policy, *map(start, range(1, 30)))
     assert replay(policy, [bodies], workers=2, progress=interrupt).calls == 29
     assert "KeyboardInterrupt" not in capfd.readouterr().err
+
+
+def test_a_url_that_was_never_parsed_is_left_unjudged():
+    def catalog(**declared):
+        return Catalog(tools=(tool("web.get", {"url": TEXT}, ["url"], **declared),))
+
+    before = Policy(SHIPPED, actions_of(catalog()))
+    history = recorded(
+        before, imagined_facts({"tool": "web.get", "arguments": {"url": "http://a"}}, catalog())
+    )
+    rule = forbid('!(context has url && context.url.host == "a")', '== Action::"web.get"')
+    report = replay(Policy(SHIPPED | {"a.cedar": rule}, actions_of(catalog(urls=("url",)))), [history])
+    assert report.groups == []
+    assert report.unjudged == {"the `urls` of `web.get` were not parsed as they are now declared": 1}
