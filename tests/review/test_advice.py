@@ -1,7 +1,12 @@
+import re
+
 import pytest
 from msgspec.structs import replace
 
+from broker.policy.engine import load_policy
 from broker.review.check import check
+from broker.review.testing import run_file
+from broker.shipped import DOCS
 from tests.policy.helpers import CATALOG, TEXT, forbid, gate, tool, write
 
 CALL, SEND = 'in Action::"call"', '== Action::"web.send"'
@@ -71,3 +76,15 @@ def test_a_tally_that_limits_nothing_or_denies_whole_tools_is_a_warning(tmp_path
     (finding,) = findings(tmp_path, "", tallies)
     assert (finding.file, finding.line, finding.severity) == ("tallies.toml", line, "warning")
     assert words in finding.message
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+def test_the_example_of_the_page_on_tallies_passes_its_tests(tmp_path):
+    (tallies, tests), (rule,) = blocks("tallies.md", "toml"), blocks("tallies.md", "cedar")
+    write(tmp_path, {"tallies.toml": tallies, "a.cedar": rule, "tests/a.toml": tests})
+    assert check(tmp_path, CATALOG).findings == []
+    outcomes = run_file(load_policy(tmp_path, CATALOG), CATALOG, tmp_path / "tests/a.toml", "a")
+    assert [(outcome.status, outcome.problem) for outcome in outcomes] == [("passed", None)] * 2

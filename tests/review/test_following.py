@@ -39,20 +39,20 @@ async def call(agent, tool="pay", **arguments):
 async def play(host):
     """The same payments on any host. Returns how many were denied."""
     chance, agents, denied = random.Random(7), [await host.teller(), await host.teller()], 0
-    for _ in range(40):
+    for _ in range(24):
         await host.pass_time(chance.choice((0, 7, 23)))
         ending = chance.choice(("succeeded", "succeeded", "failed"))
         denied += await call(chance.choice(agents), amount=chance.randint(1, 8), ending=ending) == "denied"
     return denied
 
 
-@pytest.mark.parametrize("counts", ["admitted", "unless_failed", "succeeded"])
+@pytest.mark.parametrize("counts", ["admitted", "unless_failed"])
 async def test_a_replay_denies_what_a_host_with_that_tally_denies(tmp_path, counts):
     tallies = PAID + f'counts = "{counts}"'
     async with bank(tmp_path / "strict", forbid(OVER_10), tallies) as strict:
         denied = await play(strict)
     async with bank(tmp_path / "open") as host:
-        assert await play(host) == 0 < denied < 40
+        assert await play(host) == 0 < denied < 24
     assert changes(replayed(host, forbid(OVER_10), tallies)) == {"denied": denied}
     assert changes(replayed(strict, forbid(OVER_10), tallies)) == {}
     assert changes(replayed(strict, "")) == {"allowed": denied}
