@@ -6,7 +6,8 @@ From there they are enforced, shown to agents and typed for rules like any other
 from collections.abc import Mapping
 from typing import Any
 
-from broker.arguments.schemas import Arguments, Schema, Shape
+from broker.arguments.schemas import Arguments, Shape
+from broker.arguments.validator import Schema
 from broker.domain.errors import nearest, quoted
 
 

@@ -5,43 +5,25 @@ or an undeclared `Path` that it reads as `path`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from functools import cached_property
-from itertools import islice
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT202012
+from broker.arguments.validator import Schema, Validator, one_allowance
+from broker.domain.errors import invalid, nearest, quoted
 
-from broker.arguments.validator import bounded_validator, matches, one_allowance, require_few_values
-from broker.domain.errors import Refusal, invalid, nearest, quoted
-
-Schema = dict[str, Any]
-
-_ERRORS_WEIGHED = 20
 _UNIONS = ("anyOf", "oneOf")
 
 
-class Arguments:
+class Arguments(Validator):
     def __init__(self, schema: Schema) -> None:
-        self.validator = bounded_validator(schema)
-        self._resolver = Registry().resolver_with_root(DRAFT202012.create_resource(schema))
+        super().__init__(schema)
+        self._schema = schema
         self.shape = Shape(self, [schema])
-        self._has_defaults = any(node.get("default") is not None for node in _nodes(schema))
-
-    def target(self, reference: str) -> Any:
-        return self._resolver.lookup(reference).contents
-
-    def fits(self, schema: Any, value: Any) -> bool:
-        return self.validator.evolve(schema=schema).is_valid(value)
+        self._has_defaults = any(map(_has_default, self.nodes.values()))
 
     def settle(self, sent: dict[str, Any]) -> dict[str, Any]:
         """The value that `parse` would give, though it may not be valid."""
-        with _within_limits(sent):
+        with one_allowance(sent):
             return self._settle(sent)
 
     def _settle(self, sent: dict[str, Any]) -> dict[str, Any]:
@@ -49,62 +31,14 @@ class Arguments:
         return self.shape.with_defaults(value) if self._has_defaults else value
 
     def parse(self, sent: dict[str, Any]) -> dict[str, Any]:
-        with _within_limits(sent):
+        with one_allowance(sent):
             value = self._settle(sent)
-            errors = list(islice(self.validator.iter_errors(value), _ERRORS_WEIGHED))
-            error = best_match(errors)  # It may be a branch's, whose path needs the others alive.
-        if error is not None:
-            text = (
-                error.message if len(error.message) < 300 else f"{error.message[:100]}…{error.message[-150:]}"
-            )
-            raise invalid(f"{quoted(text, 300)[1:-1]} - at {quoted('$.arguments' + error.json_path[1:])}")
+            found = self.mismatch(self._schema, value)
+        if found is not None:
+            text = found.message
+            text = text if len(text) < 300 else f"{text[:100]}…{text[-150:]}"
+            raise invalid(f"{quoted(text, 300)[1:-1]} - at {quoted('$.arguments' + found.place)}")
         return value
-
-
-@contextmanager
-def _within_limits(sent: dict[str, Any]) -> Iterator[None]:
-    require_few_values(sent)
-    try:
-        with one_allowance():
-            yield
-    except (RecursionError, OverflowError, ValueError, Unresolvable):
-        raise invalid("the tool's schema cannot be applied to these arguments") from None
-
-
-def schema_fault(schema: Schema) -> str | None:
-    """Why a schema cannot be used, if so."""
-    try:
-        if not isinstance(schema.get("$schema", ""), str):
-            raise SchemaError("$schema is not a string")
-        validator_for(schema, Draft202012Validator).check_schema(schema)
-        arguments, nodes = Arguments(schema), list(_nodes(schema))
-        if all(any(key in node for node in nodes) for key in ("patternProperties", "unevaluatedProperties")):
-            # The library would match the patterns itself, with no limit.
-            return "its input schema has both `patternProperties` and `unevaluatedProperties`"
-        for node in nodes:
-            for keyword in ("$ref", "$dynamicRef"):
-                if isinstance(node.get(keyword), str):
-                    arguments.target(node[keyword])
-        with one_allowance():
-            arguments.validator.is_valid({})
-    except Refusal as refusal:
-        return refusal.message
-    except SchemaError as error:
-        return f"its input schema is invalid: {quoted(error.message)}"
-    except Unresolvable as error:
-        return f"its input schema refers to {quoted(error.ref)}, which is not within it"
-    except RecursionError:
-        return "its input schema refers to itself without end"
-    except ValueError as error:
-        return f"its input schema is invalid: {quoted(error)}"
-    return None
-
-
-def _nodes(node: Any) -> Iterator[Schema]:
-    if isinstance(node, dict):
-        yield node
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _nodes(child)
 
 
 class Shape:
@@ -122,8 +56,7 @@ class Shape:
             if not isinstance(schema := stack.pop(), dict) or id(schema) in found:
                 continue
             found[id(schema)] = schema
-            named = [self._root.target(schema["$ref"])] if "$ref" in schema else []
-            stack += reversed([*named, *schema.get("allOf", ()), *branches(schema)])
+            stack += reversed([*self._root.targets(schema), *schema.get("allOf", ()), *branches(schema)])
         return list(found.values())
 
     @cached_property
@@ -158,6 +91,10 @@ class Shape:
     def _required(self) -> list[str]:
         return [name for names in self._all("required") if isinstance(names, list) for name in names]
 
+    @cached_property
+    def _has_default(self) -> bool:
+        return any(map(_has_default, self._parts))
+
     def allows(self, value: Any) -> bool:
         return any(self._root.fits(schema, value) for schema in self._schemas)
 
@@ -174,8 +111,9 @@ class Shape:
         tidied = {}
         for name, value in sent.items():
             field = self.fields.get(name) or self._undeclared(name, where)
-            if value is None and name in self.fields and not field.allows(None):
-                continue  # Models often send null for what they mean to leave out.
+            # Models often send null for what they mean to leave out. Left out, it would become the default.
+            if value is None and name in self.fields and not (field._has_default or field.allows(None)):
+                continue
             tidied[name] = field.tidy(value, f"{where}.{name}")
         return tidied
 
@@ -197,7 +135,7 @@ class Shape:
         """The shape of a field that is not declared by name."""
         schemas = [*self._all("additionalProperties"), *self._all("unevaluatedProperties")]
         for patterns in self._all("patternProperties"):
-            schemas += [schema for pattern, schema in patterns.items() if matches(pattern, name)]
+            schemas += [schema for source, schema in patterns.items() if self._root.matches(source, name)]
         return Shape(self._root, schemas)
 
     def with_defaults(self, value: Any) -> Any:
@@ -250,6 +188,10 @@ class Shape:
             yield from [max(options, key=known_fields)] if len(options) > 1 else options
         if "if" in schema:
             yield schema.get("then" if self._root.fits(schema["if"], value) else "else")
+
+
+def _has_default(schema: Schema) -> bool:
+    return schema.get("default") is not None
 
 
 def _options(schema: Schema, keyword: str) -> list[Any]:

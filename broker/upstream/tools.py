@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from broker.arguments.contents import dialect_fault, load_readers, read_contents
 from broker.arguments.fields import InvalidField, with_fields
 from broker.arguments.paths import resolve_arguments
-from broker.arguments.schemas import Arguments, Shape, schema_fault
+from broker.arguments.schemas import Arguments, Shape
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.domain.digests import digest
 from broker.domain.errors import Refusal, SetupError, nearest, quoted
@@ -19,6 +19,7 @@ from broker.gate.tool import Marker, Parsed, Tool, ToolError
 from broker.upstream.bulk import text_of
 from broker.upstream.faults import Oversized
 from broker.upstream.pins import Pins
+from broker.upstream.schema_checks import schema_fault
 from broker.upstream.supervisor import Supervisor, held_back
 
 _ERROR_CHARACTERS = 500
@@ -28,7 +29,7 @@ def unusable(name: str, definition: dict[str, Any]) -> str | None:
     """Why a tool cannot stand behind the gate, if so."""
     if not re.fullmatch(r"[A-Za-z0-9_./:-]{1,128}", name):
         return "its name is not 1 to 128 of A-Z, a-z, 0-9 and `_./:-`"
-    return schema_fault(definition["inputSchema"])
+    return schema_fault(definition.get("inputSchema"))
 
 
 def holds_text(shape: Shape) -> bool:
@@ -50,7 +51,7 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
     return ToolSpec(
         id=f"{domain}.{name}",
         description=definition.get("description") or definition.get("title", ""),
-        input_schema=definition["inputSchema"],
+        input_schema=definition["inputSchema"] | {"type": "object"},  # Clients refuse a list without it.
         output_schema={"type": "object", "properties": result | structured, "required": ["content"]},
         band=own.band or upstream.band or "elevated",
         writes=own.writes if own.writes is not None else upstream.writes is not False,

@@ -212,14 +212,14 @@ async def test_a_form_is_checked_unless_the_action_skips_it(host):
     assert (await agent.inspect(second)).result == {"action": "reject", "data": {}, "handled_by": "ada"}
 
 
-async def test_a_pattern_that_never_ends_holds_up_no_other_call(host):
-    agent = await host.agent(TOOLS, on_behalf_of="ada")
-    task = await agent.call(CREATE, TASK | {"form": {"properties": {"x": {"pattern": "^(a+)+$"}}}})
-    stuck = asyncio.create_task(answer(host, agent, task, "ada", action="accept", data={"x": "a" * 60 + "!"}))
-    await asyncio.sleep(0.05)
-    await agent.result("tasks.discover")
-    assert not stuck.done()
-    assert (await stuck).error.code == "form_unusable"
+async def test_a_pattern_that_never_ends_is_cut_off(host):
+    agent, form = (
+        await host.agent(TOOLS, on_behalf_of="ada"),
+        {"properties": {"x": {"pattern": "^(?!b)(a|aa)+$"}}},
+    )
+    task = await agent.call(CREATE, TASK | {"form": form})
+    stuck = await answer(host, agent, task, "ada", action="accept", data={"x": "a" * 80 + "!"})
+    assert stuck.error.code == "form_unusable"
 
 
 async def test_an_answer_does_not_wait_behind_a_slow_action_of_the_owner(host):

@@ -1,13 +1,21 @@
 import pytest
 
-from broker.people.forms import require_bounded, schema_fault
+from broker.people.forms import check, schema_fault
 
 
-def test_a_long_list_is_refused_only_if_its_types_are_mixed():
-    require_bounded({"properties": {"size": {"enum": list(range(1000))}}})
-    with pytest.raises(ValueError, match="mixed types"):
-        require_bounded({"properties": {"size": {"enum": [*range(1000), "large"]}}})
+def test_a_person_learns_of_several_mistakes_at_once():
+    form = {"properties": {"size": {"enum": list("abcde")}, "mail": {"format": "email"}}, "required": ["day"]}
+    assert check(form, {"size": "x", "mail": "y"}).faults == [
+        "$.size: 'x' is not one of ['a', 'b', 'c', 'd', 'e']",
+        '$.mail: "y" is not a "email"',
+        '$: "day" is a required property',
+    ]
 
 
-def test_a_dialect_that_is_no_uri_is_a_fault_of_the_form():
-    assert schema_fault({"$schema": "http://["}) == "`$schema` is not a URI"
+def test_a_fault_of_the_form_is_named_with_its_place():
+    assert schema_fault({"properties": {"a": {"minimum": "1"}}}).startswith("$.properties.a.minimum: ")
+
+
+@pytest.mark.parametrize("target", [3, {"properties": 3}, {"type": 3}, {"pattern": 3}, {"$ref": "#/gone"}])
+def test_a_form_that_refers_to_no_schema_is_unusable(target):
+    assert not check({"$ref": "#/x", "x": target}, {"a": 1}).usable

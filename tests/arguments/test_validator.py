@@ -7,8 +7,9 @@ from jsonschema import Draft202012Validator
 
 from broker.arguments import validator as validating
 from broker.arguments.regexes import MAX_TIMED_CHARACTERS
-from broker.arguments.schemas import Arguments, schema_fault
+from broker.arguments.schemas import Arguments
 from broker.domain.errors import Refusal
+from broker.upstream.schema_checks import fits, schema_fault
 from tests.upstream.support import Scripted, governed, tool
 
 NEARLY = "a" * 80 + "!"
@@ -75,8 +76,9 @@ def test_counts_multiply_where_they_nest_and_nowhere_else():
     assert refusal({"pattern": r"^(?:[a-z(]{4})*\(?(?:[a-z]{2}==|[a-z]{3}=)?$"}, "a" * 1_000_000) is None
 
 
-def test_a_part_whose_dialect_is_no_uri_refuses_the_call():
-    assert "cannot be applied" in refusal({"$schema": "http://[", "type": "string"}, "a")
+def test_a_dialect_that_is_unknown_is_read_as_the_latest():
+    with pytest.raises(Refusal, match="not of type"):
+        Arguments({"$schema": "http://[", "properties": {"a": {"type": "string"}}}).parse({"a": 1})
 
 
 @pytest.mark.parametrize(
@@ -105,12 +107,17 @@ def test_a_pattern_that_cannot_be_compiled_refuses_the_call(pattern):
 
 def test_a_schema_takes_only_so_long(monkeypatch):
     wide = {str(number): 0 for number in range(19_000)}
-    assert "schema takes too long" in refusal({"unevaluatedProperties": True}, wide)
+    assert refusal({"unevaluatedProperties": True}, wide) is None
+    assert refusal({"uniqueItems": True}, [2**64 + number for number in range(19_000)]) is None
     monkeypatch.setattr(validating, "CHECK_S", 0.05)
     again, nested = {"type": "array", "items": {"$ref": "#/properties/v"}}, 0
     for _ in range(28):
         nested = [nested]
     assert "schema takes too long" in refusal({"anyOf": [again, again]}, nested)
+    doubling = {"properties": {"a": {}}}
+    for _ in range(40):
+        doubling = {"if": doubling, "unevaluatedProperties": False}
+    assert refusal({"not": doubling}, {"a": 1})
 
 
 MEMBERS = st.sampled_from([True, False, {"type": "integer"}])
@@ -129,8 +136,7 @@ NAMES = st.sampled_from(["a", "ab", "b", "c"])
     st.dictionaries(NAMES, st.sampled_from([1, "x"])) | st.just("ab"),
 )
 def test_the_keywords_for_members_decide_as_the_librarys_do(schema, value):
-    with validating.one_allowance():
-        assert Arguments(schema).validator.is_valid(value) == Draft202012Validator(schema).is_valid(value)
+    assert fits(schema, value) == Draft202012Validator(schema).is_valid(value)
 
 
 @pytest.mark.anyio

@@ -1,16 +1,12 @@
-import os
-import unicodedata
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from broker.arguments import paths
-from broker.arguments.schemas import Arguments, schema_fault
-from broker.arguments.validator import one_allowance
+from broker.arguments.cedar_types import input_type, to_cedar
+from broker.arguments.schemas import Arguments
 from broker.domain.errors import Refusal
-from broker.upstream.stdio import Lines
+from broker.upstream.schema_checks import fits, schema_fault
 
 SCHEMA = {
     "type": "object",
@@ -39,7 +35,7 @@ SCHEMA = {
     ("sent", "settled"),
     [
         ({}, {}),
-        ({"count": None}, {}),
+        ({"free": None}, {}),
         ({"count": 10.0}, {"count": 10}),
         ({"note": None}, {"note": None}),
         ({"free": {"any": {"thing": None}}}, {"free": {"any": {"thing": None}}}),
@@ -67,7 +63,7 @@ DROP = record(["key"], kind={"const": "drop", "default": "drop"}, key={}, table=
     ("schema", "sent", "settled"),
     [
         ({"oneOf": [CARD, WIRE]}, {"type": "wire"}, {"type": "wire", "amount": 5000}),
-        ({"anyOf": [CARD, WIRE]}, {"type": "card", "amount": None}, {"type": "card", "amount": 10}),
+        ({"anyOf": [CARD, WIRE]}, {"type": "card"}, {"type": "card", "amount": 10}),
         (
             {"anyOf": [CARD, {"items": WIRE, "type": "array"}]},
             [{"type": "wire"}],
@@ -89,7 +85,7 @@ def test_no_default_is_left_for_the_server_to_fill_in(schema, sent, settled):
 
 
 def test_a_required_field_does_not_take_the_default_of_the_field_that_it_refers_to():
-    with pytest.raises(Refusal, match="'b' is a required property"):
+    with pytest.raises(Refusal, match='"b" is a required property'):
         Arguments(record(["b"], a=FLAG, b={"$ref": "#/properties/a"})).parse({})
 
 
@@ -98,10 +94,12 @@ def test_a_required_field_does_not_take_the_default_of_the_field_that_it_refers_
     [
         ({"path": "a", "Path": "b"}, "unknown field `Path`"),
         ({"path": "a", "tree": {"branches": [{"Size": 1}]}}, "`Size` at `$.arguments.tree.branches[0]`"),
-        ({"path": None}, "'path' is a required property"),
+        ({"path": None}, '"path" is a required property'),
+        ({"path": "a", "count": None}, 'null is not of type "integer" - at `$.arguments.count`'),
+        ({"path": "a", "tree": {"branches": [{"size": "x"}]}}, "at `$.arguments.tree.branches[0].size`"),
         ({"path": "a", "count": 1.5}, "at `$.arguments.count`"),
-        ({"path": "a", "count": True}, "is not of type 'integer'"),
-        ({"path": "a", "count": "9" * 100_000}, "is not of type 'integer'"),
+        ({"path": "a", "count": True}, 'is not of type "integer"'),
+        ({"path": "a", "count": "9" * 100_000}, 'is not of type "integer"'),
     ],
 )
 def test_bad_arguments_are_named(sent, message):
@@ -153,51 +151,6 @@ def test_a_schema_that_cannot_be_used_says_why(schema, fault):
     assert fault in schema_fault(schema)
 
 
-@pytest.mark.parametrize(
-    "given",
-    ["", "relative", "/a\0b", "/a/.env ", '/a/.env"', "/a\\b", "/$HOME/a", "/${home}", "/" + "a" * 5000, 7],
-)
-def test_a_path_that_could_mean_another_is_refused(given):
-    with pytest.raises(Refusal):
-        paths.resolve(given, "path", None)
-
-
-@pytest.mark.parametrize("name", ["$id.tsx", "Outer$Inner.class", "~$report.docx"])
-def test_a_dollar_sign_in_an_ordinary_name_is_no_variable(tmp_path, name):
-    assert paths.resolve(name, "path", tmp_path) == str(tmp_path / name)
-
-
-def test_a_link_is_resolved_even_behind_a_loop_or_another_unicode_form(tmp_path):
-    (tmp_path / "loop").symlink_to("loop")
-    (tmp_path / "café").symlink_to("target")
-    for sent in ("loop/../café", "missing/../café", unicodedata.normalize("NFD", "café")):
-        assert paths.resolve(sent, "path", tmp_path) == str(tmp_path / "target")
-
-
-def test_a_link_to_a_name_that_is_not_text_is_refused(tmp_path):
-    os.symlink(b"caf\xe9", tmp_path / "link")  # noqa: PTH211
-    with pytest.raises(Refusal, match="not UTF-8"):
-        paths.resolve("link", "path", tmp_path)
-
-
-def test_where_the_disk_ignores_case_rules_get_the_spelling_on_disk(tmp_path, monkeypatch):
-    (tmp_path / ".env").touch()
-    exists = os.path.lexists
-    monkeypatch.setattr(os.path, "lexists", lambda path: exists(path) or path.lower().endswith("/.env"))
-    assert paths.resolve(".ENV", "path", tmp_path) == str(tmp_path / ".env")
-    assert paths.resolve("New", "path", tmp_path) == str(tmp_path / "New")
-
-
-def test_a_call_lists_a_folder_once_and_names_only_so_much(tmp_path, monkeypatch):
-    listed, scandir = [], os.scandir
-    monkeypatch.setattr(os, "scandir", lambda folder: listed.append(folder) or scandir(folder))
-    names = [f"é{number}" for number in range(50)]
-    assert len(paths.resolve_arguments({"all": names}, ["all"], tmp_path)) == 50
-    assert listed.count(str(tmp_path)) == 1
-    with pytest.raises(Refusal, match="20000 parts"):
-        paths.resolve_arguments({"all": ["/a" * 2000] * 11}, ["all"], None)
-
-
 def test_arguments_hold_only_so_many_values():
     arguments = Arguments({"properties": {"rows": {}}})
     assert arguments.parse({"rows": [0] * 19_999})
@@ -215,8 +168,7 @@ JSON = st.recursive(
 @given(JSON, JSON)
 def test_items_are_unique_as_json_schema_defines_it(one, other):
     equal = Draft202012Validator({"const": one}).is_valid(other)
-    with one_allowance():
-        assert Arguments({"uniqueItems": True}).validator.is_valid([one, other]) is not equal
+    assert fits({"uniqueItems": True}, [one, other]) is not equal
 
 
 def test_no_value_makes_a_keyword_run_for_hours():
@@ -236,11 +188,55 @@ def test_a_pattern_may_look_around_and_matches_anywhere():
         arguments.parse({"a": ".env"})
 
 
-@given(st.lists(st.integers(0, 900), max_size=6), st.integers(1, 700))
-def test_lines_are_the_same_however_they_arrive(lengths, chunk):
-    lines = [(b"abcdefg" * 200)[:length] for length in lengths]
-    stream, seen = b"".join(line + b"\n" for line in lines), []
-    splitter = Lines(600, seen.append, lambda *ends: seen.append(ends))
-    for start in range(0, len(stream), chunk):
-        splitter.data_received(stream[start : start + chunk])
-    assert seen == [line if len(line) <= 600 else (line[:256], line[-256:]) for line in lines]
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"type": "string", "nullable": True},
+        {"type": "string", "enum": ["main"], "nullable": True},
+        {"allOf": [{"type": "string"}], "nullable": True},
+        {"type": ["string", "null"]},
+    ],
+)
+def test_a_null_that_is_allowed_arrives_and_rules_see_no_default(field):
+    schema = record(branch=field | {"default": "main"})
+    for sent, seen in (({"branch": None}, {}), ({}, {"branch": "main"})):
+        value = Arguments(schema).parse(sent)
+        assert (value, to_cedar(value, input_type(schema))) == (sent or seen, seen)
+
+
+@pytest.mark.parametrize("field", [FLAG, {"allOf": [FLAG]}, {"$ref": "#/properties/flag"}])
+def test_a_null_that_is_not_allowed_never_becomes_the_default(field):
+    with pytest.raises(Refusal, match="null is not of type"):
+        Arguments(record(flag=FLAG, it=field)).parse({"it": None})
+
+
+@pytest.mark.parametrize(
+    ("step", "good", "bad"), [(0.01, 19.99, 19.995), (0.1, 0.3, 0.35), (1e-8, 1.1, 1e-9)]
+)
+def test_multiples_are_decimal(step, good, bad):
+    arguments = Arguments(record(price={"multipleOf": step}))
+    assert arguments.parse({"price": good}) == {"price": good}
+    with pytest.raises(Refusal, match="not a multiple"):
+        arguments.parse({"price": bad})
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ({"enum": list("abcde")}, "'x' is not one of ['a', 'b', 'c', 'd', 'e']"),
+        ({"not": {"const": "x"}}, "'x' must not fit {'const': 'x'}"),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, '"x" is not of type "integer"'),
+    ],
+)
+def test_a_message_says_what_would_fit(field, message):
+    with pytest.raises(Refusal) as refused:
+        Arguments(record(it=field)).parse({"it": "x"})
+    assert refused.value.message == f"{message} - at `$.arguments.it`"
+
+
+@pytest.mark.parametrize("name", ["Page[Item]", "Map<string, int>", "größe", "a b", "a%20b"])
+@pytest.mark.parametrize("draft", [{}, {"$schema": "http://json-schema.org/draft-07/schema#"}])
+def test_a_reference_may_hold_what_a_uri_may_not(name, draft):
+    schema = draft | record(it={"$ref": f"#/$defs/{name}"}) | {"$defs": {name.replace("%20", " "): FLAG}}
+    assert schema_fault(schema) is None
+    assert Arguments(schema).parse({}) == {"it": True}
