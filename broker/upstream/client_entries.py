@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -64,6 +65,8 @@ class Entry(BaseModel):
     def _common_form(cls, given: Any) -> Any:
         if not isinstance(entry := _set_only(given), dict):
             return given
+        if "\\u0000" in json.dumps(entry, default=str).replace("\\\\", ""):
+            raise ValueError("it holds a NUL character")
         if isinstance(entry.get("command"), dict):  # Zed nests these.
             nested = dict(entry["command"])
             entry |= {"command": nested.pop("path", None), **_set_only(nested)}
@@ -98,7 +101,9 @@ class Entry(BaseModel):
 def _is_a_line(command: str) -> bool:
     """Cursor takes `npx -y server` for a command. A program's path may have a space in it too."""
     words = command.split()
-    return len(words) > 1 and (not set("/$") & set(words[0]) or Path(words[0]).is_file())
+    if len(words) < 2 or shutil.which(command):
+        return False
+    return not set("/$") & set(words[0]) or bool(shutil.which(words[0]))
 
 
 def _only_asks(tools: Any) -> bool:

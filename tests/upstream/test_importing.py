@@ -182,6 +182,7 @@ def test_a_restriction_is_kept(project, entry, kept):
         ({"envFile": "missing.env"}, "cannot read its `envFile`"),
         ({"args": ["${UNSET}"]}, "`UNSET` is not set"),
         ({"args": ["${command:pick}"]}, "only the client can fill in"),
+        ({"envFile": "a\0"}, "NUL character"),
         ({"command": "srv 'a"}, "No closing quotation"),
     ],
 )
