@@ -220,6 +220,10 @@ class LocalAgent:
         body = {"grant_id": self.grant_id, "operation_id": operation.operation_id}
         return as_sent(await self.gate.cancel(self.client_id, convert(body, bodies.CancelRequest)))
 
+    async def report(self, operation, outcome="succeeded", **fields):
+        body = {"grant_id": self.grant_id, "operation_id": operation.operation_id, "outcome": outcome}
+        return as_sent(await self.gate.report(self.client_id, convert(body | fields, bodies.ReportRequest)))
+
     async def presence(self, active=True, connection=None):
         return await self.gate.presence(
             self.client_id, bodies.PresenceRequest(active=active, connection=connection)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from unicodedata import normalize
 
-from broker.domain.errors import invalid, quoted
+from broker.domain.errors import Refusal, invalid, quoted
 
 MAX_PATHS = 1000
 MAX_PATH_CHARACTERS = 4096
@@ -22,7 +22,9 @@ _Listings = dict[tuple[str, bool], tuple[set[str], dict[str, str]]]
 """The folders that one call has listed: their entries, and those by folded name."""
 
 
-def resolve_arguments(arguments: dict[str, Any], names: Iterable[str], base: Path | None) -> tuple[str, ...]:
+def resolve_arguments(
+    arguments: dict[str, Any], names: Iterable[str], base: Path | None, *, elsewhere: bool = False
+) -> tuple[str, ...]:
     """Rewrites the named arguments in place, and returns each path once."""
     found: list[str] = []
     listings: _Listings = {}
@@ -35,18 +37,36 @@ def resolve_arguments(arguments: dict[str, Any], names: Iterable[str], base: Pat
         if len(found) + len(given) > MAX_PATHS or parts > MAX_PARTS:
             message = f"a call may name at most {MAX_PATHS} paths, of {MAX_PARTS} parts in all"
             raise invalid(message, "split it into several")
-        resolved = [resolve(path, name, base, listings) for path in given]
+        resolved = [
+            tidied(path, name) if elsewhere else resolve(path, name, base, listings) for path in given
+        ]
         arguments[name] = resolved if isinstance(value, list) else resolved[0]
         found += resolved
     return tuple(dict.fromkeys(found))
 
 
-def resolve(given: object, argument: str, base: Path | None, listings: _Listings | None = None) -> str:
+def _as_text(given: object, argument: str) -> str:
     if not isinstance(given, str) or not 0 < len(given) <= MAX_PATH_CHARACTERS or "\0" in given:
         raise invalid(f"{quoted(argument)} holds {quoted(given)}, which is not a path")
+    return given
+
+
+def _relative(given: str, argument: str) -> Refusal:
+    return invalid(f"{quoted(argument)} holds the relative path {quoted(given)}", "give an absolute path")
+
+
+def tidied(given: object, argument: str) -> str:
+    """A path on the caller's machine, where only the caller can follow links."""
+    if not (text := _as_text(given, argument)).startswith("/"):
+        raise _relative(text, argument)
+    return os.path.normpath("/" + text.lstrip("/"))
+
+
+def resolve(given: object, argument: str, base: Path | None, listings: _Listings | None = None) -> str:
+    given = _as_text(given, argument)
     path = Path.home() / given[2:] if given == "~" or given.startswith("~/") else Path(given)
     if not path.is_absolute() and base is None:
-        raise invalid(f"{quoted(argument)} holds the relative path {quoted(given)}", "give an absolute path")
+        raise _relative(given, argument)
     text = str((base or Path()) / path)
     listings = {} if listings is None else listings
     # One pass is not enough: at a loop of links `realpath` gives up, and leaves the rest unresolved.

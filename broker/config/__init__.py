@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AnyHttpUrl, Field, StrictInt, field_validator
 
+from broker.config.external import CodingAgent, ExternalTools
 from broker.config.models import StrictModel, validate
 from broker.config.secrets import Secret
 from broker.config.upstreams import Upstream
@@ -112,6 +113,8 @@ class Config(StrictModel):
     tasks: dict[Label, OwnTask] = {}
     simulation: SimulationSettings = SimulationSettings()
     upstreams: dict[str, Upstream] = {}
+    external: ExternalTools = {}
+    coding_agent: CodingAgent | None = None
     plugins: list[str] = []
     """The `broker.tools` entry points to load."""
     front_ends: dict[str, FrontEnd] = {}

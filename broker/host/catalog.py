@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from broker.config import Config, load_config
+from broker.config import Config, ToolSettings, load_config
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import BANDS, Catalog
 from broker.gate.tool import Tool
@@ -17,12 +17,15 @@ from broker.state.store import read_state
 from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools
+from broker.tools.external import external_tools
 from broker.tools.grants import DELEGATE
 from broker.tools.people import PEOPLE_TOOLS
 from broker.tools.plugins import plugin_tools
 from broker.tools.simulation import simulation_tools
 from broker.upstream.servers import Servers
 from broker.workspace import Workspace, expand_home
+
+_CODING_AGENT = "coding_agent."
 
 
 def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, Task]:
@@ -44,7 +47,7 @@ def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, 
 def fixed_tools(
     workspace: Workspace, config: Config, tasks: Mapping[str, Task], runner: Runner
 ) -> list[Tool]:
-    """The built-in tools and the plug-ins', which stay the same while a host runs."""
+    """All but the upstreams'."""
     defined = [
         *experiment_tools(tasks),
         *simulation_tools(workspace, tasks, runner),
@@ -53,8 +56,25 @@ def fixed_tools(
         *PEOPLE_TOOLS,
         *CONVERSATION_TOOLS,
     ]
+    own = {name: table for name, table in config.tools.items() if not name.startswith(_CODING_AGENT)}
+    others = [*_configured(workspace, defined, own), *plugin_tools(config.plugins, config.upstreams)]
+    return with_external_tools(workspace, config, others)
+
+
+def with_external_tools(workspace: Workspace, config: Config, others: list[Tool]) -> list[Tool]:
+    own = {name: table for name, table in config.tools.items() if name.startswith(_CODING_AGENT)}
+    if own and not config.coding_agent:
+        message = f"{workspace.config}: `tools` names {quoted(min(own))}, which is not turned on"
+        raise SetupError("invalid_config", message, "add a `[coding_agent]` table")
+    tools = external_tools(config)
+    for domain in {tool.spec.domain for tool in tools} & {tool.spec.domain for tool in others}:
+        raise SetupError("invalid_config", f"a plug-in has the domain {quoted(domain)}", "rename one")
+    return [*others, *_configured(workspace, tools, own)]
+
+
+def _configured(workspace: Workspace, defined: list[Tool], tables: Mapping[str, ToolSettings]) -> list[Tool]:
     tools = {tool.spec.id: tool for tool in defined}
-    for name, settings in config.tools.items():
+    for name, settings in tables.items():
         place = f"{workspace.config}: `tools`"
         if name not in tools:
             raise SetupError(
@@ -65,7 +85,7 @@ def fixed_tools(
         if BANDS.index(band) < BANDS.index(spec.band):
             raise SetupError("invalid_config", f"{place} cannot lower {quoted(name)} below `{spec.band}`")
         tools[name] = replace(tools[name], spec=structs.replace(spec, band=band, labels=settings.labels))
-    return [*tools.values(), *plugin_tools(config.plugins, config.upstreams)]
+    return list(tools.values())
 
 
 def catalog_of(tools: Iterable[Tool], tasks: Iterable[str], groups: Iterable[str]) -> Catalog:

@@ -28,6 +28,7 @@ from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
 from broker.host.connections import Connections
+from broker.host.reloading import reload_tools_action
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
 from broker.people.conversations import Conversations
@@ -77,6 +78,7 @@ class Host:
                 *PEOPLE_ACTIONS,
                 *experiment_actions(self.tasks),
                 Action("reload_policy", NoArguments, _reload_policy, prepare=self._read_policy),
+                reload_tools_action(workspace, self.servers, self.registry, self.catalog),
                 RESET_CLOCK,
                 RESET_TALLY,
                 answer_action(store),

@@ -44,6 +44,8 @@ class _Part(NamedTuple):
     counter: Counter
     counts: bool
     resets: bool
+    returnable: bool
+    """A failure gives the call back. An external tool's failure is only its client's word."""
 
 
 class Counting:
@@ -65,8 +67,9 @@ class Counting:
         for tally, counter in self._tallies:
             counts = covers(tally.tools, tool, groups, labels) and (action == "call" or tally.sum == BYTES)
             resets = action == "call" and covers(tally.reset_by, tool, groups, labels)
+            returnable = tally.counts == "unless_failed" and "external" not in groups
             if counts or resets or tally.name in read:
-                parts.append(_Part(tally, counter, counts, resets))
+                parts.append(_Part(tally, counter, counts, resets, returnable))
         return parts
 
     def read(self, facts: Facts, operation: str = "") -> Facts:
@@ -93,7 +96,7 @@ class Counting:
 
     def _exact(self, part: _Part, facts: Facts, operation: str) -> list[tuple[str | None, Amount]]:
         """For each grant of the chain: the slot that its value rests on, if any, and the value."""
-        tally, counter, counts, resets = part
+        tally, counter, counts, resets, _ = part
         own = _summand(tally, facts) if counts else 0
         own = 0 if tally.counts == "succeeded" else own
         slots = self._slots(part, facts, operation)
@@ -145,7 +148,7 @@ class Counting:
             self._follow_owner(receipt)
 
     def _admit(self, part: _Part, facts: Facts, operation: str, receipt: Receipt) -> None:
-        tally, counter, counts, resets = part
+        tally, counter, counts, resets, _ = part
         slots = dict.fromkeys(self._slots(part, facts, operation))
         if counts and tally.sum == BYTES and tally.reads_input_key:
             counter.claim(operation, Claim("unreleased", " ".join(_input_parts(tally, facts))))
@@ -160,14 +163,13 @@ class Counting:
                     counter.claim(operation, Claim("resetting", slot))
             elif amount:
                 counter.add(slot, amount, ends_at, receipt.seq)
-                if tally.counts == "unless_failed":
+                if part.returnable:
                     counter.claim(operation, Claim("returnable", slot, str(amount), ends_at))
 
     def _release(self, part: _Part, facts: Facts, operation: str, receipt: Receipt) -> None:
         tally, status = part.tally, receipt.status
-        if {"unless_failed": status not in _UNDONE, "succeeded": status == "succeeded"}.get(
-            tally.counts, True
-        ):
+        undone = part.returnable and status in _UNDONE
+        if not undone and (tally.counts != "succeeded" or status == "succeeded"):
             for slot in dict.fromkeys(self._slots(part, facts, operation)):
                 part.counter.add(slot, receipt.transmitted_bytes, tally.ends_at(facts.now), receipt.seq)
 

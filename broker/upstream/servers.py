@@ -53,7 +53,7 @@ class Servers:
     """Making this connects to nothing."""
 
     def __init__(self, workspace: Workspace, config: Config, other_tools: list[Tool]) -> None:
-        self._workspace, self._config, self._other_tools = workspace, config, other_tools
+        self._workspace, self._config, self.other_tools = workspace, config, other_tools
         self._served = {
             check_name(name): served(
                 workspace, self._supervisor(name, upstream), upstream, read_pins(workspace, name)
@@ -70,7 +70,7 @@ class Servers:
         return self._tools_of(self._served)
 
     def _tools_of(self, upstreams: dict[str, Served]) -> list[Tool]:
-        return [*self._other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
+        return [*self.other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
 
     def _supervisor(self, name: str, upstream: Upstream) -> Supervisor:
         return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes)
@@ -150,7 +150,7 @@ class Servers:
             raise SetupError("stale_review", message, f"run `broker upstream accept {name}` again")
         change = Change(self._workspace, name)
         upstream, running = configured(change.settings.config, name), self._served.get(name)
-        _check_domain_is_free(name, self._other_tools)
+        _check_domain_is_free(name, self.other_tools)
         if running and running.supervisor.serves(upstream) and running.supervisor.offered == offered:
             supervisor = running.supervisor
         else:
@@ -251,7 +251,11 @@ def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Defi
 
 def _check_domain_is_free(name: str, others: list[Tool]) -> None:
     if any(tool.spec.domain == name for tool in others):
-        raise SetupError("invalid_config", f"a plug-in has the domain {quoted(name)}", "rename the upstream")
+        raise SetupError(
+            "invalid_config",
+            f"a plug-in or an external tool has the domain {quoted(name)}",
+            "rename the upstream",
+        )
 
 
 def breaks_rules(error: InvalidPolicy) -> SetupError:

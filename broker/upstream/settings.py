@@ -39,6 +39,9 @@ class Settings:
             raise SetupError("upstream_exists", f"there is already an upstream {quoted(name)}", hint)
         self._set({("upstreams", name): table})
 
+    def add_table(self, name: str) -> None:
+        self._set({(name,): {}})
+
     def fill(self, name: str, proposals: Mapping[str, Mapping[str, Any]]) -> None:
         """Sets keys of tools, but none that the owner has set for the tool or its upstream."""
         upstream = configured(self.config, name)

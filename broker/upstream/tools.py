@@ -57,13 +57,21 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
         writes=own.writes if own.writes is not None else upstream.writes is not False,
         discloses=True,
         labels=tuple(dict.fromkeys([*upstream.labels, *own.labels])),
-        paths=own.paths or (),
-        redact=own.redact or (),
-        urls=own.urls or (),
-        emails=own.emails or (),
-        sql=own.sql or {},
-        commands=own.commands or (),
+        **_holdings(own),
     )
+
+
+def _holdings(own: UpstreamTool) -> dict[str, Any]:
+    return {key: names for key in ("paths", "redact", *CONTENT_KEYS) if (names := getattr(own, key))}
+
+
+def treated(spec: ToolSpec, own: UpstreamTool) -> tuple[ToolSpec, Arguments]:
+    """With what the owner's table says of the arguments. Raises SetupError where that does not fit them."""
+    spec = _typed(replace(spec, **_holdings(own)), own)
+    arguments = Arguments(spec.input_schema)
+    _check(spec, arguments)
+    load_readers(spec)
+    return spec, arguments
 
 
 def _check(spec: ToolSpec, arguments: Arguments) -> None:
