@@ -71,7 +71,7 @@ async def test_only_an_admitted_external_call_of_ones_own_takes_a_report(tmp_pat
         with pytest.raises(Refusal, match="no operation"):
             await other.report(running)
         asker = await host.agent(["people.*"])
-        question = await asker.call("people.ask_question", {"question": "Now?"})
+        question = await asker.call("people.ask_question", {"prompt": "Now?", "allow_freeform": True})
         with pytest.raises(Refusal, match="runs this tool itself"):
             await asker.report(question, result={"answer": "yes"})
 
