@@ -252,10 +252,10 @@ def test_connect_gives_what_it_showed_and_again_keeps_the_credential_and_records
     ("client", "file", "key", "more"),
     [
         ("claude-code", ".mcp.json", "mcpServers", {"type": "stdio"}),
-        ("codex", ".codex/config.toml", "mcp_servers", {}),
+        ("codex", ".codex/config.toml", "mcp_servers", {"required": True, "startup_timeout_sec": 60}),
         ("cursor", ".cursor/mcp.json", "mcpServers", {"type": "stdio"}),
         ("vscode", ".vscode/mcp.json", "servers", {"type": "stdio"}),
-        ("gemini", ".gemini/settings.json", "mcpServers", {}),
+        ("gemini", ".gemini/settings.json", "mcpServers", {"timeout": 600_000}),
     ],
 )
 def test_connect_prints_each_clients_dialect_and_names_no_grant(run, client, file, key, more):
