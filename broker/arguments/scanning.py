@@ -7,7 +7,6 @@ kind, and no hit spans two.
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
 from time import thread_time
 from typing import Any
 
@@ -43,8 +42,8 @@ class Scanner:
     def __init__(self, patterns: Mapping[str, str]) -> None:
         """`patterns` are further kinds, by name. Raises InvalidPattern."""
         self._searches: dict[str, Search] = {
-            "secret": partial(_built_in, _compile(SECRET, as_bytes=True), len),
-            "card": partial(_built_in, _compile(CARD, as_bytes=True), card_length),
+            "secret": partial(_built_in, _compile(SECRET, as_bytes=True, captures=True), len),
+            "card": partial(_built_in, _compile(CARD, as_bytes=True, captures=True), card_length),
         }
         built_in = dict(self._searches)
         for name, pattern in patterns.items():
@@ -55,14 +54,18 @@ class Scanner:
                 raise InvalidPattern(name, "has a name that cannot be used", fix)
             self._searches[name] = _own_search(name, pattern)
         self.kinds = tuple(sorted(self._searches))
+        self._own = {name: self._searches[name] for name in patterns}
+        self._any_built_in = _compile(f"{SECRET}|{CARD}", as_bytes=True)
 
     def find(self, value: Any) -> tuple[str, ...]:
         """The kinds in the value's strings, keys and whole numbers, sorted. Raises Unscannable."""
-        return _found(self._searches, _joined(_texts(value)))
+        joined = _joined(_texts(value))
+        # Most values hold nothing like a built-in kind, and one pass shows that for all of them.
+        return _found(self._searches if self._any_built_in.search(joined) else self._own, joined)
 
     def mask(self, value: Any, kinds: Iterable[str]) -> Any:
         """A copy with a marker for each hit. A number with a hit becomes a string. Raises Unscannable."""
-        texts, allowance = _texts(value), _Allowance()
+        texts, allowance = list(dict.fromkeys(_texts(value))), _Allowance()
         joined = _joined(texts)
         hits = [(*span, kind) for kind in set(kinds) for span in self._searches[kind](joined, allowance)]
         pieces, position = [], 0
@@ -100,10 +103,10 @@ def _marker(kind: str) -> bytes:
     return f"[masked {kind}]".encode()
 
 
-def _compile(pattern: str, *, as_bytes: bool = False) -> Any:
+def _compile(pattern: str, *, as_bytes: bool = False, captures: bool = False) -> Any:
     options = re2.Options()
     options.log_errors = False
-    options.never_capture = not as_bytes
+    options.never_capture = not captures
     options.encoding = options.Encoding.LATIN1 if as_bytes else options.Encoding.UTF8
     return re2.compile(pattern.encode(), options)
 
@@ -153,19 +156,30 @@ def _own(pattern: Any, anchored: bool, joined: bytes, left: _Allowance) -> Itera
 
 
 def _texts(value: Any) -> list[str]:
-    """Each distinct text once. A level at a time, since Python's loops over containers are the cost."""
-    texts: dict[str, None] = {}
+    """Every string and whole number, and each distinct key. This loop is most of the cost of a scan."""
+    texts: list[str] = []
+    keys: dict[str, Any] = {}
     level, count = [value], 0
     for _ in range(MAX_DEPTH + 1):
-        objects = [item for item in level if isinstance(item, dict)]
-        arrays = [item for item in level if isinstance(item, list | tuple)]
-        if (count := count + sum(map(len, objects)) + sum(map(len, arrays))) > MAX_VALUES:
+        below: list[Any] = []
+        for item in level:
+            if (kind := type(item)) is str:
+                texts.append(item)
+            elif kind is int:
+                texts.append(f"{item}")
+            elif isinstance(item, dict):
+                keys |= item
+                below += item.values()
+            elif isinstance(item, (list, tuple)):
+                below += item
+            elif isinstance(item, str):
+                texts.append(item)
+            elif kind is float and (digits := _digits(item)):
+                texts.append(digits)
+        if (count := count + len(below)) > MAX_VALUES:
             raise Unscannable(f"it holds more than {MAX_VALUES} values")
-        texts |= dict.fromkeys([item for item in level if isinstance(item, str)])
-        texts |= dict.fromkeys(filter(None, map(_digits, [n for n in level if type(n) in (int, float)])))
-        texts |= dict.fromkeys(chain.from_iterable(objects))
-        if not (level := [*chain.from_iterable(map(dict.values, objects)), *chain.from_iterable(arrays)]):
-            return list(texts)
+        if not (level := below):
+            return [*keys, *texts]
     raise Unscannable(f"it is nested more than {MAX_DEPTH} deep")
 
 
@@ -174,8 +188,10 @@ def _digits(number: float) -> str | None:
 
 
 def _joined(texts: list[str]) -> bytes:
-    if sum(map(len, texts)) <= MAX_BYTES:
-        joined = _BOUNDARY.join([text.encode("utf-8", "surrogatepass") for text in texts])
+    if len(whole := "\0".join(texts)) <= MAX_BYTES:
+        joined = whole.encode("utf-8", "surrogatepass").replace(b"\0", _BOUNDARY)
+        if whole.count("\0") >= len(texts):  # A text has a NUL of its own, so each is encoded by itself.
+            joined = _BOUNDARY.join([text.encode("utf-8", "surrogatepass") for text in texts])
         if len(joined) <= MAX_BYTES:
             return joined
     raise Unscannable(f"it holds more than {MAX_BYTES} bytes of text")

@@ -105,6 +105,10 @@ def test_masking_leaves_no_hit_and_changes_nothing_else():
     assert len(outcomes) == 8
 
 
+def test_a_nul_does_not_part_a_text():
+    assert SCANNER.mask(["a\0b", f"\0{TOKEN}\0", "c"], ["secret"]) == ["a\0b", "\0[masked secret]\0", "c"]
+
+
 def test_a_result_of_the_default_size_is_scanned_to_its_end():
     assert SCANNER.find("4" * Bounds().result_bytes + f" {TOKEN}") == ("secret",)
 
