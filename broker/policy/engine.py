@@ -183,9 +183,8 @@ class Policy:
             return replace(facts, found=(), unreadable=(*facts.unreadable, "text"))
 
     def masked(self, value: Any, kinds: Iterable[str]) -> Any:
-        """Raises Unscannable."""
-        assert self._scanner is not None
-        return self._scanner.mask(value, kinds)
+        """Raises Unscannable. Replayed facts may name kinds that these rules never scan for."""
+        return self._scanner.mask(value, {*kinds} & {*self._scanner.kinds}) if self._scanner else value
 
     def labelled(self, facts: Facts) -> Facts:
         """`facts` with the label of each `@adds_label` rule that matches any item. An error is a fault."""

@@ -5,7 +5,18 @@ To cover a new fact, give it a harmless value in `allowed_request`, and write a 
 
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Resource
+from broker.domain.facts import (
+    WORKSPACE,
+    ChainedGrant,
+    Command,
+    Email,
+    Facts,
+    GrantFacts,
+    NamedFile,
+    Resource,
+    Sql,
+    Url,
+)
 from broker.domain.grants import Limits, Usage, User
 from broker.domain.times import from_text, to_text
 from broker.policy.schema import actions_of
@@ -16,6 +27,18 @@ ID = "00000000-0000-4000-8000-00000000000"
 EXPIRY = "2030-01-07T13:00:00.000Z"
 ANA = User(id="ana", tenant="acme", groups=("finance",))
 USERS = [None, ANA, replace(ANA, groups=()), replace(ANA, tenant=""), replace(ANA, id="bo")]
+URLS = [
+    Url("https", "docs.example.com", 443, "/a"),
+    Url("http", "10.0.0.1", 80, "/", "10.0.0.1"),
+    Url("https", "[::1]", 8443, "/", "::1"),
+]
+EMAILS = [Email("jo@example.com", "example.com"), Email("jo@other.test", "other.test")]
+STATEMENTS = [Sql(("select",), ("orders",), ()), Sql(("delete", "select"), ("salaries",), ("now",))]
+COMMANDS = [
+    Command("git", ("push",), "git push", literal=True, alone=True),
+    Command("cat", ("$f",), "cat $f", literal=False, alone=False),
+]
+TALLIES = 'calls = { tools = ["call"] }\nrefunded = { tools = ["shop.refund"], sum = "input.amount" }\n'
 
 CATALOG = replace(
     helpers.CATALOG,
@@ -23,6 +46,10 @@ CATALOG = replace(
         *helpers.CATALOG.tools,
         helpers.tool("grants.delegate", {"client_id": helpers.TEXT}, writes=True),
         helpers.tool("shop.close", band="critical", writes=True),
+        helpers.tool(
+            "web.send", dict.fromkeys("ueq", helpers.TEXT), urls=("u",), emails=("e",), sql={"q": "sqlite"}
+        ),
+        helpers.tool("shell.run", {"c": helpers.TEXT}, commands=("c",)),
     ),
 )
 ACTIONS = actions_of(CATALOG)
@@ -48,6 +75,8 @@ def allowed_request(random):
         Resource("Record", "r1", random.choice(["reach", None]), random.choice(["evidence", None]), ("r1",)),
         Resource("Session", "s", user=ANA),
     ]
+    items = {"urls": URLS, "emails": EMAILS, "sql": STATEMENTS}
+    items = random.choice([items, {"commands": COMMANDS}]) if is_call else {}
     return Facts(
         action="call" if is_call else "release",
         tool=tool.id,
@@ -62,6 +91,9 @@ def allowed_request(random):
         approvals=("band-elevated", "band-critical") if is_call else (),
         seen=random.choice([(), ("private",)]),
         user=ANA,
+        labels=random.choice([(), ("outbound",), ("outbound", "private")]),
+        found=random.choice([None, (), ("card",), ("card", "secret")]),
+        **some(random, items, one_or_two),
     )
 
 
@@ -78,11 +110,16 @@ def ample_grant(random, number):
         delegates=(f"{ID}1",),
         limits=Limits(9, 999, 7),
     )
-    return ChainedGrant(grant, Usage(*(random.choice([0, 1, 2]) for _ in range(4))))
+    tally = {"calls": around(random, 20), "refunded": random.choice(["499.9999", "500.0000", "500.0001"])}
+    return ChainedGrant(grant, Usage(*(random.choice([0, 1, 2]) for _ in range(4))), tally)
 
 
-def some(random, items):
-    return {name: value for name, value in items.items() if random.random() < 0.6}
+def some(random, items, choose=lambda _, value: value):
+    return {name: choose(random, value) for name, value in items.items() if random.random() < 0.6}
+
+
+def one_or_two(random, items):
+    return tuple(random.sample(items, random.choice([1, 1, 1, 1, 2])))
 
 
 def around(random, bound):
@@ -171,7 +208,8 @@ def path(random, facts):
         return facts
     near = random.choice(["/home/w", "/home/w/x", "/home/W", "/home/wx", "/home", "/"])
     paths = random.choice([(near,), ("/srv/a", near)])
-    return replace(facts, tool=random.choice(["files.read", "files.write"]), input={"path": ""}, paths=paths)
+    tool = random.choice(["files.read", "files.write"])
+    return replace(facts, tool=tool, input={"path": ""}, paths=paths, files=())
 
 
 @move
@@ -194,3 +232,18 @@ def amount(random, facts):
 @move
 def seconds(random, facts):
     return replace(facts, cost=replace(facts.cost, simulated_seconds=around(random, 2)))
+
+
+@move
+def unreadable(random, facts):
+    return replace(facts, unreadable=(random.choice(["url", "email", "sql", "text"]),))
+
+
+@move
+def shell_line(random, facts):
+    if facts.action == "release":
+        return facts
+    near = one_or_two(random, ["/srv/a", "/srv/b", "/home", "/home/w/x"])
+    files = tuple(NamedFile(path, random.random() < 0.5, 0) for path in near)
+    line = {"commands": (random.choice(COMMANDS),), "unreadable": random.choice([(), ("command",)])}
+    return replace(facts, tool="shell.run", files=files, paths=(), urls=(), emails=(), sql=(), **line)

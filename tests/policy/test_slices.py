@@ -7,7 +7,7 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from broker.domain.facts import WORKSPACE, ChainedGrant, Command, Email, Facts, GrantFacts, Sql, Url, Verdict
+from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Verdict
 from broker.domain.grants import Limits, Usage
 from broker.domain.tools import Catalog
 from broker.policy import slices
@@ -20,9 +20,21 @@ from broker.review.check import check
 from broker.review.explain import explain_grant
 from tests.policy import edges
 from tests.policy.edges import EXPIRY, ID, allowed_request, near_an_edge
-from tests.policy.helpers import CATALOG, SHIPPED, TEXT, facts, forbid, gate, policy_with, tool, write
+from tests.policy.helpers import (
+    ACTIONS,
+    CATALOG,
+    SHIPPED,
+    TEXT,
+    facts,
+    forbid,
+    gate,
+    policy_with,
+    tool,
+    write,
+)
 
 BOTH = 'in [Action::"call", Action::"release"]'
+WITH_TALLIES = {"tallies.toml": edges.TALLIES}
 OVERFLOW = "context.cost.simulated_seconds * 9223372036854775807 < 0"
 """False up to one second, and an error from two."""
 EVERY_OUTCOME = "".join(
@@ -97,6 +109,26 @@ context.used.tool_calls > 0
 context.used.tool_calls < 1
 context.used.tool_calls * 9223372036854775807 > 0
 -context.cost.simulation_runs < -1
+context.tally.calls > 20
+context.tally.refunded.greaterThan(decimal("500.0"))
+context has tally.calls && context.tally.calls == 20
+context.labels.contains("private")
+context.found.contains("secret")
+context.found.isEmpty()
+context.unreadable.contains("sql")
+context has url
+context has url && context.url.host like "*.example.com" && context.url.path == "/a"
+context has url && context.url.scheme == "https" && context.url.port != 443
+context has url.ip && context.url.ip.isInRange(ip("10.0.0.0/8"))
+context has url.ip && context.url.ip.isLoopback()
+context has email && context.email.domain != "example.com"
+context has email && context.email == {address: "jo@example.com", domain: "example.com"}
+context has command && context.command.program == "git" && context.command.arguments.contains("push")
+context has command && (context.command.alone || !context.command.literal)
+context has command && context.command.line like "cat *" && context has path
+context.path_written
+context has sql && context.sql.kinds != ["select"]
+context has sql && context.sql.tables.contains("orders") && context.sql.functions.isEmpty()
 """.replace("<id>", ID)
 ON_REFUNDS = """
 context.input.amount.greaterThan(decimal("100.0"))
@@ -139,22 +171,28 @@ def random_rules(random, count, *, may_fail, live=1.0):
 
 
 class Judge:
-    """Decides in three ways, which must agree."""
+    """Decides in three ways, and labels in two, which must agree."""
 
     def __init__(self, files):
+        files = files | WITH_TALLIES
         self.fast = Policy.validated(files, edges.ACTIONS)
         self.plain = Policy(files, edges.ACTIONS, Plain)
-        self.live = Plain([rule for rule in self.fast.rules if not rule.shadow], edges.ACTIONS, {})
+        live = [rule for rule in self.fast.rules if not (rule.shadow or rule.label)]
+        self.live = Plain(live, edges.ACTIONS, self.fast.tally_types)
         self.gates = {rule.id for rule in self.fast.rules if rule.approver}
 
     def decide(self, given):
         verdict, twin = self.fast.decide(given), self.plain.decide(given)
         assert verdict == twin, given
         assert verdict.decision == self.model(given), given
+        assert self.fast.labelled(given) == self.plain.labelled(given), given
         return verdict
 
     def model(self, given):
-        combinations = product(given.chain, given.resources, given.paths or [None])
+        items = (given.paths, given.urls, given.emails, given.sql, given.commands)
+        combinations = product(given.chain, given.resources, *(each or [None] for each in items))
+        if given.files:  # Here each is named by the line's one command.
+            combinations = [(*c[:2], f.path, *c[3:], f) for c in combinations for f in given.files]
         answers = [self.live.ask(Request(given, self.plain.arguments(given), *each)) for each in combinations]
         assert all(answer.decision != "NoDecision" for answer in answers), answers
         refusals = [set(answer.diagnostics.reason) for answer in answers if answer.decision != "Allow"]
@@ -201,17 +239,21 @@ def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
     alone = [(test, BOTH) for test in TESTS.strip().split("\n")]
     alone += [(test, '== Action::"shop.refund"') for test in ON_REFUNDS.strip().split("\n")]
     text += "".join(forbid(*rule, f"alone{n}", "@shadow") for n, rule in enumerate(alone[seed::4]))
+    text += '@id("label") @adds_label("far") permit (principal, action in Action::"call", resource)'
+    text += ' when { context has url.ip || context.found.contains("secret") };\n'
     gap = 'resource is Task && principal.name != "ann"'
     permit = f"permit (principal, action {BOTH}, resource) unless {{ {gap} }};"
     judge = Judge(SHIPPED | {"shipped/permit.cedar": f'@id("permit") {permit}', "mine.cedar": text})
-    verdicts = [judge.decide(near_an_edge(random)) for _ in range(120)]
+    requests = [near_an_edge(random) for _ in range(120)]
+    verdicts = [*map(judge.decide, requests)]
+    assert {"far" in judge.fast.labelled(given).labels for given in requests} == {True, False}
     reached = Counter(verdict.decision for verdict in verdicts)
     assert min(reached["allow"], reached["deny"]) >= 15, reached
     ever_applied = {name for verdict in verdicts for name in (*verdict.rule_ids, *verdict.shadow)}
     assert "no-permit" in ever_applied
     assert len(ever_applied) >= 30
 
-    findings = check(write(tmp_path, {"mine.cedar": text}), edges.CATALOG).findings
+    findings = check(write(tmp_path, WITH_TALLIES | {"mine.cedar": text}), edges.CATALOG).findings
     assert not ever_applied & {finding.rule for finding in findings if "never" in finding.message}
 
 
@@ -238,7 +280,8 @@ def test_arguments_that_look_like_cedars_own_json_are_plain_records_to_both():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_grants_outlook_holds_for_every_call(seed):
     random = Random(seed)
-    policy = policy_with(random_rules(random, 4, may_fail=False, live=0.8))
+    rules = {"mine.cedar": random_rules(random, 4, may_fail=False, live=0.8)}
+    policy = Policy.validated(SHIPPED | WITH_TALLIES | rules, ACTIONS)
     decisions = {"allowed": {"allow"}, "denied": {"deny"}, "gated": {"pending", "deny"}}
     for _ in range(6):
         base = near_an_edge(random)
@@ -266,13 +309,8 @@ def test_the_known_attributes_are_those_of_a_request_that_fits_the_schema():
         return {key: names(item) for key, item in value.items()} if nested else None
 
     given = facts("files.read", arguments={"path": "/a"}, user={})
-    items = (
-        Url("http", "::1", 80, "/", "::1"),
-        Email("", ""),
-        Sql((), (), ()),
-        Command("", (), "", True, True),
-    )
-    request = Request(given, {}, given.chain[0], WORKSPACE, "/a", *items)
+    items = ("/a", edges.URLS[1], edges.EMAILS[0], edges.STATEMENTS[0], edges.COMMANDS[0])
+    request = Request(given, {}, given.chain[0], WORKSPACE, *items)
     assert names(whole_context(request)) == ATTRIBUTES["context"]
 
 
