@@ -122,6 +122,21 @@ async def test_a_sum_that_the_host_lost_is_found(shop, monkeypatch):
     assert message.endswith("make it `700.1000`")
 
 
+async def test_an_owners_reset_is_followed_and_one_that_the_record_hides_is_found(shop):
+    reset = {"tally": "refunded", "key": {"user": "ana"}}
+    await shop.host.act("reset_tally", **reset)
+    await shop.reload("1h")  # A tally that starts from the record follows it too.
+    assert (await shop.refund(500)).status == "succeeded"
+    await shop.host.act("reset_tally", **reset)
+    recorded = shop.host.receipts[-1]
+    assert (await shop.refund(500)).status == "succeeded"
+    with shop.host.store.database:
+        shop.host.recorder.follow(recorded)  # Once more, with no receipt.
+    assert (await shop.refund(1)).status == "succeeded"
+    ((step, message),) = shop.findings()
+    assert (step, message.endswith("make it `501.0000`")) == (Step.TALLIES, True)
+
+
 async def test_a_changed_tally_that_the_host_started_from_zero_is_found(shop, monkeypatch):
     monkeypatch.setattr("broker.audit.recount.Recount._follow", lambda *_: None)
     await shop.reload("1h")
