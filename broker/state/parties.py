@@ -79,8 +79,10 @@ class Clients:
 class People:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
+        self._matches = Memo(database, self._load_matches)
 
     def save(self, person: Person) -> None:
+        self._matches.clear()
         self._execute(
             "INSERT INTO people (name, data) VALUES (?, ?)"
             " ON CONFLICT (name) DO UPDATE SET data = excluded.data",
@@ -88,6 +90,7 @@ class People:
         )
 
     def remove(self, name: str) -> None:
+        self._matches.clear()
         self._execute("DELETE FROM people WHERE name = ?", (name,))
 
     def get(self, name: str) -> Person | None:
@@ -106,7 +109,10 @@ class People:
         return User(id=name, tenant=person.tenant, groups=person.groups)
 
     def matching(self, user: User | None) -> Person | None:
-        return next((person for person in self.all() if is_user(person, user)), None) if user else None
+        return next(iter(self._matches[user]), None) if user else None
+
+    def _load_matches(self, user: User) -> list[Person]:
+        return [person for person in self.all() if is_user(person, user)]
 
     def find(self, name_or_email: str) -> Person | None:
         wanted = name_or_email.strip().casefold()

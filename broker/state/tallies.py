@@ -1,4 +1,8 @@
-"""Tallies' sums. A call reads one total and writes one charge, however many the window holds."""
+"""Tallies' sums. A call reads one total and writes one charge, however many the window holds.
+
+Charges that have ended stay in a key's total until housekeeping removes them, a few at a time. Reading takes
+them away in memory, each once, so no call waits for rows to be deleted.
+"""
 
 import secrets
 from collections.abc import Callable, Collection
@@ -18,11 +22,16 @@ _claim = json.Decoder(Claim).decode
 
 class _Total(Struct):
     amount: Amount
-    """It includes the charges that have ended and are not yet taken away."""
+    """As stored: the sum of the key's charges, ended or not."""
     seq: int
-    first_end: str
+    live: Amount
+    """Without the charges that end by `read_at`."""
+    next_end: str
+    """No charge ends after `read_at` and before this."""
     last_end: str
-    """No charge ends before `first_end`, or after `last_end`."""
+    last_amount: Amount
+    """No charge ends after `last_end`. The next charge may share that one's row."""
+    read_at: str = ""
 
 
 class StoredCounter:
@@ -31,7 +40,6 @@ class StoredCounter:
     def __init__(self, tallies: "Tallies", tally_id: str) -> None:
         self.tally_id = tally_id
         self._tallies = tallies
-        self._database = tallies.database
         self._execute = tallies.database.execute
         self._totals = tallies.totals
 
@@ -40,12 +48,9 @@ class StoredCounter:
 
     def value(self, slot: str, now: str) -> Amount:
         total = self._totals[slot]
-        if total.first_end > now:
-            return total.amount
-        if self._database.in_unit:
-            self._tallies.expire(slot, now)
-            return self._totals[slot].amount
-        return total.amount - self._tallies.ended(slot, now)
+        if total.next_end <= now:
+            self._tallies.read_up_to(slot, total, now)
+        return total.live
 
     def values(self, now: str) -> list[tuple[str, Amount, int]]:
         """Each slot that is not at zero, with its value and the `seq` of the receipt that last charged it."""
@@ -63,41 +68,44 @@ class StoredCounter:
 
     def add(self, slot: str, amount: Amount, ends_at: str | None, seq: int) -> None:
         total = self._totals[slot]
-        if ends_at:
-            self._save_charge(
-                slot, ends_at, amount + (0 if ends_at > total.last_end else self._charge(slot, ends_at))
-            )
-            total.first_end, total.last_end = min(total.first_end, ends_at), max(total.last_end, ends_at)
         total.seq = seq
-        self._tallies.change(slot, amount)
+        self._change(slot, total, amount, ends_at)
 
     def take_back(self, slot: str, amount: Amount, ends_at: str | None) -> None:
-        if ends_at:
-            if not (charged := self._charge(slot, ends_at)):
-                return
-            self._save_charge(slot, ends_at, charged - amount)
-        self._tallies.change(slot, -amount)
+        total = self._totals[slot]
+        if ends_at is None or self._charge(slot, total, ends_at):
+            self._change(slot, total, -amount, ends_at)
 
-    def _charge(self, slot: str, ends_at: str) -> Amount:
+    def _charge(self, slot: str, total: _Total, ends_at: str) -> Amount:
+        if ends_at >= total.last_end:
+            return total.last_amount if ends_at == total.last_end else 0
         query = "SELECT amount FROM tally_charges WHERE slot = ? AND ends_at = ?"
         row = self._execute(query, (slot, ends_at)).fetchone()
         return parse_amount(row[0]) if row else 0
 
-    def _save_charge(self, slot: str, ends_at: str, amount: Amount) -> None:
+    def _change(self, slot: str, total: _Total, change: Amount, ends_at: str | None) -> None:
         """Charges that end together share a row, so a calendar's window has one for each key."""
-        self._execute(
-            "INSERT INTO tally_charges (slot, ends_at, amount) VALUES (?, ?, ?)"
-            " ON CONFLICT (slot, ends_at) DO UPDATE SET amount = excluded.amount",
-            (slot, ends_at, str(amount)),
-        )
+        if ends_at:
+            charge = self._charge(slot, total, ends_at) + change
+            self._execute(
+                "INSERT INTO tally_charges (slot, ends_at, amount) VALUES (?, ?, ?)"
+                " ON CONFLICT (slot, ends_at) DO UPDATE SET amount = excluded.amount",
+                (slot, ends_at, str(charge)),
+            )
+            if ends_at >= total.last_end:
+                total.last_end, total.last_amount = ends_at, charge
+        if (end := ends_at or _NEVER) > total.read_at:
+            total.live += change
+            total.next_end = min(total.next_end, end)
+        total.amount += change
+        self._tallies.save(slot, total)
 
     def clear(self, slot: str) -> None:
         self._execute(
             "DELETE FROM tally_claims WHERE slot = ? AND role IN ('returnable', 'awaited')", (slot,)
         )
-        if amount := self._totals[slot].amount:
-            self._execute("DELETE FROM tally_charges WHERE slot = ?", (slot,))
-            self._tallies.change(slot, -amount)
+        if self._totals[slot].amount:
+            self._tallies.drop(slot)
 
     def claim(self, operation: str, claim: Claim) -> None:
         self._execute(
@@ -121,11 +129,16 @@ class StoredCounter:
     def rewind(self, ended: str, latest_end: str) -> None:
         span = _span(self.tally_id)
         self._execute("DELETE FROM tally_claims WHERE slot > ? AND slot < ? AND role = 'returnable'", span)
-        for slot, _, seq in self.values(ended):
+        query = "SELECT slot, seq FROM tally_totals WHERE slot > ? AND slot < ?"
+        for slot, seq in self._execute(query, span).fetchall():
+            self._tallies.expire(slot, ended)
             late = sum(part for _, part in self.leaving(slot, latest_end, 2**62))
             self._execute("DELETE FROM tally_charges WHERE slot = ? AND ends_at > ?", (slot, latest_end))
+            self._totals.pop(slot, None)  # It was read at a time that is no longer past.
             if late:
-                self._tallies.change(slot, -late)
+                total = self._totals[slot]
+                total.amount -= late
+                total.live -= late
                 self.add(slot, late, latest_end, seq)
 
 
@@ -160,16 +173,31 @@ class Tallies:
             self._execute("UPDATE tallies SET definition = NULL WHERE definition = ?", (definition,))
 
     def _load(self, slot: str) -> _Total:
-        query = (
-            "SELECT amount, seq, (SELECT min(ends_at) FROM tally_charges WHERE slot = ?),"
-            " (SELECT max(ends_at) FROM tally_charges WHERE slot = ?) FROM tally_totals WHERE slot = ?"
-        )
-        amount, seq, first, last = self._execute(query, (slot,) * 3).fetchone() or ("0", -1, None, None)
-        return _Total(parse_amount(amount), seq, first or _NEVER, last or "")
+        row = self._execute("SELECT amount, seq FROM tally_totals WHERE slot = ?", (slot,)).fetchone()
+        if row is None:
+            return _Total(0, -1, 0, _NEVER, "", 0)
+        query = "SELECT ends_at, amount FROM tally_charges WHERE slot = ? ORDER BY ends_at DESC LIMIT 1"
+        last_end, last_amount = self._execute(query, (slot,)).fetchone() or ("", "0")
+        amount = parse_amount(row[0])
+        return _Total(amount, row[1], amount, self._end_after(slot, ""), last_end, parse_amount(last_amount))
 
-    def change(self, slot: str, amount: Amount) -> None:
-        total = self.totals[slot]
-        total.amount += amount
+    def _end_after(self, slot: str, time: str) -> str:
+        query = "SELECT min(ends_at) FROM tally_charges WHERE slot = ? AND ends_at > ?"
+        return self._execute(query, (slot, time)).fetchone()[0] or _NEVER
+
+    def _sum(self, slot: str, after: str, until: str) -> Amount:
+        query = "SELECT amount FROM tally_charges WHERE slot = ? AND ends_at > ? AND ends_at <= ?"
+        return sum(parse_amount(amount) for (amount,) in self._execute(query, (slot, after, until)))
+
+    def read_up_to(self, slot: str, total: _Total, now: str) -> None:
+        if total.last_end <= now:
+            total.live, total.next_end = 0, _NEVER
+        else:
+            total.live -= self._sum(slot, total.read_at, now)
+            total.next_end = self._end_after(slot, now)
+        total.read_at = now
+
+    def save(self, slot: str, total: _Total) -> None:
         if total.amount:
             self._execute(
                 "INSERT INTO tally_totals (slot, amount, seq) VALUES (?, ?, ?)"
@@ -177,19 +205,22 @@ class Tallies:
                 (slot, str(total.amount), total.seq),
             )
         else:
-            self._execute("DELETE FROM tally_totals WHERE slot = ?", (slot,))
-            self._execute("DELETE FROM tally_charges WHERE slot = ?", (slot,))
-            del self.totals[slot]
+            self.drop(slot)
 
-    def ended(self, slot: str, now: str) -> Amount:
-        rows = self._execute("SELECT amount FROM tally_charges WHERE slot = ? AND ends_at <= ?", (slot, now))
-        return sum(parse_amount(amount) for (amount,) in rows)
+    def drop(self, slot: str) -> None:
+        self._execute("DELETE FROM tally_totals WHERE slot = ?", (slot,))
+        self._execute("DELETE FROM tally_charges WHERE slot = ?", (slot,))
+        self.totals.pop(slot, None)
 
     def expire(self, slot: str, now: str) -> None:
-        ended = self.ended(slot, now)
+        total = self.totals[slot]
+        if total.next_end <= now:
+            self.read_up_to(slot, total, now)
+        total.amount -= self._sum(slot, "", now)
         self._execute("DELETE FROM tally_charges WHERE slot = ? AND ends_at <= ?", (slot, now))
-        self.change(slot, -ended)
-        self.totals.pop(slot, None)
+        if total.last_end <= now:
+            total.last_amount = 0
+        self.save(slot, total)
 
     def sweep(self, now: str, limit: int) -> int:
         """Removes up to `limit` rows that count no more, and says how many."""

@@ -231,6 +231,15 @@ async def test_what_was_charged_under_a_wrong_clock_does_not_last_ten_years(tmp_
         assert await statuses(agent, 1) == ["succeeded"]
 
 
+async def test_a_charge_that_was_swept_away_stays_ended_after_a_restart_under_an_earlier_clock(tmp_path):
+    async with bank(tmp_path, at_most(1), tally("per = []", 'window = "1h"')) as host:
+        await pay(await host.teller())
+        await host.pass_time(3601)
+        host.store.database.execute("PRAGMA query_only = ON")  # As in a crash, it records nothing more.
+    async with bank(tmp_path) as host:
+        assert await statuses(await host.teller(), 1, 1) == ["succeeded", "denied"]
+
+
 async def test_a_label_that_a_rule_adds_counts_and_is_seen(tmp_path):
     rules = """@id("large") @adds_label("large") permit (principal, action == Action::"bank.pay", resource)
         when { context.input has amount && context.input.amount.greaterThan(decimal("9.0")) };"""

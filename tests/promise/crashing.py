@@ -1,7 +1,7 @@
 """Kills a host again and again under concurrent calls, and then holds it to everything that it said.
 
 Four witnesses must agree: the replies that clients got, the effects that the world saw, the grants'
-counters, and the record.
+counters and tallies, and the record.
 """
 
 import json
@@ -11,10 +11,12 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from decimal import Decimal
 from uuid import UUID
 
 from broker.client import Client, Operation, OutcomeUnknown, Refusal, result_of
 from tests.harness import GOAL, eventually, prepared, terms
+from tests.policy.helpers import forbid
 from tests.promise.hosts import ForkedHost, archived, command
 
 CALLERS = 8
@@ -22,6 +24,19 @@ CALLS_PER_CALLER = 40
 TOOLS = ["world.send", "experiments.*", "grants.delegate"]
 SIMULATED_RUNS = 768
 CONFIG = "[bounds]\nrefusal_burst = 1000000\n[simulation]\nworkers = 1\n"
+MOST_SENT, PROBE = Decimal("2.5"), 1000
+RULE = forbid(
+    f'context.tally.sent.greaterThan(decimal("{MOST_SENT}"))', '== Action::"world.send"', "too-much"
+)
+TALLIES = """
+sent = {{ tools = ["world.send"], per = ["grant"], window = "{hours}h", sum = "input.amount" }}
+done = {{ tools = ["world.send"], per = ["grant"], window = "{hours}h", counts = "succeeded" }}
+"""
+
+
+def define_tallies(host, edition):
+    """At its next start, the host counts a new edition from the record."""
+    (host.workspace.policies / "tallies.toml").write_text(TALLIES.format(hours=24 + edition))
 
 
 @dataclass
@@ -49,7 +64,7 @@ class Trial:
         self.host, self.random, self.report = host, random.Random(seed), Report()
         self.clients = [host.agent(name=name) for name in ("parent", "first child", "second child")]
         self.requests = []
-        self.parents = {}
+        self.parents, self.holders = {}, {}
         self.simulations = []
         self.preparation = prepared(self.clients[0])["preparation"]
 
@@ -57,6 +72,7 @@ class Trial:
         key = str(UUID(int=self.random.getrandbits(128), version=4))
         if tool == "world.send":
             arguments = {"key": key, "delay_ms": self.random.randrange(20)}
+            arguments["amount"] = self.random.randint(1, 3) / 10
         return Request(
             client, {"request_id": key, "grant_id": grant_id, "tool": tool, "arguments": arguments}
         )
@@ -77,6 +93,7 @@ class Trial:
             grant_id = result_of(self.requests[-1].send())["grant_id"]
             self.parents[grant_id] = root
             holders.append((child, grant_id))
+        self.holders |= {grant_id: client for client, grant_id in holders}
         return holders
 
     def plans(self):
@@ -146,6 +163,7 @@ class Trial:
         start_s = None
         for kill in range(1, kills + 1):
             if start_s and kill % 7 == 0:
+                define_tallies(self.host, kill)
                 self.kill_while_starting(start_s)
                 continue
             if not self.host.runs:
@@ -168,12 +186,14 @@ class Trial:
             client.presence()
         with ThreadPoolExecutor(CALLERS) as pool:
             list(pool.map(Request.send, self.requests))
+        probes = {grant_id: self._probe(grant_id) for grant_id in self.parents}
         listed = self.host.act("list", limit=100_000)
         assert self.host.stop() == 0
         receipts = archived(self.host.root)
         self._judge_replies(receipts)
         self._judge_effects(receipts, experiments=len(listed["records"]) - 1)
         self._judge_budgets({grant["grant_id"]: grant for grant in listed["grants"]})
+        self._judge_tallies({i: receipts[seq]["facts"]["chain"][0]["tally"] for i, seq in probes.items()})
         self._judge_simulations(receipts, listed["grants"])
         verified = command("audit", "verify", "--deep", "--root", self.host.root)
         self.report.broken |= {
@@ -242,6 +262,28 @@ class Trial:
             ],
         }
 
+    def _probe(self, grant_id):
+        """The `seq` of a call that is too much by itself. Its receipt shows the tallies."""
+        request = self.request(self.holders[grant_id], grant_id, "world.send")
+        request.body["arguments"]["amount"] = PROBE
+        return request.send().receipt.seq
+
+    def _judge_tallies(self, probed):
+        true = {grant_id: {"sent": 0, "done": 0} for grant_id in self.parents}
+        for request in self.requests:
+            end, grant_id = request.replies[-1], request.body["grant_id"]
+            self.report.seen["calls denied by a tally"] += bool(end.error and "too-much" in end.error.rules)
+            while grant_id and end.tool == "world.send" and end.status != "denied":
+                true[grant_id]["sent"] += Decimal(str(request.body["arguments"]["amount"]))
+                true[grant_id]["done"] += end.status == "succeeded"
+                grant_id = self.parents[grant_id]
+        self.report.broken["limits passed"] += [own for own in true.values() if own["sent"] > MOST_SENT]
+        self.report.broken["tallies that differ from the replies"] = [
+            (told, true[grant_id])
+            for grant_id, told in probed.items()
+            if told | {"sent": Decimal(told["sent"]) - PROBE} != true[grant_id]
+        ]
+
     def _judge_simulations(self, receipts, grants):
         details = [receipt.get("detail", {}) for receipt in receipts]
         digests = [detail["evidence"]["digest"] for detail in details if "evidence" in detail]
@@ -256,7 +298,8 @@ class Trial:
 
 
 def crash_trial(folder, *, kills, seed, simulate_every=0):
-    with ForkedHost(folder, config=CONFIG) as host:
+    define_tallies(host := ForkedHost(folder, config=CONFIG, rules=RULE), 0)
+    with host:
         trial = Trial(host, seed)
         trial.run(kills, simulate_every)
         return trial.judge()

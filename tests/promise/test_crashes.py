@@ -16,6 +16,7 @@ def test_a_host_killed_at_random_moments_keeps_every_promise(tmp_path):
     for hardship in (
         "replies lost",
         "requests that ended denied",
+        "calls denied by a tally",
         "outside effects",
         "kills during start-up",
     ):

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack, closing
+from fractions import Fraction
 from uuid import uuid4
 
 import pytest
@@ -20,16 +21,33 @@ from broker.domain.errors import Refusal
 from broker.gate import running
 from broker.state import database
 from tests.harness import LocalAgent, Time, local_host, terms
+from tests.policy.helpers import forbid, write
 from tests.promise.hosts import verify
-from tests.promise.model import DELEGATE, DEPTH, INSTANT, OUTSIDE, RESULT_BYTES, RISKY, Grant, Model
+from tests.promise.model import (
+    DELEGATE,
+    DEPTH,
+    INSTANT,
+    MOST_TENTHS,
+    OUTSIDE,
+    RESULT_BYTES,
+    RISKY,
+    TALLIES,
+    WINDOWS_S,
+    Grant,
+    Model,
+)
 from tests.promise.world import World
 
 CLIENTS = range(3)
 TOOLS = frozenset({INSTANT, OUTSIDE, RISKY, DELEGATE})
 CONFIG = f"[bounds]\ndelegation_depth = {DEPTH}\nrefusal_burst = 1000000\n"
+RULE = forbid(
+    f'context.tally.sent.greaterThan(decimal("{MOST_TENTHS / 10}"))', 'in Action::"domain:world"', "too-much"
+)
 
 picks = st.integers(0, 5)
 tools = st.sampled_from([OUTSIDE, RISKY, INSTANT])
+tenths = st.sampled_from([2, 1, 3, 0])
 # Time passes in tens of seconds and no grant lasts a multiple of ten, so milliseconds never matter.
 grants = st.builds(
     Grant,
@@ -51,6 +69,7 @@ class Bench:
 
     def __init__(self, folder):
         self.folder, self.world, self.time = folder, World(folder), Time()
+        write(folder / "workspace" / "policies", {"tallies.toml": TALLIES, "local.cedar": RULE})
         self._runner, self._stack = asyncio.Runner(), AsyncExitStack()
         self.run = self._runner.get_loop().run_until_complete
         self.restart()
@@ -67,9 +86,9 @@ class Bench:
 
 
 class GateAndModel(RuleBasedStateMachine):
-    def __init__(self, bench, statuses):
+    def __init__(self, bench, reached):
         super().__init__()
-        self.bench, self.run, self.statuses = bench, bench.run, statuses
+        self.bench, self.run, self.reached = bench, bench.run, reached
         self.model = Model()
         self.grant_ids, self.requests, self.replies, self.compared = {}, {}, {}, {}
         self.restarted = False
@@ -91,9 +110,10 @@ class GateAndModel(RuleBasedStateMachine):
         usable = [g for g in self.model.grants if self.model.live(g) and g.used_calls < g.calls]
         return pick(usable if usable and number < 5 else self.model.grants, number)
 
-    def request(self, grant, tool, arguments=None):
+    def request(self, grant, tool, tenths=0, arguments=None):
         key = str(uuid4())
-        return grant, tool, arguments or ({} if tool == INSTANT else {"key": key, "held": True}), key
+        usual = {} if tool == INSTANT else {"key": key, "held": True, "amount": tenths / 10}
+        return grant, tool, arguments or usual, key
 
     async def send(self, grant, tool, arguments, key):
         return await self.agent(grant).call(tool, arguments, request_id=key, wait_s=0)
@@ -105,10 +125,11 @@ class GateAndModel(RuleBasedStateMachine):
     @initialize(grant=grants, child=grants, numbers=st.tuples(picks, picks))
     def begin(self, grant, child, numbers):
         """Starts with a tree and with work under way, which short examples would seldom reach."""
+        self.run(self.bench.host.pass_time(50))  # The last example's charges leave their windows.
         self.be_present()
         self.give(grant)
         self.delegate(0, child)
-        self.race(zip(numbers, (OUTSIDE, RISKY), strict=True))
+        self.race(zip(numbers, (OUTSIDE, RISKY), (2, 3), strict=True))
 
     @precondition(lambda self: sum(map(self.model.live, self.model.grants)) < 2)
     @rule(grant=grants)
@@ -123,16 +144,16 @@ class GateAndModel(RuleBasedStateMachine):
         child.seconds -= len(child.parent.chain)
         arguments = {"client_id": self.bench.clients[child.client], "policy": self.policy(child)}
         operation = self.model.delegate(child)
-        self.requests[operation] = self.request(child.parent, DELEGATE, arguments)
+        self.requests[operation] = self.request(child.parent, DELEGATE, arguments=arguments)
         self.replies[operation] = reply = self.run(self.send(*self.requests[operation]))
         assert reply.status == operation.status, reply
         if reply.result:
             self.grant_ids[child] = reply.result["grant_id"]
 
-    @rule(calls=st.lists(st.tuples(picks, tools), min_size=1, max_size=4))
+    @rule(calls=st.lists(st.tuples(picks, tools, tenths), min_size=1, max_size=4))
     def race(self, calls):
         """All in one transaction, and each of them twice."""
-        chosen = [(self.likely(number), tool) for number, tool in calls]
+        chosen = [(self.likely(number), *call) for number, *call in calls]
         requests = {self.model.call(*call): self.request(*call) for call in chosen}
 
         async def together():
@@ -175,6 +196,7 @@ class GateAndModel(RuleBasedStateMachine):
     def resolve(self, number, decision):
         operation = pick(self.model.having("pending_approval"), number)
         self.model.resolve(operation, decision == "approve")
+        self.reached.update(f"{name} once approved" for name in operation.rules)
         target = (self.agent(operation.grant), self.replies[operation])
         assert self.run(self.bench.host.resolve(*target, decision)).status == "succeeded"
         assert self.run(self.bench.host.resolve(*target, "approve")).error.code == "not_waiting"
@@ -236,7 +258,7 @@ class GateAndModel(RuleBasedStateMachine):
             if operation in self.model.unfinished or self.compared.get(operation) != expected:
                 self.compare(operation, self.inspect(operation))
                 self.compared[operation] = expected
-                self.statuses.add(operation.status)
+                self.reached.update([operation.status, *operation.rules])
         effects = self.bench.world.effects
         for operation, reply in self.replies.items():
             assert effects[reply.operation_id] == operation.effects
@@ -244,6 +266,18 @@ class GateAndModel(RuleBasedStateMachine):
             used = self.bench.host.store.grants.used(grant_id)
             assert used.tool_calls == grant.used_calls <= grant.calls
             assert used.transmission_bytes == grant.used_size <= grant.size
+
+    @invariant()
+    def tallies_agree(self):
+        host = self.bench.host
+        counters, tallies = host.store.tallies.in_force(), host.registry.policy.tallies
+        for name in WINDOWS_S:
+            counter = counters[tallies[name].definition]
+            keys = self.grant_ids if tallies[name].per == ("grant",) else dict(enumerate(self.bench.clients))
+            for key, key_id in keys.items():
+                expected = Fraction(self.model.tally(name, key), 10 if name == "sent" else 1)
+                assert counter.value(counter.slot((key_id,)), host.clock.now()) == expected, name
+                self.reached.update([name] if expected else [])
 
     def teardown(self):
         for grant, grant_id in self.grant_ids.items():
@@ -254,21 +288,14 @@ class GateAndModel(RuleBasedStateMachine):
 def test_the_gate_agrees_with_the_model(tmp_path, monkeypatch):
     monkeypatch.setattr(running, "_SHUTDOWN_GRACE_S", 0)
     monkeypatch.setattr(database, "_UNSHARED_S", 0)  # Or the faults would keep calls from sharing a commit.
-    statuses = set()
+    reached = set()
     with closing(Bench(tmp_path)) as bench:
         run_state_machine_as_test(
-            lambda: GateAndModel(bench, statuses),
+            lambda: GateAndModel(bench, reached),
             settings=settings(
                 max_examples=40, stateful_step_count=25, suppress_health_check=list(HealthCheck)
             ),
         )
-    assert statuses == {
-        "pending_approval",
-        "running",
-        "succeeded",
-        "failed",
-        "cancelled",
-        "unknown",
-        "denied",
-    }
+    assert reached >= {"pending_approval", "running", "succeeded", "failed", "cancelled", "unknown", "denied"}
+    assert reached >= {*WINDOWS_S, "too-much", "too-much once approved"}
     verify(bench.host.workspace.root)

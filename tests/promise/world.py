@@ -11,6 +11,7 @@ from broker.gate.tool import define
 
 class Send(Struct, forbid_unknown_fields=True):
     key: str
+    amount: float = 0
     delay_ms: int = 0
     held: bool = False
     """The answer waits for `World.answer`."""
