@@ -10,7 +10,7 @@ from broker.arguments.shell_words import UnreadableLine
 from broker.domain.facts import Command, Contents, NamedFile
 
 
-def read_commands(texts: list[Text], files: Files) -> Contents:
+def read_commands(texts: list[Text], files: Files, complete: bool) -> Contents:
     """An unreadable line keeps what was found in it, so that approving the doubt lifts no other rule."""
     # A list is as likely one command's words, or lines that share a shell, as lines that stand apart.
     if len(texts) > 1 or isinstance(texts[0].holder, list) or len(texts[0].value) > MAX_CHARACTERS:
@@ -21,7 +21,7 @@ def read_commands(texts: list[Text], files: Files) -> Contents:
         for program, arguments, literal, alone in line.commands
     )
     named: list[NamedFile] = []
-    unreadable = line.unreadable is not None
+    unreadable = line.unreadable is not None or not complete
     try:
         for path, written, index in _files(line, files):
             named.append(NamedFile(path, written, index if index in range(len(commands)) else None))

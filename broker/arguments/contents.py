@@ -40,11 +40,16 @@ class Text(NamedTuple):
 
 Files = Path | Sequence[NamedFile] | Callable[[Any], Iterable[tuple[str, bool, int | None]]] | None
 """Where a shell line's files come from: its working folder on this machine (None if that is not known), or
-what `find_files` found on another, or a function that stands in for `find_files`."""
+what `look_up` found on another, or a function that stands in for `find_files`."""
 
 
-def read_contents(arguments: dict[str, Any], spec: ToolSpec, files: Files = None) -> Contents:
-    """Rewrites URLs in place. A kind with any unreadable text is listed as unreadable."""
+def read_contents(
+    arguments: dict[str, Any], spec: ToolSpec, files: Files = None, complete: bool = True
+) -> Contents:
+    """Rewrites URLs in place. A kind with any unreadable text is listed as unreadable.
+
+    `complete` is false where the look-up on another machine gave up before it had all the `files`.
+    """
     if not (spec.urls or spec.emails or spec.sql or spec.commands):
         return _NOTHING
     unreadable: list[str] = []
@@ -59,7 +64,9 @@ def read_contents(arguments: dict[str, Any], spec: ToolSpec, files: Files = None
             unreadable.append(kind)
             return ()
 
-    lines = read("command", spec.commands, lambda texts: [_module("commands").read_commands(texts, files)])
+    lines = read(
+        "command", spec.commands, lambda texts: [_module("commands").read_commands(texts, files, complete)]
+    )
     shell = lines[0] if lines else _NOTHING
     return replace(
         shell,

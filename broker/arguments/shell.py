@@ -54,11 +54,15 @@ class Line(NamedTuple):
 
 
 def read_line(text: str) -> Line:
-    reader = _Reader()
+    if len(text) > MAX_CHARACTERS or "\0" in text or text.encode(errors="replace").decode() != text:
+        return Line(unreadable=f"it has over {MAX_CHARACTERS:,} characters, or is not text")
+    reader, script = _Reader(), Node("list")
     try:
-        if len(text) > MAX_CHARACTERS or "\0" in text:
-            raise UnreadableLine(f"it has over {MAX_CHARACTERS:,} characters, or a NUL")
-        reader.visit(parse(text, reader.survey), frozenset({()}), alone=True)
+        parse(text, reader.survey, script)
+    except UnreadableLine as error:
+        reader.doubt(str(error))  # Bash still runs the lines before a mistake.
+    try:
+        reader.visit(script, frozenset({()}), alone=True)
         reader.finish()
     except UnreadableLine as error:
         reader.doubt(str(error))
@@ -174,7 +178,7 @@ class _Reader:
         after, index = _After(here, here), len(self.commands)
         if index == MAX_COMMANDS:
             raise UnreadableLine(f"it has over {MAX_COMMANDS} commands")
-        self.survey.step(len(words) + sum(len(word.text) for word in words) // 64)
+        self.survey.step(len(words) + sum(len(word.text) for word in words) // 128)
         try:
             program, arguments = words[0].program, words[1:]
             texts = tuple(word.text for word in arguments if word.text or word.known)
@@ -186,7 +190,7 @@ class _Reader:
                 self._name(word, here, None)
             return after
         self._note_builtin(program, arguments)
-        # A program without a slash is sought on the PATH. A script's arguments are any of its commands'.
+        # A program without a slash is sought on the PATH.
         for word in words if "/" in words[0].text else arguments:
             self._name(word, here, index)
         for words_run, script, gives_outcome, folder in inner:
@@ -207,7 +211,7 @@ class _Reader:
     def _changed_folder(self, words: list[Word], here: Folders) -> Folders:
         operands = [word for word in words[1:] if word.text not in ("--", "-L", "-P")]
         if words[0].text == "cd" and len(words) == 1:
-            self.candidates.append(Candidate(HOME, here, len(self.commands) - 1))
+            self.candidates.append(Candidate(HOME, here, len(self.commands) - 1))  # As `cd ~` does.
             return frozenset({(HOME,)})
         if (
             words[0].text not in ("cd", "pushd")
@@ -230,7 +234,9 @@ class _Reader:
             self._note_variable(word)
             if program not in ("env", "sudo"):
                 name = word.text.partition("=")[0]
-                self.survey.evaluates |= program in _DECLARING or not re.fullmatch(r"[^[$`]*", name)
+                is_plain = not {*name} & {*"[$`"}
+                self.survey.evaluates |= program in _DECLARING or not is_plain
+                self._moves_a_place |= not is_plain and program not in ("test", "[", "wait", "printf")
 
     def _note_variable(self, word: Word) -> None:
         if _CHANGES_THE_SHELL.match(word.text):

@@ -7,11 +7,11 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from broker.arguments.shell import Candidate
+from broker.arguments.shell import Candidate, read_line
 from broker.arguments.shell_words import FOLDER, HOME, UnreadableLine, escaped, is_relative
 
 MAX_FILES = 1_000
-MAX_LOOKS = 50_000
+MAX_LOOKS = 30_000
 """Steps of paths, and entries of folders. The host looks while every other call waits."""
 MAX_PATH_CHARACTERS = 4_096
 
@@ -28,6 +28,17 @@ class FoundFile(NamedTuple):
     written: bool
     command: int | None
     """The index of its command in the line. None if it is not any one command's."""
+
+
+def look_up(text: str, folder: str, home: str) -> tuple[list[FoundFile], bool]:
+    """For a host on another machine: a line's files, and whether those are all of them."""
+    found = []
+    try:
+        for file in find_files(read_line(text).candidates, folder, home):
+            found.append(file)
+    except UnreadableLine:
+        return found, False
+    return found, True
 
 
 def find_files(candidates: Iterable[Candidate], folder: str | None, home: str) -> Iterator[FoundFile]:
@@ -82,28 +93,40 @@ class Disk:
                 if candidate.redirected and not folders:
                     raise UnreadableLine("a redirection's folder is not known")
                 for path in (path for folder in folders for path in self._matches(pattern, folder)):
-                    if resolved := self._resolved(path, candidate.redirected):
+                    # A word for a file that is not there yet still names the folders on its way.
+                    steps_up = 0 if candidate.redirected else pattern.strip("/").count("/")
+                    if resolved := self._resolved(path, candidate.redirected, steps_up):
                         yield resolved
 
     def _starts(self, pattern: str, steps: tuple[str, ...]) -> list[str]:
         return self._reached(steps) if is_relative(pattern) else ["/"]
 
-    def _resolved(self, path: str, redirected: bool) -> str | None:
+    def _resolved(self, path: str, redirected: bool, steps_up: int) -> str | None:
         if path in _STREAMS or (path == "/dev/stdin" and not redirected):
             return None
         if _OF_THE_PROCESS.match(os.path.normpath(path)):
             raise UnreadableLine("it names a file through the shell's own process")
-        if len(path) > MAX_PATH_CHARACTERS and redirected:
-            raise UnreadableLine("a redirection's path is too long")
+        if len(path) > MAX_PATH_CHARACTERS:
+            if redirected:
+                raise UnreadableLine("a redirection's path is too long")
+            return None
+        for _ in range(steps_up + 1):
+            if redirected or self._exists(path):
+                return self._real(path)
+            path = path.rstrip("/").rpartition("/")[0]
+        return None
+
+    def _exists(self, path: str) -> bool:
+        """`new/../.env` counts, since the line may make `new` first."""
+        self._look(1)
+        return self.exists(path) or ("/../" in path and self.exists(self._real(path)))
+
+    def _real(self, path: str) -> str:
+        self._look(path.count("/"))
         try:
-            if not (redirected or self.exists(path)):
-                return None
-            self._look(path.count("/"))
-            resolved = self.real(path)
-            resolved.encode()
+            return self.real(path).encode().decode()
         except (OSError, UnicodeError, RecursionError):
             raise UnreadableLine("a path cannot be resolved, or is not UTF-8") from None
-        return resolved
 
     def _reached(self, steps: tuple[str, ...]) -> list[str]:
         """`cd link/..` leads to the link's folder, and with `-P` or if that fails, to its target's."""
@@ -113,8 +136,7 @@ class Disk:
                 for start in self._starts(steps[-1], steps[:-1])
                 for path in self._matches(steps[-1], start)
             ]
-            self._look(sum(path.count("/") for path in paths))
-            either = (way(path) for path in paths for way in (os.path.normpath, self.real))
+            either = (way(path) for path in paths for way in (os.path.normpath, self._real))
             self._folders[steps] = sorted(set(either))
         return self._folders[steps]
 
@@ -129,7 +151,7 @@ class Disk:
         paths = ["/" if pattern.startswith("/") else folder]
         for step in filter(None, pattern.split("/")):
             paths = [f"{path.rstrip('/')}/{name}" for path in paths for name in self._names(path, step)]
-        return [path for path in paths if self.exists(path)] or [itself]
+        return [path for path in paths if self._exists(path)] or [itself]
 
     def _names(self, folder: str, step: str) -> list[str]:
         self._look(1)
@@ -140,7 +162,7 @@ class Disk:
             step = step[: step.index("[")] + "*" + step[max(step.rfind("]"), step.index("[")) + 1 :]
         self._look(len(step))
         names = []
-        for name in self.entries(folder):
+        for name in self.entries(self._real(folder) if "/.." in folder else folder):
             self._look(1)
             if fnmatchcase(name, step) and (step[0] == "." or name[0] != "."):
                 names.append(name)

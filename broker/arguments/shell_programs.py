@@ -54,7 +54,8 @@ _WRAPPERS = {
 }
 _SHELLS = frozenset({"bash", "rbash", "sh", "dash", "ash", "ksh", "mksh", "zsh"})
 _OPAQUE = frozenset(
-    {"eval", "alias", "enable", "fc", "bind", "compgen", "complete", "fish", "csh", "tcsh", "noglob"}
+    {"eval", "alias", "enable", "fc", "bind", "compgen", "complete", "fish", "csh", "tcsh"}
+    | {"noglob", "nocorrect", "repeat", "emulate", "setopt"}
     | {"su", "runuser", "sg", "newgrp", "pkexec", "script", "parallel", "chroot", "nsenter", "unshare"}
 )
 """They run text, or change what a later word means, in ways that are not followed here."""
@@ -63,7 +64,7 @@ _OPAQUE_OPTIONS = {
     "jobs": "-.*x.*",
     "mapfile": "-.*C.*",
     "readarray": "-.*C.*",
-    "set": "-[a-zA-Z]*[kH].*|keyword|histexpand",
+    "set": "[-+][a-zA-Z]*[kBH].*|keyword|histexpand|braceexpand",
     "shopt": "(?!-[suqp]$|nullglob$|failglob$).*",
 }
 _ONLY_IN_BASH = re.compile(r"""\$['"]|\[\[|(?<!\$)\(\(|&>|[0-9]{2}[<>]|\}[<>]""")
@@ -75,7 +76,7 @@ _INPUT = Word((Piece("many", ""),))
 
 def inner_commands(program: str, arguments: list[Word]) -> list[Inner]:
     program = program.lower()  # macOS finds `ENV` too.
-    if program in _OPAQUE:
+    if program in _OPAQUE or program.startswith(("-", "=")):  # In zsh, `=git` and `- git` run git.
         raise UnreadableLine(f"what `{program}` runs cannot be told")
     if pattern := _OPAQUE_OPTIONS.get(program):
         for word in arguments:

@@ -1,7 +1,8 @@
 """Bash's grammar, as far as agents use it. Whatever else a line holds makes it unreadable.
 
-A parser for editors recovers from errors and guesses. This one may refuse a line that bash takes, but must
-never read one differently; tests/arguments/test_shell_against_bash.py holds it to that.
+A parser for editors guesses: tree-sitter-bash reports no error, yet loses commands in here-documents and on a
+line that starts with a backslash. This one may refuse a line that bash takes, but must never read one
+differently; tests/arguments/test_shell_against_bash.py holds it to that.
 """
 
 import re
@@ -10,7 +11,8 @@ from typing import Literal, NamedTuple
 from broker.arguments.shell_words import Kind, Piece, UnreadableLine, Word, expanded, with_tilde
 
 MAX_DEPTH = 24
-MAX_STEPS = 20_000
+MAX_STEPS = 8_000
+"""Tokens, and pieces of words. The host reads while every other call waits."""
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _RESERVED = re.compile(r"(?:[a-z{}\[\]]|\\\n){1,12}(?=[ \t\n;&|()]|[<>](?!\()|\Z)|!(?=(?:\\\n)*[ \t])")
@@ -91,10 +93,12 @@ class Survey:
         self.depth -= 1
 
 
-def parse(text: str, survey: Survey) -> Node:
+def parse(text: str, survey: Survey, script: Node | None = None) -> Node:
+    """Raises UnreadableLine, and leaves in `script` the commands that came before."""
+    survey.step(len(text) // 128 + text.count("\n") // 8)
     if "\\\n" in text and _SPLIT_TOKEN.search(text):
         raise UnreadableLine("a backslash and a line break stand within an operator or a variable")
-    return _Parser(text, survey, Node("group")).script()
+    return _Parser(text, survey, Node("group")).script(script)
 
 
 class _Parser:
@@ -105,16 +109,16 @@ class _Parser:
         self._documents: list[tuple[Redirection, Node]] = []
         self._in_substitution = False
 
-    def script(self) -> Node:
-        node = self._list()
+    def script(self, node: Node | None) -> Node:
+        node = self._list(node)
         if self._at < len(self._text) or self._documents:
             raise self._unexpected()
         return node
 
     # Commands
 
-    def _list(self) -> Node:
-        node = Node("list")
+    def _list(self, node: Node | None = None) -> Node:
+        node = node or Node("list")
         with self._survey:
             while True:
                 self._line_breaks()
@@ -294,8 +298,9 @@ class _Parser:
         quoted = any(piece.kind == "quoted" for piece in redirection.target.pieces)
         delimiter = redirection.target.text
         lines: list[str] = []
-        while self._at < len(self._text) and (found := self._match(_LINE if quoted else _CONTINUED_LINE)):
-            self._at = min(self._at + 1, len(self._text))
+        pattern = _LINE if quoted else _CONTINUED_LINE
+        while self._at < len(self._text) and (found := pattern.match(self._text, self._at)):
+            self._at = min(found.end() + 1, len(self._text))
             line = found[0] if quoted else found[0].replace("\\\n", "")
             line = line.lstrip("\t") if redirection.operator == "<<-" else line
             if line == delimiter:
@@ -364,6 +369,7 @@ class _Parser:
                     self._owner.values += self._expanded(word)
 
     def _quoted(self, text: str) -> Piece:
+        self._survey.step()
         self._survey.quotes_code |= "$" in text or "`" in text
         return Piece("quoted", text)
 
@@ -377,7 +383,7 @@ class _Parser:
 
     def _in_quotes(self, closer: str) -> list[Piece]:
         """Up to a closing double quote or, with no `closer`, to the end of a here-document."""
-        pieces = [Piece("quoted", "")]
+        pieces = [self._quoted("")]
         while (character := self._text[self._at : self._at + 1]) != closer:
             if found := self._match(_IN_QUOTES):
                 pieces.append(Piece("quoted", found[0]))
@@ -395,6 +401,7 @@ class _Parser:
 
     def _expansion(self, quoted: bool, in_document: bool = False) -> Piece:
         text, start = self._text, self._at
+        self._survey.step()
         if text[start] == "`":
             if not (found := self._match(_BACKTICKS)) or (in_document and '\\"' in found[1]):
                 raise self._unexpected()

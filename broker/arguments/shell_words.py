@@ -17,7 +17,7 @@ Kind = Literal["bare", "quoted", "home", "folder", "pipe", "one", "many"]
 
 _SPECIAL = re.compile(r"[*?[]")
 _ASSIGNED_TILDE = re.compile(r"\w+\+?=(.*:)?~", re.DOTALL)
-_BRACES = re.compile(r"\{[^{}]*,[^{}]*\}")
+_BRACES = re.compile(r"\{[^{},]*,[^{}]*\}")
 
 
 class UnreadableLine(ValueError):

@@ -68,7 +68,7 @@ class _Linter:
         self._catalog = catalog
         self._vocabulary = vocabulary
         self._tools = {tool.id: tool for tool in catalog.tools}
-        self._with_paths = {tool.id for tool in catalog.tools if tool.paths}
+        self._with_paths = {tool.id for tool in catalog.tools if tool.paths or tool.commands}
         self._names = known_names(rules, catalog, vocabulary)
 
     def lint(self, rule: SourceRule) -> Iterator[Finding]:

@@ -310,11 +310,13 @@ def _remainders(
     policy: Policy, tool: ToolSpec, facts: Facts, link: ChainedGrant
 ) -> Iterator[tuple[SourceRule, Expr]]:
     """Each live rule that may apply, less every test that Cedar can already answer."""
-    has_path = None if tool.paths and facts.action == "call" else False
+    has_path = None if (tool.paths or tool.commands) and facts.action == "call" else False
     builtin = tool.domain in BUILTIN_DOMAINS
     unknown = {"action", "context.input", *_open_facts(policy, tool, facts)}
     if has_path is None:
         unknown |= {"context.path", "context.path_in_workspace", "context.path_above_workspace"}
+    if has_path is None and tool.commands:
+        unknown.add("context.path_written")
     if link.grant.require_user:
         unknown.add("context.user")
     # The shipped guards are judged on the least call, in a task of the grant if it has one.

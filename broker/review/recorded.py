@@ -16,7 +16,7 @@ from broker.policy.engine import Policy
 from broker.policy.expressions import Expr, path_of, reads, simplify, split, strings_of, walk
 from broker.policy.patterns import BUILT_IN_KINDS
 
-DECLARED_BY = {"url": "urls", "email": "emails", "sql": "sql"}
+DECLARED_BY = {"url": "urls", "email": "emails", "sql": "sql", "command": "commands"}
 """Each parsed fact, and the key by which a tool declares it."""
 
 DeclaredPaths = Mapping[str, tuple[str, ...]]
@@ -80,12 +80,14 @@ class Judge:
         if (action := self.policy.actions.get(facts.tool)) is None:
             return facts
         labels = self._labels[facts.tool]
-        has_more = facts.faults or facts.found or facts.unreadable or facts.urls or facts.emails or facts.sql
+        parsed = facts.urls or facts.emails or facts.sql or facts.commands or facts.files
+        has_more = facts.faults or facts.found or facts.unreadable or parsed
         if labels == facts.labels and not has_more:
             return facts
         gone: dict[str, Any] = {key: () for key in DECLARED_BY.values() if key not in action.parsed}
         kept = {fact for fact, key in DECLARED_BY.items() if key not in gone}
         kept |= {"text"} if self.policy.needs(facts.action, facts.tool).scan else set()
+        gone |= {"files": ()} if "commands" in gone else {}
         kinds = (*BUILT_IN_KINDS, *self.policy.patterns)
         return replace(
             facts,
@@ -135,7 +137,8 @@ class Judge:
         read = {path[:2] for condition in conditions for path in reads(condition)}
         for fact, key in DECLARED_BY.items() if action == "call" else ():
             declared = policy.actions[tool].parsed.get(key)
-            if ("context", fact) in read and declared and declared != then.parsed.get(tool, {}).get(key):
+            is_read = ("context", fact) in read or (fact == "command" and ("context", "path") in read)
+            if is_read and declared and declared != then.parsed.get(tool, {}).get(key):
                 return f"the `{key}` of `{tool}` were not parsed as they are now declared"
         if policy.needs(action, tool).scan:
             what = f"the {'arguments' if action == 'call' else 'results'} of `{tool}`"

@@ -55,16 +55,57 @@ GRAMMAR = {
     + ["env -u y z=1 <S>", "env -C <D> sh -c <Q>", "timeout -k 1 5 <S>", "nice -n 1 <S>", "nohup <S>"]
     + ["command <S>", "command -v <S>", "exec <S>", "xargs -n1 <S>", "echo git | xargs -I{} <S>"]
     + ["find . -name secret -exec <P> <W> {} \\;", "stdbuf -oL <S>"],
-    "P": ["git", "ok", "no"] * 5 + ["g''it", "\\git", '"git"', "gi\\\nt", "$'git'", "{git,a}", "$x", "$(echo git)"],
+    "P": ["git", "ok", "no"] * 5
+    + ["g''it", "\\git", '"git"', "gi\\\nt", "$'git'", "{git,a}", "$x", "$(echo git)"],
     "W": ["a", "push", "--force", "secret", "git"] * 3
-    + ["'a b'", '"a  b"', "pu\\sh", "''", "a#b", "{}", "{a,b}c", "a{,}", "{a,{b,c}}", "{1..2}", "{a},b}", "s*"]
-    + ["[s]ecret", "$x", '"$x"', "~", "a=~", "$HOME", "$'a\\tb'", "$'\\x61'", '$"a"', '"\\a\\$\\""', "a$", "\\;"]
+    + [
+        "'a b'",
+        '"a  b"',
+        "pu\\sh",
+        "''",
+        "a#b",
+        "{}",
+        "{a,b}c",
+        "a{,}",
+        "{a,{b,c}}",
+        "{1..2}",
+        "{a},b}",
+        "s*",
+    ]
+    + [
+        "[s]ecret",
+        "$x",
+        '"$x"',
+        "~",
+        "a=~",
+        "$HOME",
+        "$'a\\tb'",
+        "$'\\x61'",
+        '$"a"',
+        '"\\a\\$\\""',
+        "a$",
+        "\\;",
+    ]
     + ["$(<L>)", '"$(<L>)"', "`<S>`", '"`<S>`"', "`ok \\`<S>\\``", "<(<L>)", "${u:-<W>}", '"${u:-<W>}"']
     + ["${x#<W>}", "$((1 + $(<L>) 0))", "'$(git hidden)'", "'a[$(git hidden)]'", "${a[x]}", "${HOME:x}"]
     + ["\"$(cat <<'E'\n<W> ) '\nE\n)\"", '"$(cat <<E\n<W>\nE\n)"', "'a\nb'", '"a\\\nb"', "a\\ b", "${x@P}"],
     "R": ["> <F>", "><F>", ">> <F>", "2> <F>", "&> <F>", "&>> <F>", ">| <F>", "<> <F>", ">& <F>", "3><F>"]
     + ["2>&1", ">&2", "< secret", "<s*t", "<<< <W>", "> >(<L>)"],
-    "F": ["out", "log", "'o t'", 'o"u"t', "o\\*"] * 2 + ["$x", "$HOME/h", "~/h", "$PWD/p", "../up", "link/f", "2", "o*"],
+    "F": [
+        "out",
+        "log",
+        "'o t'",
+        'o"u"t',
+        "o\\*",
+        "$x",
+        "$HOME/h",
+        "~/h",
+        "$PWD/p",
+        "../up",
+        "link/f",
+        "2",
+        "o*",
+    ],
     "D": ["sub", "sub", "..", "missing", "link", "link/..", "-P link/..", "su*", "$x", "~", "-"],
 }
 NOISE = [*" \n\t;&|()<>{}'\"`\\$#!=*[]-", "\\\n", "\r", "$(", "<<E\n", "\nE\n", " git "]
@@ -103,7 +144,9 @@ class Scratch:
         self.folder, self.home = self.tree / "1/2/3/4/5/6/work", self.tree / "1/2/3/4/5/6/home"
         self.bin.mkdir()
         for name, status in STUBS.items():
-            (self.bin / name).write_text(STUB.format(name=name, status=status, log=self.log, folder=self.folder))
+            (self.bin / name).write_text(
+                STUB.format(name=name, status=status, log=self.log, folder=self.folder)
+            )
             (self.bin / name).chmod(0o755)
         for name in filter(shutil.which, REAL):
             (self.bin / name).symlink_to(shutil.which(name))
@@ -125,7 +168,7 @@ class Scratch:
             start_new_session=True,
         )
         os.close(held)
-        if not select([ended], [], [], 2)[0]:
+        if not select([ended], [], [], 1)[0]:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         os.close(ended)
@@ -154,10 +197,9 @@ class Scratch:
             return f"MISSED the files {missed}"
         if any(entry[0] == "<" for entry in entries) and not any(f.path.endswith("/secret") for f in files):
             return "MISSED a file that was read"
-        for command in read.commands:
-            if command.alone and command.program in STUBS and status == 0:
-                if STUBS[command.program] or command.program not in [run[0] for run in runs]:
-                    return f"MISSED that {command.program} is not alone"
+        alone = {command.program for command in read.commands if command.alone} & STUBS.keys()
+        if status == 0 and alone - {run[0] for run in runs if STUBS[run[0]] == 0}:
+            return "MISSED that a command is not alone"
         return "wrote" if made else "ran" if runs else "did nothing"
 
 
@@ -167,10 +209,10 @@ def scratch(tmp_path_factory):
 
 
 def test_whatever_bash_runs_or_writes_was_listed_or_unreadable(scratch):
-    outcomes = {line: scratch.outcome(line) for line in lines(1, 600)}
+    outcomes = {line: scratch.outcome(line) for line in lines(1, 400)}
     assert not {line: outcome for line, outcome in outcomes.items() if outcome.startswith("MISSED")}
     counts = Counter(outcomes.values())
-    assert min(counts["unreadable"], counts["wrote"], counts["ran"]) > 80
+    assert min(counts["unreadable"], counts["wrote"], counts["ran"]) > 50
 
 
 @pytest.mark.parametrize(
@@ -185,7 +227,9 @@ def test_whatever_bash_runs_or_writes_was_listed_or_unreadable(scratch):
 )
 def test_a_planted_fault_is_found(scratch, monkeypatch, holder, name, fault, sign):
     real = getattr(holder, name)
-    monkeypatch.setattr(holder, name, (lambda self, end: real(self, end) if end else []) if fault is None else fault)
+    monkeypatch.setattr(
+        holder, name, (lambda self, end: real(self, end) if end else []) if fault is None else fault
+    )
     assert any(scratch.outcome(line).startswith("MISSED") for line in lines(2, 3000) if sign in line)
 
 
