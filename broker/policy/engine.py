@@ -177,10 +177,15 @@ class Policy:
         try:
             return replace(facts, found=self._scanner.find(value()))
         except Unscannable:
-            situation = self.situation(facts.action, facts.tool)
-            if all(rule.shadow for rule in self.rules if rule.scans and rule.covers(situation)):
-                return facts  # A shadow rule must not get a call denied.
+            if not self.refuses_unscannable(facts.action, facts.tool):
+                return facts
             return replace(facts, found=(), unreadable=(*facts.unreadable, "text"))
+
+    def refuses_unscannable(self, action: str, tool: str) -> bool:
+        """A shadow rule must not get a call denied."""
+        situation = self.situation(action, tool)
+        live = (rule for rule in self.rules if rule.scans and not rule.shadow)
+        return self.needs(action, tool).scan and any(rule.covers(situation) for rule in live)
 
     def masked(self, value: Any, kinds: Iterable[str]) -> Any:
         """Raises Unscannable. Replayed facts may name kinds that these rules never scan for."""

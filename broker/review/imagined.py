@@ -141,6 +141,9 @@ class CallTable(LinkTable):
 class ImaginedCall(CallTable):
     history: tuple[dict[str, Any], ...] = ()
     """Earlier calls. history.py reads them."""
+    lenient: StrictBool = False
+    """For a call that is put to two sets of rules: a tally or a scan that a set lacks is left out, and a
+    test may expect the denial that comes of an error."""
 
 
 class _ImaginedDisk(Disk):

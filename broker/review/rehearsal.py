@@ -70,7 +70,17 @@ def rehearse(
             raise invalid(f"a real grant already gives {quoted(fixed[0])}", "leave one of them out")
         standing = {"user": live.user and UserTable(**asdict(live.user)), "seen": live.seen}
         call = call.model_copy(update={k: v for k, v in standing.items() if k not in call.model_fields_set})
-    return _Stage(policy, catalog, live).play(call, defaults or {})
+    return _Stage(policy, catalog, live).play(_fitted(call, policy) if call.lenient else call, defaults or {})
+
+
+def _fitted(call: ImaginedCall, policy: Policy) -> ImaginedCall:
+    scans = call.tool in policy.actions and policy.refuses_unscannable(call.action, call.tool)
+    known = {
+        "tally": {name: value for name, value in call.tally.items() if name in policy.tallies},
+        "found": tuple(kind for kind in call.found if kind in (*BUILT_IN_KINDS, *policy.patterns)),
+        "unreadable": tuple(kind for kind in call.unreadable if kind != "text" or scans),
+    }
+    return call.model_copy(update=known)
 
 
 class _Stage:

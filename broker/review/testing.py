@@ -209,7 +209,7 @@ def run_file(policy: Policy, catalog: Catalog, path: Path, name: str) -> Iterato
 def _difference(case: Case, rehearsal: Rehearsal, policy: Policy) -> str | None:
     verdict, faults = rehearsal.verdict, rehearsal.tally_faults
     # A denial by an error or a fault proves nothing of the rule that the test is about.
-    if failures := [error for error in verdict.errors if error not in faults]:
+    if not case.lenient and (failures := [error for error in verdict.errors if error not in faults]):
         return f"a rule failed: {failures[0]}"
     if case.fault is not None and not any(case.fault in fault for fault in faults):
         return f"expected a fault with {quoted(case.fault)}, got {faults[0] if faults else 'none'}"
