@@ -25,6 +25,9 @@ def scanner_of(patterns: dict[str, str]) -> "Scanner":
 def _pattern(name: str, source: Any) -> str:
     from broker.arguments.scanning import InvalidPattern
 
+    if "\b" in str(source):
+        message = "it holds a backspace, which is what `\\b` means in double quotes"
+        raise Mistake(None, message, "put the expression in single quotes")
     try:
         scanner_of({name: source})
     except InvalidPattern as error:

@@ -36,6 +36,8 @@ def read_entries(
     except (ValueError, RecursionError) as error:
         line = int(found[1]) if (found := re.search(r"at line (\d+)", str(error))) else 1
         hint = "text stands in straight quotes, and a regular expression in single ones: '\\d+'"
+        if space := re.search(r"[^\S\x00-\x7f]", "".join(files[file].split("\n")[line - 1 : line])):
+            hint = f"the line has the unusual space U+{ord(space[0]):04X}; type a plain one in its place"
         return {}, [Finding("error", file, line, f"not valid TOML: {quoted(error)[1:-1]}", hint)]
     if len(given) > most:
         return {}, [
