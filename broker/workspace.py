@@ -99,6 +99,10 @@ class Workspace:
         return self.root / "audit.key"
 
     @property
+    def token_key(self) -> Path:
+        return self.root / "tokens.key"
+
+    @property
     def evidence(self) -> Path:
         return self.root / "evidence"
 

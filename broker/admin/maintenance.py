@@ -1,7 +1,7 @@
 """Makes a workspace on first use, checks it at each start, and changes it while its host is stopped."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 
 import msgspec
 from cryptography import x509
@@ -76,12 +76,24 @@ def ensure_owner(workspace: Workspace, store: Store, recorder: Recorder) -> None
         recorder.append("system", detail=Detail(event="owner_credential_issued"))
 
 
+@contextmanager
+def stopped_state(workspace: Workspace) -> Iterator[Store]:
+    """The state of a workspace whose host is stopped. It is made if no host has run yet."""
+    with locked(workspace):
+        is_new = not workspace.state.exists()
+        make_if_new(workspace)
+        with closing(Store(workspace.state)) as store:
+            with store.opening():
+                if is_new:
+                    check_identity(workspace, store)
+                archive.Archiver(workspace).prepare()
+            yield store
+
+
 @asynccontextmanager
 async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[Store, Detail]]:
     """One change to a workspace whose host is stopped, with its receipt."""
-    with locked(workspace.require()), closing(Store(workspace.state)) as store:
-        with store.opening():
-            archive.Archiver(workspace).prepare()
+    with stopped_state(workspace.require()) as store:
         recorder, detail = Recorder(store, Clock()), Detail(event=event, by=str(OWNER))
         with store.database:
             yield store, detail

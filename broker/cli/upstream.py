@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from broker.cli.common import (
     root_option,
 )
 from broker.cli.upstream_editor import UpstreamEditor, open_editor
+from broker.cli.upstream_login import log_in, login, logout
 from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
 from broker.config import load_config
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
@@ -56,10 +58,15 @@ def upstream() -> None:
     logging.getLogger("broker.upstream").setLevel(logging.ERROR)
 
 
+upstream.add_command(login)
+upstream.add_command(logout)
+
+
 @upstream.command()
 @click.argument("name")
 @click.argument("command", nargs=-1)
-@click.option("--url", help="A streamable HTTP endpoint, in place of COMMAND.")
+@click.option("--url", help="An HTTP endpoint, in place of COMMAND.")
+@click.option("--oauth", is_flag=True, help="Log in to --url with OAuth.")
 @click.option(
     "--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is a host's secret."
 )
@@ -74,6 +81,7 @@ def add(
     name: str,
     command: tuple[str, ...],
     url: str | None,
+    oauth: bool,
     variables: tuple[str, ...],
     headers: tuple[str, ...],
     ca: str | None,
@@ -107,10 +115,13 @@ def add(
         if "=" not in variable:
             draft.table.setdefault("env", {})[variable] = {"env": variable}
     given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
+    given["oauth"] = "shared" if oauth else None
     draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
     pinned = read_pins(workspace, name)  # A table that was deleted by hand leaves its pins.
     try:
+        if oauth:
+            log_in(workspace, name)
         _end_with(_accept(workspace, [name], yes, hints).faults)
     except BaseException:
         if read_pins(workspace, name) == pinned:
@@ -193,6 +204,9 @@ def _write(workspace: Workspace, draft: importing.Draft) -> None:
 
 
 def _take_back(workspace: Workspace, draft: importing.Draft) -> None:
+    if "oauth" in draft.table:
+        with suppress(BrokerError), open_editor(workspace) as editor:
+            editor.account("logout_upstream", name=draft.name)
     settings = Settings(workspace)
     settings.remove(draft.name)
     settings.save()

@@ -2,11 +2,12 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
 import msgspec
 
+from broker.admin import maintenance
 from broker.client import Owner, result_of
 from broker.config import load_config
 from broker.domain.errors import SetupError
@@ -14,6 +15,7 @@ from broker.lock import is_locked, locked
 from broker.policy.engine import load_policy
 from broker.policy.rules import InvalidPolicy
 from broker.upstream.changes import Change
+from broker.upstream.logins import perform_stopped
 from broker.upstream.pins import Definitions, read_pins
 from broker.upstream.review import Proposals, Review
 from broker.upstream.servers import ask_once, breaks_rules, review_in
@@ -32,6 +34,9 @@ class UpstreamEditor(Protocol):
 
     def remove(self, name: str) -> None: ...
 
+    def account(self, action: str, **arguments: Any) -> Any:
+        """One of the actions that log in and out."""
+
 
 @contextmanager
 def open_editor(workspace: Workspace) -> Iterator[UpstreamEditor]:
@@ -48,6 +53,8 @@ class _ThroughHost:
 
     def _act(self, action: str, **arguments: Any) -> Any:
         return result_of(self._owner.act(action, arguments))
+
+    account = _act
 
     def health(self) -> dict[str, dict[str, Any]]:
         return dict(self._act("status")["upstreams"])
@@ -80,8 +87,11 @@ class _InWorkspace:
 
     def review(self, name: str) -> Review:
         config = load_config(self._workspace)
-        supervisor = Supervisor(name, configured(config, name), self._workspace, config.bounds.result_bytes)
-        offered = asyncio.run(ask_once(supervisor))
+        upstream = configured(config, name)
+        with maintenance.stopped_state(self._workspace) if upstream.oauth else nullcontext() as store:
+            tokens = store.upstream_tokens if store else None
+            supervisor = Supervisor(name, upstream, self._workspace, config.bounds.result_bytes, tokens)
+            offered = asyncio.run(ask_once(supervisor))
         self._asked[name] = supervisor, offered
         return review_in(self._workspace, name, supervisor.upstream, offered)
 
@@ -96,14 +106,17 @@ class _InWorkspace:
         change.remove()
         asyncio.run(self._apply(change, "upstream_removed", {"name": name}))
 
+    def account(self, action: str, **arguments: Any) -> Any:
+        return asyncio.run(perform_stopped(self._workspace, action, arguments))
+
     async def _apply(self, change: Change, event: str, arguments: dict[str, Any]) -> str | None:
         if not self._workspace.state.exists():
             with locked(self._workspace):
                 return self._write(change)
-        from broker.admin import maintenance
-
-        async with maintenance.maintenance(self._workspace, event) as (_, detail):
+        async with maintenance.maintenance(self._workspace, event) as (store, detail):
             detail.arguments = arguments
+            if change.after is None:
+                store.upstream_tokens.forget(change.name)
             return self._write(change)
 
     def _write(self, change: Change) -> str | None:

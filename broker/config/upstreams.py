@@ -76,6 +76,37 @@ class UpstreamTool(_Treatment):
     """Default: the upstream's."""
 
 
+class OAuthClient(StrictModel):
+    """How the broker is known to an upstream's authorization server. By default it registers itself."""
+
+    id: str | None = None
+    """A client that you registered. It needs `issuer`."""
+    secret: Secret | None = None
+    """That client's secret."""
+    issuer: str | None = None
+    """The only authorization server to use."""
+    metadata_url: str | None = None
+    """A client ID metadata document that you publish, for servers that take one."""
+    grant: Literal["authorization_code", "client_credentials"] = "authorization_code"
+    """With `client_credentials`, which needs `id` and `secret`, nobody logs in."""
+    scopes: tuple[str, ...] | None = None
+    """Default: those that the upstream asks for."""
+    resource: str | None = None
+    """The resource indicator. Default: what the upstream publishes, which must match `url`."""
+    redirect_uri: str | None = None
+    """Default: `http://127.0.0.1:8976/{issuer_hash}/callback`. One with no `{issuer_hash}` needs `issuer`."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.secret and not self.id) or (self.id and not self.issuer):
+            raise ValueError("`secret` needs `id`, and `id` needs the `issuer` with which it is registered")
+        if self.grant == "client_credentials" and not self.secret:
+            raise ValueError("`client_credentials` needs `id`, `secret` and `issuer`")
+        if self.redirect_uri and "{issuer_hash}" not in self.redirect_uri and not self.issuer:
+            raise ValueError("`redirect_uri` needs `issuer`, or `{issuer_hash}` in its path")
+        return self
+
+
 class Upstream(_Treatment):
     command: Annotated[list[Value], Field(min_length=1)] | None = None
     """The program and its arguments, for a server on stdio. No shell reads them."""
@@ -84,11 +115,14 @@ class Upstream(_Treatment):
     env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Value] = {}
     """The program's environment, besides HOME, LOGNAME, PATH, SHELL, TERM, USER, and proxies and CAs."""
     url: Value | None = None
-    """The endpoint of a server on streamable HTTP."""
+    """The endpoint of a server on streamable HTTP or the older HTTP+SSE."""
     headers: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]+$")], Value] = {}
     """Sent with every request to `url`."""
     ca: Path | None = None
     """Certificates to trust for `url`, in place of the system's."""
+    oauth: Literal["shared"] | None = None
+    """With `shared`, every call uses the one account of `broker upstream login`."""
+    oauth_client: OAuthClient = OAuthClient()
     timeout_s: Seconds = 120
     """A call with no answer by then has an unknown outcome."""
     start_timeout_s: Seconds = 30
@@ -115,6 +149,10 @@ class Upstream(_Treatment):
             raise ValueError("`env` goes with `command`; a `url` takes `headers`")
         if self.command and (self.headers or self.ca):
             raise ValueError("`headers` and `ca` go with `url`; a `command` takes `env`")
+        if self.oauth and (self.command or "authorization" in map(str.lower, self.headers)):
+            raise ValueError("`oauth` goes with a `url` that has no `Authorization` header")
+        if "oauth_client" in self.model_fields_set and not self.oauth:
+            raise ValueError('`oauth_client` needs `oauth = "shared"`')
         if isinstance(self.url, str) and re.match(r"\w+://[^/?#]*@", self.url):
             raise ValueError("a `url` with a password in it belongs in a secret")
         if isinstance(self.url, str) and (fault := url_fault(self.url, self.ca)):
@@ -128,7 +166,7 @@ class Upstream(_Treatment):
     @property
     def secrets(self) -> list[Secret]:
         values = [*(self.command or ()), self.url, *self.env.values(), *self.headers.values()]
-        return [value for value in values if isinstance(value, Secret)]
+        return [value for value in (*values, self.oauth_client.secret) if isinstance(value, Secret)]
 
     @property
     def origin(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ class Host:
         self.bounds = bounds = config.bounds
         self.connections = Connections(bounds)
         fixed = [*fixed_tools(workspace, config, self.tasks, self.runner), *extra_tools]
-        self.servers = Servers(workspace, config, fixed)
+        self.servers = Servers(workspace, config, fixed, store.upstream_tokens)
         tools = {tool.spec.id: tool for tool in self.servers.tools()}
         policy = self._first_policy(tools.values())
         self.gate = gate = Gate(store, clock, bounds, policy, tools, self._front_ends(), str(workspace.root))

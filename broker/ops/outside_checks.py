@@ -27,6 +27,9 @@ def check_upstream(
         return _obstacle(workspace, name, upstream) or fine
     if (live := served.get(name)) is None:
         return warning(f"{name} is not served by the running host", accept)
+    cause, asks, _ = (live["problem"] or "").partition(fix := f"run `broker upstream login {name}`")
+    if asks:
+        return (failed if live["state"] == "needs login" else warning)(f"{name}: {cause.rstrip('; ')}", fix)
     if live["state"] == "down":
         fix = f"mend the server or `[upstreams.{name}]`; the host keeps trying to reach it"
         return failed(f"{name} is down: {live['problem']}", fix)

@@ -17,7 +17,7 @@ _NAMED_AT_ONCE = 8
 def permission_faults(workspace: Workspace, secret_files: Iterable[Path]) -> Iterator[Diagnosis]:
     root = workspace.root
     private = [root, workspace.owner_credential, workspace.tls_key, workspace.signing_key, *secret_files]
-    for pattern in ("state.sqlite*", "audit.duckdb*", "credentials/*", "upstreams/*.secrets/*"):
+    for pattern in ("state.sqlite*", "tokens.key", "audit.duckdb*", "credentials/*", "upstreams/*.secrets/*"):
         private += sorted(root.glob(pattern))
     trusted = [workspace.config, workspace.certificate, workspace.verifier_key, workspace.policies]
     trusted += sorted([*workspace.policies.rglob("*"), *workspace.upstreams.glob("*.json")])

@@ -21,6 +21,7 @@ from broker.state.operations import Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.records import Records
 from broker.state.tallies import Tallies
+from broker.state.upstream_tokens import UpstreamTokens
 from broker.workspace import Workspace
 
 _TIMERS = (
@@ -53,6 +54,7 @@ class Store:
         self.standing = StandingApprovals(database)
         self.records = Records(database)
         self.sessions = Sessions(database)
+        self.upstream_tokens = UpstreamTokens(database)
         self.tallies = Tallies(database, self.keyed_digest)
 
     @contextmanager

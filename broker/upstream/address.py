@@ -7,22 +7,27 @@ import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgspec
 
 from broker.config.secrets import read_secret
-from broker.config.upstreams import SecretValue, Upstream, url_fault
+from broker.config.upstreams import OAuthClient, SecretValue, Upstream, url_fault
 from broker.domain.errors import SetupError, quoted
+from broker.upstream.accounts import Account
 from broker.upstream.pacing import Pace
 from broker.upstream.secrecy import is_a_setting
 from broker.workspace import Workspace, expand_home
+
+if TYPE_CHECKING:
+    from broker.state.upstream_tokens import UpstreamTokens
 
 MASK = "[secret]"
 _SHORTEST = 4
 """Masking anything shorter would garble ordinary text, and give the secret away by where it struck."""
 _KEY_IN_A_PATH = 20
+_TOKENS_KEPT = 12
 _STRING = rb'"(?:[^"\\]++|\\.)*+"'
 _SCALAR = re.compile(_STRING + rb"|(?<![\w.+-])-?\d++(?![.eE])")
 _STRETCH = re.compile(rb'(?:%s|[^",]++|,){1,500}+' % _STRING)
@@ -38,8 +43,14 @@ _NETWORK_VARIABLE = re.compile(
 
 class Scrubber:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self._secrets, self._tokens = [*secrets], list[str]()
+        self.learn(())
+
+    def learn(self, tokens: Iterable[str]) -> None:
+        """Tokens come and go, so only the latest are kept."""
+        self._tokens = [*dict.fromkeys([*tokens, *self._tokens])][:_TOKENS_KEPT]
         forms: set[str] = set()
-        for secret in secrets:
+        for secret in (*self._secrets, *self._tokens):
             forms |= {secret, json.dumps(secret)[1:-1], quote(secret, safe="")}
             forms |= {part for part in _parts(secret) if len(part) >= 8}
         self._forms = sorted((form for form in forms if len(form) >= _SHORTEST), key=len, reverse=True)
@@ -97,13 +108,18 @@ class Address:
     headers: dict[str, str]
     ca: Path | None
     scrubber: Scrubber = field(compare=False)
+    oauth: OAuthClient | None = None
+    client_secret: str | None = None
+    account: Account | None = field(default=None, compare=False)
 
 
 def folder_of(upstream: Upstream, workspace: Workspace) -> Path | None:
     return upstream.cwd and workspace.root / expand_home(upstream.cwd)
 
 
-def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address:
+def read_address(
+    name: str, upstream: Upstream, workspace: Workspace, tokens: "UpstreamTokens | None" = None
+) -> Address:
     """Raises SetupError if a secret is missing or cannot be used."""
     secrets = []
 
@@ -118,6 +134,7 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
         raise SetupError("invalid_config", f"the secret `url` of the upstream {quoted(name)}: {fault}")
     network = {k: v for k, v in os.environ.items() if upstream.command and _NETWORK_VARIABLE.fullmatch(k)}
     secrets += [found[1] for value in network.values() if (found := re.search(r":([^:/]+)@", value))]
+    client = upstream.oauth_client
     return Address(
         command=[read(part) for part in upstream.command or ()],
         # Not the host's own folder, which may be the workspace, and differs from one start to the next.
@@ -126,6 +143,9 @@ def read_address(name: str, upstream: Upstream, workspace: Workspace) -> Address
         url=url,
         headers={key: read(value) for key, value in upstream.headers.items()},
         ca=upstream.ca and workspace.root / expand_home(upstream.ca),
+        oauth=client if upstream.oauth else None,
+        client_secret=read(SecretValue(**client.secret.model_dump())) if client.secret else None,
+        account=Account(tokens, workspace, name, url) if tokens and upstream.oauth else None,
         scrubber=Scrubber(secrets),
     )
 

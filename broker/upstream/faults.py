@@ -13,6 +13,10 @@ class TurnedAway(UpstreamFault):
     """The server refused the request at the door. The message is the broker's own."""
 
 
+class LoginNeeded(TurnedAway):
+    """Only a person at a browser can mend this."""
+
+
 class Unanswered(UpstreamFault):
     """The request went out, and no usable answer came. The message is the broker's own."""
 

@@ -1,10 +1,16 @@
 """The HTTP client under the SDK's transport. It bounds and paces answers, and reads their status."""
 
+import re
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import cache
+from typing import Any
+from uuid import uuid4
 
 import httpx2
+from mcp.shared._per_request_error import PerRequestError
+from mcp.shared.exceptions import ConnectionClosedError
+from mcp_types import CONNECTION_CLOSED
 from msgspec import Raw, Struct, json
 
 from broker.domain.bounds import BULK_BYTES
@@ -14,12 +20,13 @@ from broker.upstream.faults import NotSent, Oversized, TurnedAway, Unanswered, U
 from broker.upstream.pacing import Pace
 
 _CONNECT_TIMEOUT_S = 10
+_GOVERNED = re.compile(rb'"(tools/call"|prompts/get"|resources/|completion/|tasks/)')
 _NEVER_CONNECTED = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 # The SDK does this work in tasks of its own, where it cannot be timed.
 _LINE_COST_S, _EVENT_COST_S, _REQUEST_COST_S, _BYTE_COST_S = 10e-6, 150e-6, 3e-3, 10e-9
 
 
-class _Carried(httpx2.RequestError):
+class Carried(httpx2.RequestError):
     """The SDK hands a request's caller only httpx2's errors."""
 
     def __init__(self, fault: UpstreamFault) -> None:
@@ -28,19 +35,19 @@ class _Carried(httpx2.RequestError):
 
 
 def fault_of(cause: BaseException | None) -> UpstreamFault:
-    if isinstance(cause, _Carried):
+    if isinstance(cause, Carried):
         return cause.fault
     # A GET resumes the answer to a call that did arrive, so its failure must not pass for the call's.
     if isinstance(cause, _NEVER_CONNECTED) and cause.request.method == "POST":
-        return NotSent(_distrust(cause) or f"cannot connect: {str(cause) or type(cause).__name__}")
+        return NotSent(distrust(cause) or f"cannot connect: {str(cause) or type(cause).__name__}")
     return Unanswered("the connection ended before the answer")
 
 
-def _distrust(error: BaseException | None) -> str | None:
+def distrust(error: BaseException | None) -> str | None:
     if isinstance(error, ssl.SSLCertVerificationError):
         reason = (getattr(error, "verify_message", None) or str(error)).rstrip(".")
         return f"its certificate is not trusted: {reason}; `ca` names the certificates to trust"
-    return _distrust(error.__cause__ or error.__context__) if error else None
+    return distrust(error.__cause__ or error.__context__) if error else None
 
 
 class _Message(Struct):
@@ -72,7 +79,7 @@ class _Body(httpx2.AsyncByteStream):
         async for chunk in self._stream:
             held += chunk
             if len(held) > self._limit:
-                raise _Carried(Oversized("its answer is larger than `bounds.result_bytes`"))
+                raise Carried(Oversized("its answer is larger than `bounds.result_bytes`"))
             await self._pace.spend(len(chunk) * _BYTE_COST_S)
         yield _lightened(bytes(held)) if len(held) > BULK_BYTES else bytes(held)
 
@@ -101,15 +108,47 @@ class _Events(_Body):
         yield bytes(held)
 
 
-def _fault_in(response: httpx2.Response) -> UpstreamFault | None:
+class _Session(_Events):
+    """HTTP+SSE's one stream, whose end is the session's."""
+
+    def __init__(
+        self, stream: httpx2.AsyncByteStream, limit: int, pace: Pace, ended: Callable[[], None]
+    ) -> None:
+        super().__init__(stream, limit, pace)
+        self._ended = ended
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        try:
+            async for line in super().__aiter__():
+                yield line
+        finally:
+            self._ended()
+
+
+class _Unposted(ConnectionClosedError, PerRequestError):
+    pass
+
+
+class _SseClient(httpx2.AsyncClient):
+    """After any other error, the SDK's HTTP+SSE transport stops writing, and leaves its callers waiting."""
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        try:
+            return await super().send(request, **options)
+        except httpx2.RequestError as error:
+            raise _Unposted(CONNECTION_CLOSED, "the request failed") from error
+
+
+def _unauthorized(response: httpx2.Response) -> TurnedAway:
+    said = "it answered HTTP 401, so its credential is missing or wrong"
+    if "resource_metadata" in response.headers.get("www-authenticate", ""):
+        said += "; it offers OAuth, for which there are `broker upstream login` and `add --oauth`"
+    return TurnedAway(said)
+
+
+def _fault_of_call(response: httpx2.Response) -> UpstreamFault | None:
     """The SDK would report each of these as the server's own answer."""
     status, kind = response.status_code, response.headers.get("content-type", "").lower()
-    if response.request.method != "POST":
-        return None
-    if status == 401:
-        return TurnedAway("it answered HTTP 401, so its credential is missing or wrong")
-    if b'"tools/call"' not in response.request.content[:100]:
-        return None
     if status in (403, 413, 429):
         return TurnedAway(f"it answered HTTP {status}")
     is_answer = status == 200 and kind.startswith(("application/json", "text/event-stream"))
@@ -118,23 +157,76 @@ def _fault_in(response: httpx2.Response) -> UpstreamFault | None:
     return None
 
 
+def _fault_of_post(response: httpx2.Response) -> UpstreamFault | None:
+    """In HTTP+SSE no answer comes this way, so the status says only whether the message was taken."""
+    said = f"it answered HTTP {response.status_code}"
+    if response.status_code == 404:
+        return NotSent("the server has forgotten the session")
+    if response.is_success or response.status_code in (307, 308):
+        return None
+    return TurnedAway(said) if response.is_client_error else Unanswered(f"{said}, with no result")
+
+
+async def _session_is_lost(client: httpx2.AsyncClient, refused: httpx2.Request) -> bool:
+    """Many servers answer 400, not 404, to an unknown session. A ping tells that from a bad call."""
+    if "mcp-session-id" not in refused.headers:
+        return False
+    headers = {name: value for name, value in refused.headers.items() if name != "content-length"}
+    ping = {"jsonrpc": "2.0", "id": f"ping-{uuid4()}", "method": "ping"}
+    try:
+        async with client.stream(
+            "POST", refused.url, json=ping, headers=headers, extensions=refused.extensions
+        ) as answer:
+            return answer.status_code in (400, 404) and b"-32601" not in await answer.aread()
+    except httpx2.RequestError:
+        return False
+
+
 @cache
 def _system_trust() -> ssl.SSLContext:
     return httpx2.create_ssl_context()
 
 
-def http_client(address: Address, limit: int, pace: Pace) -> httpx2.AsyncClient:
-    """Reads certificates, so it is made off the event loop."""
+def trust(address: Address) -> ssl.SSLContext:
+    return own_trust(address.ca) if address.ca else _system_trust()
+
+
+def http_client(
+    address: Address, limit: int, pace: Pace, sse_ended: Callable[[], None] | None = None
+) -> httpx2.AsyncClient:
+    """Reads certificates, so it is made off the event loop. With `sse_ended`, it is for HTTP+SSE."""
+
+    async def fault_in(response: httpx2.Response) -> UpstreamFault | None:
+        request, status = response.request, response.status_code
+        wants_scopes = status == 403 and "insufficient_scope" in response.headers.get("www-authenticate", "")
+        if address.oauth and (status == 401 or wants_scopes):
+            return None  # The login sees to these.
+        if status == 401 and (request.method == "POST" or sse_ended):
+            return _unauthorized(response)
+        if request.method != "POST":
+            return None
+        if sse_ended:
+            return _fault_of_post(response)
+        if not _GOVERNED.search((await request.aread())[:100]):
+            return None
+        if status == 400 and await _session_is_lost(client, request):
+            return NotSent("the server has forgotten the session")
+        return _fault_of_call(response)
 
     async def examine(response: httpx2.Response) -> None:
-        if fault := _fault_in(response):
-            raise _Carried(fault)
-        is_stream = response.headers.get("content-type", "").lower().startswith("text/event-stream")
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = (_Events if is_stream else _Body)(response.stream, limit, pace)
+        if fault := await fault_in(response):
+            raise Carried(fault)
+        stream = response.stream
+        assert isinstance(stream, httpx2.AsyncByteStream)
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            response.stream = _Body(stream, limit, pace)
+        elif sse_ended and response.request.method == "GET":
+            response.stream = _Session(stream, limit, pace, sse_ended)
+        else:
+            response.stream = _Events(stream, limit, pace)
 
-    return httpx2.AsyncClient(
-        verify=own_trust(address.ca) if address.ca else _system_trust(),
+    client = (_SseClient if sse_ended else httpx2.AsyncClient)(
+        verify=trust(address),
         headers={**address.headers, "accept-encoding": "identity"},
         timeout=httpx2.Timeout(None, connect=_CONNECT_TIMEOUT_S),
         limits=httpx2.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=4),
@@ -142,3 +234,4 @@ def http_client(address: Address, limit: int, pace: Pace) -> httpx2.AsyncClient:
         # A proxy in the environment is for other machines.
         trust_env=httpx2.URL(address.url).host not in ("127.0.0.1", "localhost", "::1"),
     )
+    return client

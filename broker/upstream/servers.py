@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from broker.admin.actions import Act, Action, Actions
 from broker.config import Config, load_config
-from broker.config.models import StrictModel
 from broker.config.upstreams import Upstream, UpstreamTool, check_name
 from broker.domain.digests import digest
 from broker.domain.errors import SetupError, quoted
@@ -18,7 +17,9 @@ from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.policy.engine import Policy
 from broker.policy.rules import InvalidPolicy, read_files
+from broker.state.upstream_tokens import UpstreamTokens
 from broker.upstream.changes import Change, Served, served
+from broker.upstream.logins import Named, login_actions
 from broker.upstream.pins import Definitions, Pins, read_pins
 from broker.upstream.review import Review, review
 from broker.upstream.settings import configured
@@ -29,11 +30,6 @@ log = logging.getLogger("broker.upstream")
 
 _HEAD_START_S = 3
 """How long a starting host waits to learn which tools to hold back. Calls wait for that in any case."""
-
-
-class Named(StrictModel):
-    name: str
-    """The upstream's table in broker.toml."""
 
 
 class Acceptance(Named):
@@ -52,7 +48,14 @@ class _Prepared(NamedTuple):
 class Servers:
     """Making this connects to nothing."""
 
-    def __init__(self, workspace: Workspace, config: Config, other_tools: list[Tool]) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        config: Config,
+        other_tools: list[Tool],
+        tokens: UpstreamTokens | None = None,
+    ) -> None:
+        self._tokens = tokens
         self._workspace, self._config, self.other_tools = workspace, config, other_tools
         self._served = {
             check_name(name): served(
@@ -73,15 +76,17 @@ class Servers:
         return [*self.other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
 
     def _supervisor(self, name: str, upstream: Upstream) -> Supervisor:
-        return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes)
+        return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes, self._tokens)
 
     @asynccontextmanager
     async def attach(
         self, actions: Actions, registry: Registry, catalog_of: Callable[[list[Tool]], Catalog]
     ) -> AsyncIterator[None]:
         self._registry, self._catalog_of = registry, catalog_of
+        assert self._tokens
         actions.add(
             [
+                *login_actions(self._workspace, self._tokens, self._logged),
                 Action("review_upstream", Named, _report, prepare=self._review),
                 Action("accept_upstream", Acceptance, self._accept, prepare=self._prepare_accept),
                 Action("remove_upstream", Named, self._remove, prepare=self._prepare_remove),
@@ -115,6 +120,10 @@ class Servers:
     def _start(self, each: Served) -> None:
         each.supervisor.upstream, each.supervisor.on_listed = each.upstream, self._hide_held_back
         each.supervisor.start()
+
+    def _logged(self, name: str) -> None:
+        if each := self._served.get(name):
+            each.supervisor.login_changed()
 
     def _hide_held_back(self) -> None:
         ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
@@ -187,7 +196,8 @@ class Servers:
         return {"tools": tools, "rules_await_reload": rules_differ}
 
     def _remove(self, act: Act, request: Named) -> object:
-        """Take an upstream away, with its table in broker.toml, its pins and its imported secrets."""
+        """Take an upstream away, with its table in broker.toml, its pins, imported secrets and tokens."""
+        act.store.upstream_tokens.forget(request.name)
         self._adopt(act)
         return {"name": request.name}
 
@@ -232,6 +242,8 @@ def _held_back(each: Served) -> list[str]:
 def _problem(each: Served) -> str | None:
     if each.pins is None:
         return f"it has no tools until you run `broker upstream accept {each.supervisor.name}`"
+    if each.supervisor.login_problem:
+        return each.supervisor.login_problem
     if not each.supervisor.problem and (held := _held_back(each)):
         return f"tools held back: {len(held)}; see `broker upstream diff {each.supervisor.name}`"
     return each.supervisor.problem

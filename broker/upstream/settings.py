@@ -42,6 +42,9 @@ class Settings:
     def add_table(self, name: str) -> None:
         self._set({(name,): {}})
 
+    def update(self, name: str, keys: Mapping[str, Any]) -> None:
+        self._set({("upstreams", name): keys})
+
     def fill(self, name: str, proposals: Mapping[str, Mapping[str, Any]]) -> None:
         """Sets keys of tools, but none that the owner has set for the tool or its upstream."""
         upstream = configured(self.config, name)

@@ -12,12 +12,13 @@ from broker.config.upstreams import Upstream
 from broker.domain.digests import digest
 from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
 from broker.upstream.address import Address, read_address
-from broker.upstream.faults import NotSent, TurnedAway, Unanswered
+from broker.upstream.faults import LoginNeeded, NotSent, TurnedAway, Unanswered
 from broker.upstream.pins import Definitions, by_name
 from broker.workspace import Workspace
 
 if TYPE_CHECKING:
     from broker.gate.call import Work
+    from broker.state.upstream_tokens import UpstreamTokens
     from broker.upstream.channel import Channel
 
 log = logging.getLogger("broker.upstream")
@@ -39,7 +40,15 @@ async def load_sdk() -> None:
 
 
 class Supervisor:
-    def __init__(self, name: str, upstream: Upstream, workspace: Workspace, result_bytes: int) -> None:
+    def __init__(
+        self,
+        name: str,
+        upstream: Upstream,
+        workspace: Workspace,
+        result_bytes: int,
+        tokens: "UpstreamTokens | None" = None,
+    ) -> None:
+        self._tokens = tokens
         self.name, self.upstream, self._workspace = name, upstream, workspace
         self._message_bytes = max(result_bytes, 1 << 20) + (64 << 10)
         self.offered: Definitions | None = None
@@ -49,6 +58,8 @@ class Supervisor:
         self.tried = asyncio.Event()
         """Set once the first attempt to connect has an outcome."""
         self.problem: str | None = None
+        self.login_problem: str | None = None
+        """A server that is up may have one too, if only some of its calls want a login or a wider one."""
         self.on_listed: Callable[[], None] = lambda: None
         self._address: Address | None = None
         self._channel: Channel | None = None
@@ -61,7 +72,14 @@ class Supervisor:
 
     @property
     def state(self) -> str:
-        return "up" if self._channel else "down" if self.problem else "starting"
+        if self._channel or not self.problem:
+            return "up" if self._channel else "starting"
+        return "needs login" if self.login_problem else "down"
+
+    def login_changed(self) -> None:
+        self.problem = self.login_problem = None
+        self._doubt()
+        self._wanted.set()
 
     def start(self) -> None:
         self._task = self._task or asyncio.create_task(self._keep())
@@ -101,6 +119,8 @@ class Supervisor:
         except TimeoutError:
             channel = None
         if channel is None or self.offered is None:
+            if self.login_problem:
+                raise SetupError("login_needed", f"the upstream {quoted(self.name)}: {self.login_problem}")
             message = f"the upstream {quoted(self.name)} is not available: {self.problem or 'it is busy'}"
             raise SetupError("upstream_unavailable", message, "check its table in broker.toml")
         return self.offered
@@ -122,6 +142,10 @@ class Supervisor:
                     return await channel.call(tool, arguments)
             except NotSent:
                 self._doubt()
+            except LoginNeeded as fault:
+                self._note_login(fault)
+                self._doubt()
+                break
             except TurnedAway as fault:
                 self._doubt()
                 raise self._unavailable(f"refused the call: {fault}") from None
@@ -136,7 +160,15 @@ class Supervisor:
                 self._calls -= 1
                 if not self._calls:
                     self._idle.set()
+        if self.login_problem:
+            message = f"the upstream {quoted(self.name)} needs a login, so the call was not run"
+            hint = f"the owner runs `broker upstream login {self.name}`; then send a new request"
+            raise Failure("login_needed", message, hint)
         raise self._unavailable("is not available, so the call was not sent")
+
+    def _note_login(self, cause: BaseException) -> None:
+        fix = f"run `broker upstream login {self.name}`"
+        self.login_problem = f"{cause}; {fix}" if isinstance(cause, LoginNeeded) else None
 
     def _unavailable(self, what: str) -> Failure:
         hint = "try again later, as a new request; the owner finds the cause with `broker upstream list`"
@@ -169,7 +201,7 @@ class Supervisor:
 
     async def _keep(self) -> None:
         await load_sdk()
-        from broker.upstream.transports import explain
+        from broker.upstream.transports import explain, root_of
 
         pause_s = _FIRST_PAUSE_S
         while not self._closed:
@@ -178,6 +210,7 @@ class Supervisor:
                 await self._connect_and_watch()
             except Exception as error:
                 reason = self._address.scrubber.text(explain(error)) if self._address else explain(error)
+                self._note_login(root_of(error))
                 self.problem = quoted(reason, 1200)[1:-1]
                 log.warning("the upstream %s is down; `broker upstream list` gives the cause", self.name)
             if self._closed:
@@ -194,7 +227,7 @@ class Supervisor:
     async def _connect_and_watch(self) -> None:
         from broker.upstream.channel import connect
 
-        address = self._address = read_address(self.name, self.upstream, self._workspace)
+        address = self._address = read_address(self.name, self.upstream, self._workspace, self._tokens)
         patience_s = self.upstream.start_timeout_s
         async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as channel:
             self.offered_at_start = None
@@ -230,6 +263,7 @@ class Supervisor:
         self._release(channel)
 
     def _listed(self, offered: Definitions) -> None:
+        self.login_problem = None if self.problem else self.login_problem
         self.offered, self.problem = offered, None
         self.offered_at_start = self.offered_at_start or offered
         self.digests = {name: digest(definition) for name, definition in offered.items()}

@@ -8,3 +8,5 @@ cd "$(dirname "$0")/../.."
 .tools/servers/bin/pip install --quiet mcp-server-git==2026.10.19 mcp-server-time==2026.10.19
 npm install --prefix .tools/filesystem --no-package-lock --no-audit --no-fund --ignore-scripts --save-exact \
     @modelcontextprotocol/server-filesystem@2026.8.31
+npm install --prefix .tools/everything --no-package-lock --no-audit --no-fund --ignore-scripts --save-exact \
+    @modelcontextprotocol/server-everything@2026.8.31

@@ -27,6 +27,8 @@ def text(value):
 
 
 def list_tools(params):
+    if pages := script().get("pages"):
+        return pages[params.get("cursor", "first")]
     tools, size = script()["tools"], script().get("page", 1000)
     start = int(params.get("cursor", 0))
     following = script().get("cursor") or (str(start + size) if start + size < len(tools) else None)
@@ -87,6 +89,8 @@ def main():
         if "id" not in request or "method" not in request:
             continue
         method, params = request["method"], request.get("params", {})
+        if method == "server/discover" and script().get("strict"):
+            sys.exit("expected initialize")
         if method == "initialize":
             about = {"name": "scripted", "version": "1"}
             result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}

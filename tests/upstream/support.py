@@ -16,7 +16,12 @@ REPOSITORY = HERE.parent.parent
 SERVERS = {
     "git": REPOSITORY / ".tools/servers/bin/mcp-server-git",
     "time": REPOSITORY / ".tools/servers/bin/mcp-server-time",
+    "everything": REPOSITORY / ".tools/everything/node_modules/.bin/mcp-server-everything",
     "files": REPOSITORY / ".tools/filesystem/node_modules/.bin/mcp-server-filesystem",
+}
+NODE_ON_LOOPBACK = {
+    "PATH": f"{REPOSITORY / '.tools/node/bin'}{os.pathsep}{os.environ['PATH']}",
+    "NODE_OPTIONS": f'--require "{HERE / "loopback.cjs"}"',
 }
 
 

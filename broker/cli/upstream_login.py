@@ -1,0 +1,127 @@
+"""`broker upstream login` and `logout`."""
+
+import os
+import sys
+import threading
+import webbrowser
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from queue import Empty, SimpleQueue
+from urllib.parse import parse_qs, urlsplit
+
+import click
+
+from broker.cli.common import note, root_option
+from broker.cli.upstream_editor import open_editor
+from broker.domain.errors import SetupError, quoted
+from broker.upstream.pins import read_pins
+from broker.upstream.settings import Settings, configured
+from broker.workspace import Workspace
+
+_PATIENCE_S = 600
+
+
+@click.command()
+@click.argument("name")
+@click.option("--browser/--no-browser", default=True, help="Whether to open a browser on this machine.")
+@root_option
+def login(workspace: Workspace, name: str, browser: bool) -> None:
+    """Log in to a server that uses OAuth. Every agent's calls to it then run as that account.
+
+    If the browser is on another machine, its last page will not load. Paste that page's address here.
+    """
+    log_in(workspace, name, browser=browser)
+    if read_pins(workspace, name) is None:
+        note(f"Next: broker upstream accept {name}")
+
+
+def log_in(workspace: Workspace, name: str, *, browser: bool = True) -> None:
+    settings = Settings(workspace)
+    upstream = configured(settings.config, name)
+    if upstream.url and not upstream.oauth:
+        settings.update(name, {"oauth": "shared"})
+        settings.save()
+        note(f'set oauth = "shared" in [upstreams.{name}]; it applies at the next `accept` or start')
+    with open_editor(workspace) as editor:
+        url = editor.account("start_upstream_login", name=name)["url"]
+    callback_url = _visit(url, browser=browser)
+    with open_editor(workspace) as editor:
+        scopes = editor.account("finish_upstream_login", name=name, callback_url=callback_url)["scopes"]
+    note(f"logged in to {quoted(name)}" + (f", with the scopes {' '.join(scopes)}" if scopes else ""))
+
+
+@click.command()
+@click.argument("name")
+@root_option
+def logout(workspace: Workspace, name: str) -> None:
+    """Forget a server's OAuth tokens, and ask for them to be revoked."""
+    with open_editor(workspace) as editor:
+        revoked = editor.account("logout_upstream", name=name)["revoked"]
+    note(
+        f"logged out of {quoted(name)}; its authorization server revoked {'the' if revoked else 'no'} tokens"
+    )
+
+
+def _visit(url: str, *, browser: bool) -> str:
+    """The address at which the browser ends: caught on loopback or pasted, whichever comes first."""
+    asked = parse_qs(url.rpartition("#")[2].partition("?")[2])
+    arrived: SimpleQueue[str] = SimpleQueue()
+
+    def offer(address: str) -> bool:
+        if is_ours := parse_qs(address.partition("?")[2].partition("#")[0]).get("state") == asked["state"]:
+            arrived.put(address)
+        return is_ours
+
+    def read_pasted() -> None:
+        # Unbuffered, since a thread that holds the buffer's lock would abort the program's exit.
+        for line in getattr(sys.stdin.buffer, "raw", sys.stdin.buffer):
+            if (text := line.decode(errors="replace").strip().strip("'\"")) and not offer(text):
+                note("That is not where this login ended. Paste the whole address, with its `state=`.")
+
+    with _listening(asked["redirect_uri"][0], offer):
+        note("Open this address in a browser, and log in:")
+        click.echo(url)
+        note("If the last page does not load, paste its address here.")
+        threading.Thread(target=read_pasted, daemon=True).start()
+        # Without a terminal no one may be watching, and a text browser would take the terminal over.
+        if browser and sys.stderr.isatty() and _has_display():
+            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
+        try:
+            return arrived.get(timeout=_PATIENCE_S)
+        except Empty:
+            raise SetupError(
+                "login_failed", "nobody logged in for ten minutes", "run the command again"
+            ) from None
+
+
+def _has_display() -> bool:
+    return sys.platform == "darwin" or not {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}.isdisjoint(os.environ)
+
+
+@contextmanager
+def _listening(redirect_uri: str, offer: Callable[[str], bool]) -> Iterator[None]:
+    """If the port is taken, or the address is not this machine's, pasting still works."""
+    target, server = urlsplit(redirect_uri), None
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self) -> None:
+            is_ours = offer(f"http://{target.netloc}{self.path}")
+            self.send_response(200 if is_ours else 404)
+            self.send_header("content-type", "text/plain")
+            self.end_headers()
+            self.wfile.write(b"You can close this page, and return to the terminal." if is_ours else b"")
+
+        def log_message(self, *_: object) -> None:
+            pass
+
+    if target.scheme == "http" and target.hostname in ("127.0.0.1", "localhost"):
+        with suppress(OSError):
+            server = ThreadingHTTPServer(("127.0.0.1", target.port or 80), Handler)
+            threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    try:
+        yield
+    finally:
+        if server:
+            server.shutdown()
+            server.server_close()

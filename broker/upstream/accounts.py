@@ -1,0 +1,61 @@
+"""One login at one upstream, as the state keeps it: sealed with the workspace's `tokens.key`."""
+
+import secrets
+import time
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec import json
+
+from broker.domain.errors import SetupError
+from broker.workspace import Workspace, write_private
+
+if TYPE_CHECKING:
+    from broker.state.upstream_tokens import UpstreamTokens
+
+_KEY_BYTES, _NONCE_BYTES = 32, 12
+
+
+class Account:
+    """A value opens only for the upstream, person, address and name that it was written for."""
+
+    def __init__(
+        self, table: "UpstreamTokens", workspace: Workspace, upstream: str, url: str, person: str = ""
+    ) -> None:
+        self._table, self._key_file, self._url = table, workspace.token_key, url
+        self.upstream, self.person = upstream, person
+
+    @cached_property
+    def _cipher(self) -> AESGCM:
+        if not self._key_file.exists():
+            write_private(self._key_file, secrets.token_bytes(_KEY_BYTES), replace=False)
+        if len(key := self._key_file.read_bytes()) != _KEY_BYTES:
+            raise SetupError("damaged_key", f"{self._key_file} is damaged", "remove it, and log in again")
+        return AESGCM(key)
+
+    def _bound_to(self, name: str) -> bytes:
+        return json.encode([self.upstream, self.person, self._url, name])
+
+    def read(self, name: str) -> str | None:
+        if sealed := self._table.get((self.upstream, self.person, name), int(time.time())):
+            with suppress(InvalidTag):
+                nonce, body = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
+                return self._cipher.decrypt(nonce, body, self._bound_to(name)).decode()
+        return None
+
+    async def write(self, name: str, value: str | None, for_s: int | None = None) -> None:
+        """It takes effect before the first await, and returns once it is on disk."""
+        nonce, sealed = secrets.token_bytes(_NONCE_BYTES), None
+        if value is not None:
+            sealed = nonce + self._cipher.encrypt(nonce, value.encode(), self._bound_to(name))
+        with self._table.database:
+            self._table.put((self.upstream, self.person, name), sealed, int(time.time()), for_s)
+        await self._table.database.durable()
+
+    async def forget(self) -> None:
+        with self._table.database:
+            self._table.forget(self.upstream, self.person)
+        await self._table.database.durable()
