@@ -15,6 +15,8 @@ from broker.policy.expressions import (
     path_of,
     reads,
     simplify,
+    split,
+    strings_of,
     walk,
 )
 from broker.policy.patterns import BUILT_IN_KINDS
@@ -86,7 +88,7 @@ def validate(rules: Sequence[SourceRule], vocabulary: Vocabulary, files: Files) 
     errors: dict[SourceRule, list[Finding]] = {}
     first_with: dict[str, SourceRule] = {}
     for rule in rules:
-        errors[rule] = [*_names(rule, vocabulary), *_attributes(rule, vocabulary)]
+        errors[rule] = [*_names(rule, vocabulary), *_attributes(rule, vocabulary), *_kinds(rule, vocabulary)]
     for rule, error in _typecheck([rule for rule in rules if not errors[rule]], vocabulary):
         errors[rule] = errors[rule] or [error]
     for rule in rules:
@@ -146,6 +148,15 @@ def _attributes(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
                 shape = shape[step]
         if problem:
             yield rule.finding("error", *problem, near=path[-1])
+
+
+def _kinds(rule: SourceRule, vocabulary: Vocabulary) -> Iterator[Finding]:
+    """A pattern that is renamed or removed must not leave its rule in force, and idle."""
+    for operator, body in map(split, walk(rule.condition)) if rule.scans else ():
+        if operator.startswith("contains") and path_of(body["left"]) == ("context", "found"):
+            for kind in sorted({*(strings_of(body["right"]) or ())} - {*vocabulary.kinds}):
+                message = f"there is no kind of text {quoted(kind)}, built in or in patterns.toml"
+                yield rule.finding("error", message, nearest(kind, vocabulary.kinds), kind)
 
 
 def _unknown_tally(name: str, vocabulary: Vocabulary) -> tuple[str, str] | None:

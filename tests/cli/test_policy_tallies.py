@@ -117,10 +117,11 @@ def test_explain_gives_the_values_of_the_past_the_present_and_a_candidate(host, 
         ("tallies.toml", SAVES.encode("utf-16"), ["tallies.toml", "save it as UTF-8"]),
         ("tallies.toml", SAVES.replace("window ", "window\u00a0"), ["tallies.toml:4", "U+00A0"]),
         ("patterns.toml", 'staff = "\\bEMP"', ["patterns.toml:1", "`staff`", "single quotes"]),
+        ("patterns.toml", "staf = 'EMP'", ["patterns.toml", "`staff`", "did you mean `staf`"]),
         ("patterns.toml", "\nstaff = 'EMP(?=1)'", ["patterns.toml:2", "`staff`", "look-around"]),
         ("patterns.toml", 'staff = "EMP-\\d+"', ["patterns.toml:1", "single ones"]),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_mistake_gives_its_place_and_fix_and_the_old_rules_stay(host, file, text, words):
     write(host.workspace.policies, {file: text})

@@ -32,7 +32,7 @@ def quorum(size):
     ("rules", "severity", "words"),
     [
         (forbid("context.tally.refnuds > 1"), "error", "`refunds`"),
-        (forbid('context.found.contains("staf")'), "fault", "`staff`"),
+        (forbid('context.found.contains("staf")'), "error", "`staff`"),
         (forbid('context.labels.contains("hrr")', CALL), "fault", "`hr`"),
         (forbid('context.unreadable.contains("urls")', SEND), "fault", "`url`"),
         (forbid('context has sql && context.sql.kinds.contains("selct")', SEND), "fault", "`select`"),
