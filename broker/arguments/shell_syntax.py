@@ -15,7 +15,9 @@ MAX_STEPS = 8_000
 """Tokens, and pieces of words. The host reads while every other call waits."""
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
-_RESERVED = re.compile(r"(?:[a-z{}\[\]]|\\\n){1,12}(?=[ \t\n;&|()]|[<>](?!\()|\Z)|!(?=(?:\\\n)*[ \t])")
+_RESERVED = re.compile(
+    r"(?:[a-z{}\[\]]|\\\n){1,12}(?=[ \t\n;&|()]|[<>](?!\()|\Z)|!(?=(?:\\\n)*(?:[ \t\n;&|]|[<>](?!\()))"
+)
 _CLOSERS = frozenset({"then", "elif", "else", "fi", "do", "done", "esac", "}"})
 _OPERATOR = re.compile(r";;&|;;|;&|&&|\|\||\|&|&(?!>)|[;|()\n]")
 _REDIRECTION = re.compile(

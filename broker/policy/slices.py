@@ -11,7 +11,8 @@ slice, made in two steps:
    - `context.grant` from the principal, which is parsed once for each grant;
    - `context.now` from a string, which the rule hands to `datetime`, or in milliseconds where it is only
      compared with the grant's expiry;
-   - `context.used.tool_calls` and its like from flat numbers.
+   - `context.used.tool_calls` and its like from flat numbers;
+   - `context.command` from an entity, which is parsed once for all the files that the command names.
 
 No verdict is kept: Cedar evaluates every request. tests/policy/test_slices.py holds the answers equal
 to those of plain.py.
@@ -26,7 +27,7 @@ import msgspec
 # The public wrapper adds a copy of each request and a slower JSON reader to the same call.
 from cedarpy._internal import Entities, PolicySet, is_authorized_batch
 
-from broker.domain.facts import GrantFacts, Resource
+from broker.domain.facts import Command, GrantFacts, Resource
 from broker.domain.times import from_text
 from broker.policy.expressions import (
     FALSE,
@@ -67,6 +68,8 @@ _IN_MILLISECONDS = {
     ("context", "now"): {".": {"left": {"Var": "context"}, "attr": "now_ms"}},
     ("context", "grant", "expires_at"): {".": {"left": {"Var": "principal"}, "attr": "grant.expires_ms"}},
 }
+_COMMAND = ("context", "command")
+_COMMAND_ENTITY = {"__entity": uid("Command", "")}
 _ANY = {"op": "All"}
 _encode = msgspec.json.Encoder().encode
 _milliseconds = lru_cache(maxsize=1)(from_text)
@@ -112,6 +115,8 @@ class Residue(msgspec.Struct, frozen=True):
     reads: frozenset[tuple[str, ...]]
     actions: frozenset[str]
     """The actions that it still names."""
+    whole_command: bool
+    """Whether it uses `context.command` as a value, for which an entity cannot stand."""
 
 
 class Specializer:
@@ -139,7 +144,14 @@ class Specializer:
             _encode(lowered),
             frozenset(reads(lowered)),
             named_actions(condition),
+            _uses_whole_command(condition),
         )
+
+
+def _uses_whole_command(condition: Expr) -> bool:
+    bodies = [body for operator, body in map(split, walk(condition)) if operator in (".", "has")]
+    members = sum(path_of(body["left"]) == _COMMAND for body in bodies)
+    return sum(path_of(node) == _COMMAND for node in walk(condition)) > members
 
 
 def _lower(expr: Expr) -> Expr:
@@ -181,6 +193,7 @@ class Slice:
         self._now, self._now_ms = "now" in names, "now_ms" in names
         self._used, self._cost = _figures("used", names), _figures("cost", names)
         self._others = [(name, get) for name, get in CONTEXT.items() if name in names - {"now"}]
+        self._command_as_entity = "command" in names and not any(rule.whole_command for rule in residues)
         self._arguments = (
             None if ("input",) in context else {path[1] for path in context if path[0] == "input"}
         )
@@ -199,13 +212,15 @@ class Slice:
                 context[name] = value
         if self._arguments and (given := context.get("input")):
             context["input"] = {name: given[name] for name in self._arguments if name in given}
+        entities = _entities(link.grant, resource, self._hierarchy)
+        if self._command_as_entity and request.command:
+            context["command"], entities = _COMMAND_ENTITY, _with_command(entities, request.command)
         asked = {
             "principal": {"type": "Client", "id": link.grant.client_id},
             "action": self._action,
             "resource": {"type": resource.type, "id": resource.id},
             "context": _encode(context).decode(),
         }
-        entities = _entities(link.grant, resource, self._hierarchy)
         return _decode(is_authorized_batch([asked], self._rules, entities, None, False)[0])
 
 
@@ -251,3 +266,9 @@ def _grant_entities(grant: GrantFacts) -> Entities:
 def _entities(grant: GrantFacts, resource: Resource, hierarchy: bytes) -> Entities:
     added = b"[" + _encode(resource_entity(resource)) + hierarchy + b"]"
     return _grant_entities(grant).with_added_json_str(added.decode())
+
+
+@lru_cache(maxsize=4)
+def _with_command(entities: Entities, command: Command) -> Entities:
+    entity = {"uid": _COMMAND_ENTITY["__entity"], "attrs": command, "parents": []}
+    return entities.with_added_json_str(_encode([entity]).decode())

@@ -18,7 +18,7 @@ PUSH = ("git", ("push",))
     "line",
     [
         *["g''it pu\\sh", "/usr/bin/git pu\\\nsh", '"$BIN/git" push', "~/bin/git $'push'", "{git,push}"],
-        *["a\n\\git push", "git > f push", "X=1 git 2>&1 push # --force", "time (git push)"],
+        *["a\n\\git push", "git > f push", "X=1 git 2>&1 push # --force", "time (git push)", "!>f git push"],
         *["a && (b | git push &)", "f() { git push; }", "a $(git push)", "a <(git push)", "x=`git push`"],
         *["a $((1 + $(git push)))", "a ${x:-`git push`}", 'a "${x:-"$(git push)"}"', "a <<< $(git push)"],
         *["a <<E\n  $(git push)\nE", "a <<E\n`git push`\nE", "a <<A <<'B'; git push\nA\nB"],

@@ -31,11 +31,12 @@ async def test_a_line_is_decided_for_each_command_with_its_files(tmp_path):
         "ls; sudo git push -f": ("forced",),
         "echo > 1.py": ("written",),
         "ls 1.py | xargs rm": ("removed",),
-        f"cat {root}/broker.toml": ("workspace-paths",),
-        f"tee {root}/policies/new.cedar": ("workspace-paths",),
+        "cat ../link/broker.toml": ("workspace-paths",),
+        "tee ../link/policies/new.cedar": ("workspace-paths",),
         "eval a; git push -f": ("unreadable-command", "forced"),
     }
-    async with governed(root, table, RULES) as (_, agent):
+    async with governed(root, table, RULES) as (host, agent):
+        (tmp_path / "link").symlink_to(host.workspace.policies.parent)
         replies = [
             await agent.call("s.run", {"command": f"cd {project} && {{ {line}; }}"}) for line in expected
         ]
