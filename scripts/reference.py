@@ -56,6 +56,7 @@ def _fields(schema: Schema, root: Schema, prefix: str = "") -> Iterator[list[str
     for name, member in schema.get("properties", {}).items():
         member, path = _resolved(member, root), prefix + name
         kind = " or ".join(f"`{value}`" for value in member.get("enum", ())) or member.get("type", "any")
+        kind = kind if isinstance(kind, str) else " or ".join(kind)
         bounds = [text.format(member[key]) for key, text in _BOUNDS.items() if key in member]
         default = "required" if name in schema.get("required", ()) else ""
         if member.get("default") not in (None, [], {}, "") and not isinstance(member["default"], dict):
@@ -99,6 +100,7 @@ def _sections(host: Host) -> Iterator[str]:
     yield "## Tools\n"
     for spec in (tool.spec for tool in host.registry.tools.values()):
         traits = [f"Band `{spec.band}`", *["writes"] * spec.writes, *["discloses"] * spec.discloses]
+        traits += ["runs in the agent"] * spec.external
         yield f"### {spec.id}\n\n{spec.description}\n"
         yield f"{', '.join(traits)}. Result: {_names(spec.output_schema) or 'empty'}.\n"
         yield _field_table(spec.input_schema)
@@ -123,7 +125,8 @@ def _sections(host: Host) -> Iterator[str]:
 async def generate() -> dict[str, str]:
     """Each file's text, by its path in the repository."""
     with TemporaryDirectory() as folder:
-        async with open_host(Workspace.locate(folder)) as host, serving(host):
+        (workspace := Workspace.locate(folder)).config.write_text("[coding_agent]")
+        async with open_host(workspace) as host, serving(host):
             specs = [tool.spec for tool in host.registry.tools.values()]
             schemas = {
                 "tools": {

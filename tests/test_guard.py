@@ -1,6 +1,7 @@
 """A program's own functions behind a real host."""
 
 import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -142,3 +143,15 @@ def test_a_tool_that_the_broker_runs_cannot_be_guarded(host):
     with pytest.raises(Refusal, match="the broker runs"):
         guard(client, "tasks.discover")(lambda: None)()
     assert statuses(client) == []
+
+
+def test_the_guides_example_runs_after_a_reload(host, monkeypatch, capsys):
+    guide = (Path(__file__).parents[1] / "docs" / "external-tools.md").read_text()
+    table, program = re.findall(r"```\w+\n(.*?)```", guide, re.DOTALL)
+    host.workspace.config.write_text(CONFIG + table)
+    assert "billing.refund" in host.cli("tools", "reload").stdout.split()
+    monkeypatch.setenv("BROKER_ROOT", str(host.root))
+    names = {}
+    exec(program.replace("agent.json", str(host.agent(["billing.*"]).credential)), names)
+    names["agent"].close()
+    assert capsys.readouterr().out == "A-1 is refunded\n"

@@ -26,6 +26,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Own it": {
         "connect": ("connect:connect", "Give an MCP client a grant, and print its configuration."),
         "upstream": ("upstream:upstream", "Put MCP servers behind the gate."),
+        "tools": ("tools:tools", "Manage the tools that run in the agent."),
         "status": ("owner:status", "Show the host's health and what is under way."),
         "clients": ("owner:clients", "List the clients."),
         "grants": ("owner:grants", "List the grants, and what is left of them."),

@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 
 import click
 
-from broker import client, plugin
+from broker import client, guard, plugin
 from broker.api import openapi
 from broker.audit import database
 from broker.cli.main import main
@@ -96,7 +96,7 @@ def commands(command, path):
 def _python():
     exported = {
         f"{module.__name__}.{name}": getattr(module, name)
-        for module in (client, plugin)
+        for module in (client, guard, plugin)
         for name in module.__all__
     }
     return signatures(exported)

@@ -46,6 +46,13 @@ def test_refunds_over_100_wait_for_finance(tmp_path):
     assert tested.returncode == 0, tested.stdout + tested.stderr
 
 
+def test_a_frameworks_function_is_guarded_and_the_model_hears_of_a_denial(tmp_path):
+    printed = follow_readme("pydantic-ai", tmp_path)
+    assert re.findall("paying .*", printed) == ["paying 300 back for A-1"]
+    assert "600 of refunds in 24 hours (tell the customer that a person will follow up;" in printed
+    assert re.search(r"outcome .*succeeded.*\n.*deny .*daily-refunds", printed)
+
+
 def test_a_companys_rules_remember_and_read_arguments(tmp_path):
     printed = follow_readme("company", tmp_path)
     assert statuses(printed) == ["succeeded"] * 3 + ["denied"] * 2 + ["succeeded"]
