@@ -58,7 +58,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     rules: list[AppliedRule]
     errors: tuple[str, ...]
     requests: list[Request]
-    """One for each grant, resource, path, URL, address and text of SQL, up to MAX_REQUESTS."""
+    """One for each grant, resource, path, URL, address, text of SQL and command, up to MAX_REQUESTS."""
     facts: Facts
     remarks: tuple[str, ...] = ()
     """In words: the tallies, labels and findings of the scan, what was masked, and when to try again."""
@@ -149,8 +149,10 @@ def explain(policy: Policy, facts: Facts, detail: Detail | None = None) -> Expla
     shown: list[Request] = []
     shadowed: dict[str, Rule] = {}
     for asked in _each_request(facts):
-        items = {"paths": asked.path, "urls": asked.url, "emails": asked.email, "sql": asked.sql}
-        alone = {name: (item,) if item else () for name, item in items.items()}
+        items: dict[str, Any] = {"urls": asked.url, "emails": asked.email, "sql": asked.sql}
+        file = asked.file and replace(asked.file, command=None)
+        items |= {"paths": None if file else asked.path, "commands": asked.command, "files": file}
+        alone: dict[str, Any] = {name: (item,) if item else () for name, item in items.items()}
         one = replace(facts, chain=(asked.link,), resources=(asked.resource,), **alone)
         answer = policy.decide(one)
         for rule in filter(None, map(policy.rule, answer.shadow)):

@@ -3,8 +3,11 @@ from functools import reduce
 import pytest
 from msgspec.structs import replace
 
-from broker.review.explain import explain, explain_grant
-from tests.policy.helpers import ACTIONS, CATALOG, facts, forbid, gate, policy_with
+from broker.domain.tools import Catalog
+from broker.policy.engine import Policy
+from broker.policy.schema import actions_of
+from broker.review.explain import explain, explain_grant, explain_imagined
+from tests.policy.helpers import ACTIONS, CATALOG, SHIPPED, TEXT, facts, forbid, gate, policy_with, tool
 
 OVER_100 = 'context.input.amount.greaterThan(decimal("100.0"))'
 
@@ -76,3 +79,12 @@ def test_text_that_cannot_be_scanned_is_denied_only_for_a_live_rule(notes, decis
     deep = reduce(lambda inner, _: [inner], range(120), "")
     explained = explain(policy, policy.scanned(facts("shop.refund"), lambda: deep))
     assert (explained.decision, "unreadable: text" in explained.remarks) == (decision, not notes)
+
+
+def test_each_command_of_a_line_is_shown_with_its_own_answer():
+    catalog = Catalog(tools=(tool("sh.run", {"line": TEXT}, ["line"], commands=("line",)),))
+    rule = forbid('context has command && context.command.program == "rm"', '== Action::"sh.run"')
+    policy = Policy(SHIPPED | {"a.cedar": rule}, actions_of(catalog))
+    explained = explain_imagined(policy, catalog, {"tool": "sh.run", "arguments": {"line": "ls; rm"}})
+    shown = [(each.facts["context.command.program"], each.decision) for each in explained.requests]
+    assert shown == [('"ls"', "allow"), ('"rm"', "deny")]
