@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
+from broker.arguments.file_names import Listings, as_stored
 from broker.domain.errors import Refusal, invalid, quoted
 
 MAX_PATHS = 1000
@@ -18,16 +17,13 @@ _ROUNDS = 8
 _VARIABLE = re.compile(r"\$(\{|[A-Z_][A-Z0-9_]*\b)", re.ASCII)
 """GitPython expands these. Only capitals count, since `$id.tsx` and `Outer$Inner.class` are common names."""
 
-_Listings = dict[tuple[str, bool], tuple[set[str], dict[str, str]]]
-"""The folders that one call has listed: their entries, and those by folded name."""
-
 
 def resolve_arguments(
     arguments: dict[str, Any], names: Iterable[str], base: Path | None, *, elsewhere: bool = False
 ) -> tuple[str, ...]:
     """Rewrites the named arguments in place, and returns each path once."""
     found: list[str] = []
-    listings: _Listings = {}
+    listings: Listings = {}
     parts = 0
     for name in names:
         if (value := arguments.get(name)) is None:
@@ -62,7 +58,7 @@ def tidied(given: object, argument: str) -> str:
     return os.path.normpath("/" + text.lstrip("/"))
 
 
-def resolve(given: object, argument: str, base: Path | None, listings: _Listings | None = None) -> str:
+def resolve(given: object, argument: str, base: Path | None, listings: Listings | None = None) -> str:
     given = _as_text(given, argument)
     path = Path.home() / given[2:] if given == "~" or given.startswith("~/") else Path(given)
     if not path.is_absolute() and base is None:
@@ -72,7 +68,7 @@ def resolve(given: object, argument: str, base: Path | None, listings: _Listings
     # One pass is not enough: at a loop of links `realpath` gives up, and leaves the rest unresolved.
     for _ in range(_ROUNDS):
         try:
-            previous, text = text, _as_stored(os.path.realpath(text), listings)
+            previous, text = text, as_stored(os.path.realpath(text), listings)
         except (OSError, RecursionError):
             break
         if text == previous:
@@ -86,31 +82,3 @@ def resolve(given: object, argument: str, base: Path | None, listings: _Listings
                 raise invalid(message, "write the path out in full")
             return text
     raise invalid(f"{quoted(given)} cannot be resolved")
-
-
-def _as_stored(path: str, listings: _Listings) -> str:
-    """Where another spelling reaches a file, as `.ENV` does on macOS, rules get the one on disk."""
-    folder = ""
-    for name in path.split("/")[1:]:
-        ignores_case = name != name.swapcase() and all(
-            os.path.lexists(f"{folder}/{spelling}") for spelling in (name.swapcase(), name)
-        )
-        if ignores_case or not name.isascii():
-            if (folder, ignores_case) not in listings:
-                listings[folder, ignores_case] = _listing(folder, ignores_case)
-            entries, by_folded = listings[folder, ignores_case]
-            if name not in entries:
-                name = by_folded.get(_folded(name, ignores_case), name)
-        folder = f"{folder}/{name}"
-    return folder
-
-
-def _listing(folder: str, ignores_case: bool) -> tuple[set[str], dict[str, str]]:
-    entries: list[str] = []
-    with suppress(OSError), os.scandir(folder or "/") as found:
-        entries = [entry.name for entry in found]
-    return set(entries), {_folded(entry, ignores_case): entry for entry in reversed(entries)}
-
-
-def _folded(name: str, ignores_case: bool) -> str:
-    return normalize("NFC", name.casefold() if ignores_case else name)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+from broker.arguments.file_names import Listings, as_stored
 from broker.arguments.shell import Candidate, read_line
 from broker.arguments.shell_words import FOLDER, HOME, UnreadableLine, escaped, is_relative
 
@@ -52,13 +53,14 @@ def find_files(candidates: Iterable[Candidate], folder: str | None, home: str) -
 class Disk:
     def __init__(self, folder: str | None, home: str) -> None:
         self._home, self._looks = home, 0
+        self._listings: Listings = {}
         self._folders: dict[tuple[str, ...], list[str]] = {(): [folder] if folder else []}
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(path)
 
     def real(self, path: str) -> str:
-        return os.path.realpath(path)
+        return as_stored(os.path.realpath(path), self._listings) or "/"
 
     def entries(self, folder: str) -> Iterator[str]:
         with suppress(OSError, UnicodeError), os.scandir(folder) as entries:
