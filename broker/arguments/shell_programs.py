@@ -67,7 +67,7 @@ _OPAQUE_OPTIONS = {
     "set": "[-+][a-zA-Z]*[kBH].*|keyword|histexpand|braceexpand",
     "shopt": "(?!-[suqp]$|nullglob$|failglob$).*",
 }
-_ONLY_IN_BASH = re.compile(r"""\$['"]|\[\[|(?<!\$)\(\(|&>|[0-9]{2}[<>]|\}[<>]""")
+_ONLY_IN_BASH = re.compile(r"""\$['"]|\[\[|(?<!\$)\(\(|&>|[0-9]{2}[<>]|\}[<>]|\{[^{}]*,""")
 _FIND_ACTIONS = ("-exec", "-execdir", "-ok", "-okdir")
 _ANYWHERE = Word((Piece("one", ""),))
 _INPUT = Word((Piece("many", ""),))

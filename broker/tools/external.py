@@ -33,6 +33,7 @@ _CODING_AGENT: dict[str, dict[str, Any]] = {
                 "command": {"type": "string"},
                 "cwd": {"type": "string"},
                 "files": {"type": "array", "items": _FILE, "maxItems": 1000},
+                "files_complete": {"type": "boolean", "description": "False if the look-up gave up."},
             },
             "required": ["command"],
         },
@@ -105,9 +106,8 @@ def _tool(tool_id: str, table: ExternalTool) -> Tool:
     def parse(sent: dict[str, Any]) -> Parsed:
         value = arguments.parse(sent)
         paths = resolve_arguments(value, spec.paths, None, elsewhere=True)
-        return Parsed(
-            value, value, paths, read_contents(value, spec, _files(value) if tool_id == _SHELL else None)
-        )
+        found = (_files(value), value.get("files_complete", True)) if tool_id == _SHELL else (None, True)
+        return Parsed(value, value, paths, read_contents(value, spec, *found))
 
     return Tool(spec=spec, parse=parse, report_within_s=table.timeout_s)
 
