@@ -1,18 +1,25 @@
-"""Keeps one malformed tool from costing a server its whole list, which the SDK validates as one."""
+"""Keeps one oddity from costing a server its list of tools, which the SDK takes or refuses whole."""
 
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
-from mcp_types import methods
+from mcp.shared.exceptions import MCPError
+from mcp_types import INVALID_PARAMS, methods
 from pydantic import ValidationError
+
+Json = dict[str, Any]
+Send = Callable[[Any], Awaitable[Json]]
 
 log = logging.getLogger("broker.upstream")
 
 
-async def sound_tools(message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]) -> dict[str, Any]:
+async def sound_tools(message: Any, send: Send) -> Json:
     """Middleware for the SDK's session."""
     page = await send(message)
+    if message.method == "tools/list" and page.get("nextCursor") == "":
+        page = await _past_empty_cursor(page, message, send)
     if message.method != "tools/list" or not isinstance(listed := page.get("tools"), list):
         return page
 
@@ -33,7 +40,23 @@ async def sound_tools(message: Any, send: Callable[[Any], Awaitable[dict[str, An
     return page | {"tools": [tool for tool in kept if tool]}
 
 
-def _readings(tool: object) -> list[dict[str, Any]]:
+async def _past_empty_cursor(page: Json, message: Any, send: Send) -> Json:
+    """An empty cursor is a cursor, but some servers end a list with one, and refuse it or begin again."""
+    params = {name: value for name, value in message.params.items() if name != "cursor"}
+    try:
+        following = await send(replace(message, params=params | {"cursor": ""}))
+    except MCPError as error:
+        if error.code != INVALID_PARAMS:
+            raise
+        following = {}
+    first = await send(replace(message, params=params)) if "cursor" in message.params else page
+    tools, more = page.get("tools"), following.get("tools")
+    if isinstance(tools, list) and isinstance(more, list) and more != first.get("tools"):
+        return following | {"tools": tools + more}
+    return {name: value for name, value in page.items() if name != "nextCursor"}
+
+
+def _readings(tool: object) -> list[Json]:
     """Arguments are an object, said or not, and a tool can do without an output schema."""
     if not isinstance(tool, dict) or not isinstance(schema := tool.get("inputSchema") or {}, dict):
         return []

@@ -96,18 +96,18 @@ class Provider:
 
         return front
 
-    def visit(self, url):
+    def visit(self, url, trust=True):
         """As a person who consents. Returns the address at which their browser ends."""
         assert url.startswith(self.origin)
-        return httpx2.get(url, trust_env=False, verify=False).headers["location"]
+        return httpx2.get(url, trust_env=False, verify=trust).headers["location"]
 
 
 @contextmanager
-def serving(application_at):
+def serving(application_at, **tls):
     """`application_at` gets the origin."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        options = {"log_config": None, "timeout_graceful_shutdown": 0.1, "access_log": False}
+        origin = f"http{'s' if tls else ''}://127.0.0.1:{listener.getsockname()[1]}"
+        options = {"log_config": None, "timeout_graceful_shutdown": 0.1, "access_log": False, **tls}
         server = uvicorn.Server(uvicorn.Config(application_at(origin), interface="asgi3", **options))
         thread = threading.Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
@@ -120,7 +120,7 @@ def serving(application_at):
 
 
 @contextmanager
-def authorization_server():
+def authorization_server(**tls):
     made = []
-    with serving(lambda origin: made.append(Provider(origin)) or made[0].application()):
+    with serving(lambda origin: made.append(Provider(origin)) or made[0].application(), **tls):
         yield made[0]

@@ -15,10 +15,12 @@ from broker.domain.errors import BrokerError
 from broker.ops.backup import back_up
 from broker.ops.outside_checks import check_upstream
 from broker.upstream.accounts import Account
+from broker.upstream.address import own_trust
 from tests import harness
 from tests.harness import eventually, local_host
 from tests.upstream.authorization import authorization_server
 from tests.upstream.support import accept, upstream_cli
+from tests.upstream.test_https import Authority
 
 pytestmark = pytest.mark.anyio
 
@@ -40,9 +42,9 @@ def table(server, client=""):
     return f'[upstreams.s]\nurl = "{server.url}"\noauth = "shared"\nband = "standard"\n{client}'
 
 
-async def log_in(host, server):
+async def log_in(host, server, trust=True):
     url = (await host.act("start_upstream_login", name="s"))["url"]
-    ended_at = await asyncio.to_thread(server.visit, url)
+    ended_at = await asyncio.to_thread(server.visit, url, trust)
     return await host.act("finish_upstream_login", name="s", callback_url=ended_at), ended_at
 
 
@@ -157,6 +159,28 @@ async def test_a_login_that_cannot_work_says_why(tmp_path, server):
         server.metadata["token_endpoint"] = server.origin.replace("//", "//user:password@") + "/token"
         error = (await host.perform("start_upstream_login", {"name": "s"})).error
         assert error.message.endswith("Refusing an OAuth URL that contains credentials")
+
+
+async def test_discovered_addresses_are_held_to_the_upstreams_own_ca(tmp_path, server):
+    ours, other = Authority(tmp_path, "ours"), Authority(tmp_path, "other")
+    ours.issue()
+    with authorization_server(ssl_certfile=tmp_path / "server.pem", ssl_keyfile=tmp_path / "key") as private:
+        async with local_host(tmp_path, config=f'{table(private)}ca = "{other.file}"') as host:
+            error = (await host.perform("start_upstream_login", {"name": "s"})).error
+            assert "its certificate is not trusted" in error.message
+
+            host.workspace.config.write_text(f'{table(private)}ca = "{ours.file}"')
+            assert (await log_in(host, private, own_trust(ours.file)))[0] == {"scopes": ["read"]}
+
+            await host.act("logout_upstream", name="s")
+            registered = len(server.clients)
+            endpoints = {f"{name}_endpoint": f"{server.origin}/{name}" for name in ("token", "authorization")}
+            private.metadata = endpoints | {
+                "issuer": private.origin,
+                "registration_endpoint": f"{server.origin}/register",
+            }
+            error = (await host.perform("start_upstream_login", {"name": "s"})).error
+            assert ("`ca` needs an https://" in error.message, len(server.clients)) == (True, registered)
 
 
 async def test_a_value_opens_only_where_it_was_written(tmp_path):

@@ -11,14 +11,16 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from broker.upstream import transports
-from tests.harness import eventually
+from tests.harness import eventually, local_host
 from tests.upstream.authorization import serving
 from tests.upstream.support import (
+    ACT,
     NODE_ON_LOOPBACK,
     JsonHandler,
     Scripted,
     governed,
     real_server,
+    tool,
     upstream_cli,
 )
 
@@ -74,7 +76,7 @@ async def test_the_official_server_may_restart_and_is_missed_when_killed(
                     await asyncio.sleep(0.01)
 
 
-def plain(calls):
+def plain(calls, session=("one",)):
     """It has sessions, lives at `/mcp/`, and answers a bad call with HTTP 400."""
 
     async def application(scope, receive, send):
@@ -87,6 +89,9 @@ def plain(calls):
             answer = Response(status_code=404)
         elif scope["method"] == "POST":
             request = await Request(scope, receive).json()
+            if dict(scope["headers"]).get(b"mcp-session-id") not in (None, session[0].encode()):
+                await Response(status_code=400)(scope, receive, send)
+                return
             result = (JsonHandler.ANSWERS | {"ping": {}, "tools/call": {"content": []}}).get(
                 request["method"]
             )
@@ -98,19 +103,21 @@ def plain(calls):
             )
             body = {"jsonrpc": "2.0", "id": request.get("id")} | outcome
             status = 202 if "id" not in request else 400 if result is None else 200
-            answer = JSONResponse(body, status, {"mcp-session-id": "one"})
+            answer = JSONResponse(body, status, {"mcp-session-id": session[0]})
         await answer(scope, receive, send)
 
     return lambda _: application
 
 
-async def test_a_redirect_within_the_origin_is_followed_and_a_bad_call_is_not_repeated(tmp_path):
-    calls = []
-    with serving(plain(calls)) as origin:
+async def test_a_redirect_within_the_origin_is_followed_and_no_call_runs_twice(tmp_path):
+    calls, session = [], ["one"]
+    with serving(plain(calls, session)) as origin:
         async with governed(tmp_path, at(f"{origin}/mcp")) as (_, agent):
             assert (await agent.call("s.act")).status == "succeeded"
             assert (await agent.call("s.act", {"do": "wrong"})).error.message == "bad call"
-    assert calls == [{}, {"do": "wrong"}]
+            session[0] = "two"
+            assert (await agent.call("s.act")).status == "succeeded"
+    assert calls == [{}, {"do": "wrong"}, {}]
 
 
 def test_a_url_that_speaks_neither_transport_gives_its_first_answer(tmp_path):
@@ -129,3 +136,22 @@ def test_an_entry_of_the_older_transport_is_imported(tmp_path, port):
 async def test_a_program_that_ends_when_probed_is_started_again_without_the_probe(tmp_path):
     async with governed(tmp_path, Scripted(tmp_path / "s", strict=True).table()) as (_, agent):
         assert (await agent.call("s.act")).status == "succeeded"
+
+
+async def test_odd_lists_lose_no_sound_tool(tmp_path):
+    server = Scripted(tmp_path / "s")
+    a, b = [tool("a")], [tool("b")]
+    lists = {
+        "an empty cursor": {"first": {"tools": a, "nextCursor": ""}, "": {"tools": b}},
+        "that means the end": {at: {"tools": a + b, "nextCursor": ""} for at in ("first", "")},
+        "on the last page": {at: {"tools": a, "nextCursor": "2"} for at in ("first", "")}
+        | {"2": {"tools": b, "nextCursor": ""}},
+        "no schema": {"first": {"tools": [*a, {"name": "b"}]}},
+        "no type": {"first": {"tools": [*a, {"name": "b", "inputSchema": {"properties": {}}}]}},
+        "an odd output": {"first": {"tools": [*a, b[0] | {"outputSchema": {"type": "array"}}]}},
+        "no tools at all": {"first": {"tools": [*a, None, {}, ACT | {"inputSchema": {"type": "array"}}, *b]}},
+    }
+    async with local_host(tmp_path, config=server.table()) as host:
+        for kind, pages in lists.items():
+            server.offer(pages=pages)
+            assert list((await host.act("review_upstream", name="s"))["tools"]) == ["a", "b"], kind
