@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 from broker.arguments.shell_programs import inner_commands
-from broker.arguments.shell_syntax import Node, Redirection, Survey, parse
+from broker.arguments.shell_syntax import parse
+from broker.arguments.shell_tree import Node, Redirection, Survey
 from broker.arguments.shell_words import HOME, UnreadableLine, Word, is_relative
 
 MAX_CHARACTERS = 131_072

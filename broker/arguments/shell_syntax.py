@@ -6,13 +6,9 @@ differently; tests/arguments/test_shell_against_bash.py holds it to that.
 """
 
 import re
-from typing import Literal, NamedTuple
 
+from broker.arguments.shell_tree import Node, Redirection, Survey
 from broker.arguments.shell_words import Kind, Piece, UnreadableLine, Word, expanded, with_tilde
-
-MAX_DEPTH = 24
-MAX_STEPS = 8_000
-"""Tokens, and pieces of words. The host reads while every other call waits."""
 
 _BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _RESERVED = re.compile(
@@ -44,57 +40,6 @@ _PLACES: dict[str, Kind] = {
 }
 
 
-class Redirection(NamedTuple):
-    descriptor: str
-    operator: str
-    target: Word
-    document: list[Piece]
-    """A here-document's text, filled in when its line ends."""
-
-
-class Node:
-    """A command. Its `substitutions` run first, each in a subshell."""
-
-    def __init__(
-        self,
-        kind: Literal[
-            "simple", "list", "&&", "||", "|", "&", "!", "group", "subshell", "branch", "loop", "function"
-        ],
-        *children: "Node",
-    ) -> None:
-        self.kind, self.children = kind, list(children)
-        self.words: list[Word] = []
-        """A simple command's program and arguments, or a function's name."""
-        self.values: list[Word] = []
-        """Words that no program is given: assignments, a loop's list, the operands of `case` and `[[`."""
-        self.redirections: list[Redirection] = []
-        self.substitutions: list[Node] = []
-
-
-class Survey:
-    """What holds for a whole line, with all the scripts within it."""
-
-    def __init__(self) -> None:
-        self.steps = self.depth = 0
-        self.evaluates = False
-        """Whether bash takes some variable's value for arithmetic, in which `a[$(…)]` runs a command."""
-        self.quotes_code = False
-        """Whether a `$` or a backtick is quoted, so that a value may hold it."""
-
-    def step(self, count: int = 1) -> None:
-        self.steps += count
-        if self.steps > MAX_STEPS:
-            raise UnreadableLine("it has too many parts")
-
-    def __enter__(self) -> None:
-        self.depth += 1
-        if self.depth > MAX_DEPTH:
-            raise UnreadableLine(f"it is nested over {MAX_DEPTH} deep")
-
-    def __exit__(self, *_: object) -> None:
-        self.depth -= 1
-
-
 def parse(text: str, survey: Survey, script: Node | None = None) -> Node:
     """Raises UnreadableLine, and leaves in `script` the commands that came before."""
     survey.step(len(text) // 128 + text.count("\n") // 8)
@@ -110,6 +55,7 @@ class _Parser:
         """The command whose words are being read."""
         self._documents: list[tuple[Redirection, Node]] = []
         self._in_substitution = False
+        self._last_document_at = -1
 
     def script(self, node: Node | None) -> Node:
         node = self._list(node)
@@ -284,6 +230,7 @@ class _Parser:
                 raise UnreadableLine("a here-document's delimiter is not plain")
             redirection = Redirection(found[1] or "", operator, target, [])
             self._documents.append((redirection, self._owner))
+            self._last_document_at = self._at
             self._owner.redirections.append(redirection)
         else:
             targets = self._expanded(target)
@@ -432,6 +379,9 @@ class _Parser:
         script = self._until(")")
         if self._documents or (outer[0] and "\n" in self._text[start : self._at]):
             raise UnreadableLine("a here-document and a substitution overlap")
+        # Bash 5.2 prints a substitution and parses it again, and loses a `;` that follows a here-document.
+        if self._last_document_at > start and not _is_one_pipeline(script):
+            raise UnreadableLine("a substitution holds a here-document and further commands")
         self._documents, self._in_substitution = outer
         self._owner.substitutions.append(script)
         return script
@@ -507,6 +457,11 @@ class _Parser:
 
 def _unescaped(escape: re.Match[str]) -> str:
     return escape[1].strip("\n")
+
+
+def _is_one_pipeline(script: Node) -> bool:
+    stages = [stage for node in script.children for stage in (node.children if node.kind == "|" else [node])]
+    return len(script.children) == 1 and all(stage.kind == "simple" for stage in stages)
 
 
 def _printed_document(script: Node) -> str | None:

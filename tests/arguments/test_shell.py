@@ -57,6 +57,7 @@ def test_text_is_no_command(line):
             "sh -c '[[ a > b ]]'",
             "hash -p /bin/git a",
             "coproc git push",
+            "a $(b <<E\nE\ngit; push)",
             "sh -c 'a > {b,c}'",
         ],
         *["a > $X", "cd $X && a > f", "cd - && a > f", "HOME=/etc; a > ~/f", "CDPATH=/ cd etc", "a >&'$(b)'"],
