@@ -80,10 +80,10 @@ class Counting:
         faults = facts.faults
         for part in parts:
             try:
-                amounts = [amount for _, amount in self._exact(part, facts, operation)]
+                exact = self._exact(part, facts, operation)
             except InvalidFact as fault:
-                faults, amounts = (*faults, f"{_FAULT}`{part.tally.name}` {fault}"), [0] * len(values)
-            for own, amount in zip(values, amounts, strict=True):
+                faults, exact = (*faults, f"{_FAULT}`{part.tally.name}` {fault}"), [(None, 0)] * len(values)
+            for own, (_, amount) in zip(values, exact, strict=True):
                 own[part.tally.name] = self.rounded(part.tally, amount)
         chain = [
             ChainedGrant(link.grant, link.used, own) for link, own in zip(facts.chain, values, strict=True)
@@ -149,12 +149,13 @@ class Counting:
 
     def _admit(self, part: _Part, facts: Facts, operation: str, receipt: Receipt) -> None:
         tally, counter, counts, resets, _ = part
-        slots = dict.fromkeys(self._slots(part, facts, operation))
         if counts and tally.sum == BYTES and tally.reads_input_key:
             counter.claim(operation, Claim("unreleased", " ".join(_input_parts(tally, facts))))
-        for slot in slots if resets else ():
+        for slot in self._slots(part, facts, operation) if resets else ():
             counter.clear(slot)
-        amount, ends_at = _summand(tally, facts) if counts else 0, tally.ends_at(facts.now)
+        if not ((amount := _summand(tally, facts) if counts else 0) or resets):
+            return
+        slots, ends_at = dict.fromkeys(self._slots(part, facts, operation)), tally.ends_at(facts.now)
         for slot in slots:
             if tally.counts == "succeeded":
                 if amount and not (tally.reset_by and counter.is_being_reset(slot)):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -12,7 +12,7 @@ from broker.arguments.cedar_types import Type
 from broker.domain.digests import digest
 from broker.domain.errors import nearest, quoted
 from broker.domain.grants import Usage
-from broker.domain.times import from_datetime, later, to_text
+from broker.domain.times import from_datetime, from_text, later, to_text
 from broker.policy.rules import TALLIES, Files, Finding
 from broker.policy.schema import Actions, groups_of, with_placeholder
 from broker.policy.tables import Mistake, read_entries
@@ -65,14 +65,7 @@ class Tally:
         """When a charge leaves the window."""
         if not isinstance(self.window, str):
             return later(charged_at, self.window) if self.window else None
-        zone = ZoneInfo(self.timezone)
-        day = datetime.fromisoformat(charged_at).astimezone(zone).date()
-        day = (
-            day + timedelta(1)
-            if self.window == "day"
-            else (day.replace(day=1) + timedelta(31)).replace(day=1)
-        )
-        return to_text(from_datetime(datetime(day.year, day.month, day.day, tzinfo=zone)))
+        return _next_start(self.window, self.timezone, from_text(charged_at) // 1000)
 
     def kind(self, actions: Actions) -> Literal["Long", "decimal"]:
         """A rule can add a label to any call, so a label stands for every tool here."""
@@ -84,6 +77,14 @@ class Tally:
         )
         types = filter(None, (field_type(actions, tool, self.sum) for tool in tools))
         return "decimal" if any(found.kind == "decimal" for found in types) else "Long"
+
+
+@lru_cache(MAX_TALLIES)
+def _next_start(window: str, timezone: str, instant_s: int) -> str:
+    zone = ZoneInfo(timezone)
+    day = datetime.fromtimestamp(instant_s, zone).date()
+    day = day + timedelta(1) if window == "day" else (day.replace(day=1) + timedelta(31)).replace(day=1)
+    return to_text(from_datetime(datetime(day.year, day.month, day.day, tzinfo=zone)))
 
 
 def covers(

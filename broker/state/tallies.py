@@ -218,8 +218,6 @@ class Tallies:
             self.read_up_to(slot, total, now)
         total.amount -= self._sum(slot, "", now)
         self._execute("DELETE FROM tally_charges WHERE slot = ? AND ends_at <= ?", (slot, now))
-        if total.last_end <= now:
-            total.last_amount = 0
         self.save(slot, total)
 
     def sweep(self, now: str, limit: int) -> int:

@@ -192,14 +192,17 @@ class GateAndModel(RuleBasedStateMachine):
             self.compare(operation, self.inspect(operation))
 
     @precondition(lambda self: self.model.having("pending_approval"))
-    @rule(number=picks, decision=st.sampled_from(["approve", "approve", "deny"]))
-    def resolve(self, number, decision):
+    @rule(number=picks, decision=st.sampled_from(["approve", "approve", "deny"]), overlap=st.booleans())
+    def resolve(self, number, decision, overlap):
         operation = pick(self.model.having("pending_approval"), number)
         self.model.resolve(operation, decision == "approve")
         self.reached.update(f"{name} once approved" for name in operation.rules)
         target = (self.agent(operation.grant), self.replies[operation])
         assert self.run(self.bench.host.resolve(*target, decision)).status == "succeeded"
         assert self.run(self.bench.host.resolve(*target, "approve")).error.code == "not_waiting"
+        if overlap:  # A call that begins and ends while the approved one runs.
+            self.race([(number, OUTSIDE, 0)])
+            self.answer([0])
 
     @rule(number=picks)
     def cancel(self, number):
