@@ -41,11 +41,11 @@ class InvalidPattern(SetupError):
 class Scanner:
     def __init__(self, patterns: Mapping[str, str]) -> None:
         """`patterns` are further kinds, by name. Raises InvalidPattern."""
-        self._searches: dict[str, Search] = {
+        self._built_in = built_in = {
             "secret": partial(_built_in, _compile(SECRET, as_bytes=True, captures=True), len),
             "card": partial(_built_in, _compile(CARD, as_bytes=True, captures=True), card_length),
         }
-        built_in = dict(self._searches)
+        self._searches: dict[str, Search] = dict(built_in)
         for name, pattern in patterns.items():
             if name in built_in:
                 raise InvalidPattern(name, "has the name of a built-in kind", "choose another name")
@@ -60,8 +60,11 @@ class Scanner:
     def find(self, value: Any) -> tuple[str, ...]:
         """The kinds in the value's strings, keys and whole numbers, sorted. Raises Unscannable."""
         joined = _joined(_texts(value))
-        # Most values hold nothing like a built-in kind, and one pass shows that for all of them.
-        return _found(self._searches if self._any_built_in.search(joined) else self._own, joined)
+        # One pass shows, for all the built-in kinds, how much of the text holds nothing like them.
+        if not (first := self._any_built_in.search(joined)):
+            return _found(self._own, joined)
+        rest = {kind: partial(search, position=first.start()) for kind, search in self._built_in.items()}
+        return _found({**rest, **self._own}, joined)
 
     def mask(self, value: Any, kinds: Iterable[str]) -> Any:
         """A copy with a marker for each hit. A number with a hit becomes a string. Raises Unscannable."""
@@ -111,8 +114,9 @@ def _compile(pattern: str, *, as_bytes: bool = False, captures: bool = False) ->
     return re2.compile(pattern.encode(), options)
 
 
-def _built_in(pattern: Any, length: Callable[[bytes], int], text: bytes, left: _Allowance) -> Iterator[Span]:
-    position = 0
+def _built_in(
+    pattern: Any, length: Callable[[bytes], int], text: bytes, left: _Allowance, position: int = 0
+) -> Iterator[Span]:
     while match := pattern.search(text, position):
         left.step()
         start, end = max(match.span(1), match.span(2))
