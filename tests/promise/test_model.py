@@ -122,14 +122,19 @@ class GateAndModel(RuleBasedStateMachine):
         for client_id in self.bench.clients:
             self.run(LocalAgent(self.bench.host, client_id, None).presence())
 
-    @initialize(grant=grants, child=grants, numbers=st.tuples(picks, picks))
-    def begin(self, grant, child, numbers):
+    @initialize(
+        grant=grants, child=grants, numbers=st.tuples(picks, picks), first=st.sampled_from([None, 0, 2])
+    )
+    def begin(self, grant, child, numbers, first):
         """Starts with a tree and with work under way, which short examples would seldom reach."""
         self.run(self.bench.host.pass_time(50))  # The last example's charges leave their windows.
         self.be_present()
         self.give(grant)
         self.delegate(0, child)
         self.race(zip(numbers, (OUTSIDE, RISKY), (2, 3), strict=True))
+        if first is not None and self.model.having("pending_approval"):
+            self.race([(0, OUTSIDE, first + 1)])  # It may take the room that the waiting call needs.
+            self.resolve(0, "approve")
 
     @precondition(lambda self: sum(map(self.model.live, self.model.grants)) < 2)
     @rule(grant=grants)
@@ -152,8 +157,10 @@ class GateAndModel(RuleBasedStateMachine):
 
     @rule(calls=st.lists(st.tuples(picks, tools, tenths), min_size=1, max_size=4))
     def race(self, calls):
+        self.send_together([(self.likely(number), *call) for number, *call in calls])
+
+    def send_together(self, chosen):
         """All in one transaction, and each of them twice."""
-        chosen = [(self.likely(number), *call) for number, *call in calls]
         requests = {self.model.call(*call): self.request(*call) for call in chosen}
 
         async def together():
@@ -192,16 +199,16 @@ class GateAndModel(RuleBasedStateMachine):
             self.compare(operation, self.inspect(operation))
 
     @precondition(lambda self: self.model.having("pending_approval"))
-    @rule(number=picks, decision=st.sampled_from(["approve", "approve", "deny"]), overlap=st.booleans())
-    def resolve(self, number, decision, overlap):
+    @rule(number=picks, decision=st.sampled_from(["approve", "approve", "deny"]))
+    def resolve(self, number, decision):
         operation = pick(self.model.having("pending_approval"), number)
         self.model.resolve(operation, decision == "approve")
-        self.reached.update(f"{name} once approved" for name in operation.rules)
+        self.reached.update(f"{name} once approved" for name in [operation.status, *operation.rules])
         target = (self.agent(operation.grant), self.replies[operation])
         assert self.run(self.bench.host.resolve(*target, decision)).status == "succeeded"
         assert self.run(self.bench.host.resolve(*target, "approve")).error.code == "not_waiting"
-        if overlap:  # A call that begins and ends while the approved one runs.
-            self.race([(number, OUTSIDE, 0)])
+        if operation.status == "running":  # It resets `done`, so a call that overlaps it must not count.
+            self.send_together([(operation.grant, OUTSIDE, 0)])
             self.answer([0])
 
     @rule(number=picks)
@@ -300,5 +307,5 @@ def test_the_gate_agrees_with_the_model(tmp_path, monkeypatch):
             ),
         )
     assert reached >= {"pending_approval", "running", "succeeded", "failed", "cancelled", "unknown", "denied"}
-    assert reached >= {*WINDOWS_S, "too-much", "too-much once approved"}
+    assert reached >= {*WINDOWS_S, "too-much", "too-much once approved", "running once approved"}
     verify(bench.host.workspace.root)
