@@ -12,6 +12,7 @@ NAMES = [
     "simulation",
     "policy",
     "scanning",
+    "tallies",
     "audit",
     "waiting",
     "neighbours",
