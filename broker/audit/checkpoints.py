@@ -124,11 +124,17 @@ def read_signing_key(path: Path) -> SigningKey:
 
 
 def read_checkpoints(path: Path, key: VerifierKey) -> list[Checkpoint]:
-    """A kept checkpoint, or several that were appended to one file."""
-    hint = "--against takes what `broker audit checkpoint` printed for this record"
+    return [checkpoint for checkpoint, _ in read_notes(path, key)]
+
+
+def read_notes(path: Path, key: VerifierKey) -> list[tuple[Checkpoint, str]]:
+    """A kept checkpoint with its note, or several that were appended to one file."""
+    hint = "give what `broker audit checkpoint` printed for this record"
     try:
-        notes = re.split(r"(?<==\n)\n*(?=[^\n—])", read_text(path, MAX_KEPT_BYTES).strip() + "\n")
-        return [key.open(note) for note in notes]
+        # A note ends with the last of its signature lines.
+        text = read_text(path, MAX_KEPT_BYTES).strip() + "\n"
+        notes = re.sub(r"(?m)^(— .*\n)\n*(?=[^\n—])", "\\1\0", text).split("\0")
+        return [(key.open(note), note) for note in notes]
     except BadCheckpoint as error:
         raise SetupError("bad_checkpoint", f"the checkpoint in {quoted(path, 400)} {error}", hint) from error
     except (OSError, ValueError) as error:

@@ -12,7 +12,7 @@ import click
 
 from broker.audit import database, proofs, queries, snapshot
 from broker.audit import verify as verification
-from broker.audit.checkpoints import VerifierKey, read_verifier_key
+from broker.audit.checkpoints import VerifierKey, read_notes, read_verifier_key
 from broker.audit.findings import OnProgress, VerificationFailed
 from broker.audit.reading import operation_receipts
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
@@ -215,6 +215,11 @@ def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace)
 @audit.command()
 @click.argument("seq", type=click.IntRange(0, 2**63 - 1), required=False)
 @click.option("--operation", metavar="ID", help="Prove this operation's latest receipt, in place of SEQ.")
+@click.option(
+    "--extends",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Prove instead that the record extends the last checkpoint in this file.",
+)
 @client_option
 @file_option
 @key_option
@@ -222,20 +227,26 @@ def checkpoint(file: Path | None, key: VerifierKey | None, workspace: Workspace)
 def prove(
     seq: int | None,
     operation: str | None,
+    extends: Path | None,
     client: str | None,
     file: Path | None,
     key: VerifierKey | None,
     workspace: Workspace,
 ) -> None:
     """Print the proof that receipt SEQ is in the record. It shows nothing of any other receipt."""
-    if (seq is None) == (operation is None):
-        raise click.UsageError("give a receipt's SEQ, or --operation")
+    if [seq, operation, extends].count(None) != 2:
+        raise click.UsageError("give a receipt's SEQ, or --operation, or --extends")
     signer = None if file else workspace
     with _progress() as progress, opened_record(workspace, file) as record:
-        if seq is None:
-            seq = operation_receipts(record.connection, operation or "", client)[-1].seq
         key = key or verification.default_key(record, signer)
-        proof = proofs.prove(record, seq, proofs.latest_checkpoint(record, key, signer), key, progress)
+        signed = proofs.latest_checkpoint(record, key, signer)
+        if extends:
+            _, kept = read_notes(extends, key)[-1]
+            proof: object = proofs.prove_consistency(record, kept, signed, key, progress)
+        else:
+            if seq is None:
+                seq = operation_receipts(record.connection, operation or "", client)[-1].seq
+            proof = proofs.prove(record, seq, signed, key, progress)
     print_json(proof)
 
 
@@ -244,11 +255,19 @@ def prove(
 @key_option
 @root_option
 def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> None:
-    """Check a proof with nothing but the verifier key, and print its receipt."""
+    """Check a proof with nothing but the verifier key, and print what it shows."""
     if key is None and not workspace.verifier_key.exists():
         raise click.UsageError("give the verifier key with --key")
     key = key or read_verifier_key(workspace.verifier_key)
     claim = proofs.read_proof(Path("/dev/stdin") if proof == Path("-") else proof)
+    if isinstance(claim, proofs.ConsistencyProof):
+        old, new = proofs.check_consistency(claim, key)
+        click.echo(
+            f"verified: the signed record of {counted(new.size, 'receipt')} extends that of {old.size:,}"
+        )
+        click.echo(f"old root {b64encode(old.root).decode()}\nroot {b64encode(new.root).decode()}")
+        click.echo(f"key fingerprint {key.fingerprint}")
+        return
     signed = proofs.check_proof(claim, key)
     click.echo(f"verified: receipt {claim.seq} is in the signed record of {counted(signed.size, 'receipt')}")
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")

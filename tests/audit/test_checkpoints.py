@@ -63,6 +63,13 @@ def test_kept_files_may_have_a_bom_crlf_and_several_checkpoints(tmp_path):
     assert [checkpoint.size for checkpoint in read_checkpoints(kept, read_verifier_key(key))] == [0, 1, 1]
 
 
+@pytest.mark.parametrize("signature", ["A" * 96, "A" * 102 + "==", "A" * 91 + "="])
+def test_a_file_of_several_checkpoints_may_have_any_witness_line(tmp_path, signature):
+    witnessed = f"{KEY.sign(TREE)}— witness {signature}\n"
+    (tmp_path / "kept").write_text(witnessed * 2 + "\n" + KEY.sign(Frontier()) + witnessed, "utf-8")
+    assert [one.size for one in read_checkpoints(tmp_path / "kept", KEY.verifier)] == [1, 1, 0, 1]
+
+
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe", b"x" * 5000, KEY.serialize().encode()])
 def test_what_is_not_a_verifier_key_is_refused_and_not_echoed(tmp_path, content):
     (tmp_path / "key").write_bytes(content)
