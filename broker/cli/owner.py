@@ -134,7 +134,7 @@ def status(owner: Owner, as_json: bool) -> None:
 
 
 def _progress(progress: Row | None) -> str:
-    return f"{progress['done']:,} of {progress['total']:,}" if progress else ""
+    return f"{progress['done']:,} of {progress['total']:,}".removesuffix(" of 0") if progress else ""
 
 
 @click.command()

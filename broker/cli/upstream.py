@@ -29,6 +29,7 @@ from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.tools import BANDS
 from broker.upstream import importing
 from broker.upstream.client_files import ClientFile, read_client_file
+from broker.upstream.offerings import tools_in
 from broker.upstream.pins import read_pins
 from broker.upstream.review import Proposals, Review
 from broker.upstream.secrecy import names_a_secret
@@ -302,7 +303,7 @@ def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> Non
     config = load_config(workspace)
     if name:
         own, pins = configured(config, name), read_pins(workspace, name)
-        tools = pins.tools if pins else {}
+        tools = tools_in(pins.tools) if pins else {}
         specs = [spec_of(name, own, tool, tools[tool]) for tool in filter(own.admits, tools)]
         return print_json(specs) if as_json else print_tools(specs)
     waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}

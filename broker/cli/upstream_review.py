@@ -10,6 +10,7 @@ from broker.cli.common import note, print_table, printable
 from broker.config import load_config
 from broker.domain.errors import quoted
 from broker.domain.tools import CONTENT_KEYS, ToolSpec
+from broker.upstream.offerings import prompts_in, tools_in
 from broker.upstream.review import Proposals, Review
 from broker.upstream.settings import configured
 from broker.upstream.tools import spec_of
@@ -34,12 +35,17 @@ def propose(workspace: Workspace, review: Review, trusted: bool, *, confirmed: b
         if (proposal := hinted.get(tool, {}) | review.from_schemas.get(tool, {}) | contents.get(tool, {}))
     }
     print_changes(review, with_new=False)
-    specs = {tool: spec_of(review.name, own, tool, definition) for tool, definition in review.tools.items()}
+    specs = {
+        tool: spec_of(review.name, own, tool, definition)
+        for tool, definition in tools_in(review.tools).items()
+    }
     rows, keys = [], _columns(list(specs.values()), settings)
     for tool, spec in specs.items():
         row = _row(spec, settings.get(tool, {}), keys)
         rows.append([*row, "new" if tool in review.new else "changed" * (tool in review.changed)])
     print_table(["tool", *keys, ""], rows)
+    if prompts := prompts_in(review.tools):
+        note(f"Prompts: {', '.join(map(quoted, prompts))}.")
     if settings:
         note("* is proposed, and goes into broker.toml.")
     if hinted:

@@ -131,6 +131,10 @@ class Upstream(_Treatment):
     """The only tools that can be accepted, whatever the server comes to offer. `*` stands for any text."""
     exclude_tools: tuple[str, ...] = ()
     """Tools that cannot be accepted, even if `include_tools` has them."""
+    resources: StrictBool = False
+    """Serves its resources and templates, as `NAME.resources.list`, `.read` and `.complete`."""
+    prompts: StrictBool = False
+    """Serves its prompts, as `NAME.prompts.list`, `.get` and `.complete`."""
     tools: dict[str, UpstreamTool] = {}
 
     @model_validator(mode="before")
@@ -161,6 +165,10 @@ class Upstream(_Treatment):
 
     def admits(self, tool: str) -> bool:
         included = self.include_tools is None or any(fnmatchcase(tool, name) for name in self.include_tools)
+        if offering := re.fullmatch(
+            r"(resource|prompt)s\.(list|read|get|complete)|(prompt) .*", tool, re.DOTALL
+        ):
+            included = included or (self.resources if offering[1] == "resource" else self.prompts)
         return included and not any(fnmatchcase(tool, name) for name in self.exclude_tools)
 
     @property

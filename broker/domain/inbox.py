@@ -82,6 +82,19 @@ class Item(Struct, frozen=True, kw_only=True):
         return self.user is not None and is_user(person, self.user)
 
 
+def form_task(title: str, text: str, form: dict[str, Any], tool: str) -> dict[str, Any]:
+    """A form that a running tool needs filled in, in the shape of `people.create_task`'s arguments."""
+    return {
+        "title": title,
+        "description": text,
+        "actions": [{"id": "accept", "label": "Send", "skips_form": False}],
+        "form": form if form["properties"] else None,
+        "context": {"during": tool},
+        "priority": "normal",
+        **dict.fromkeys(("assign_to", "delegation_reason", "deadline", "session_id")),
+    }
+
+
 def is_user(person: Person, user: User) -> bool:
     """Whether a signed user context names this person: by name or email, within one tenant."""
     names = {person.name.casefold(), (person.email or person.name).casefold()}

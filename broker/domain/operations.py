@@ -46,6 +46,7 @@ NO_RECEIPT = ReceiptRef(-1, "")
 class Progress(Struct, frozen=True):
     done: int
     total: int
+    """0 if it is not known."""
 
 
 class Waiting(Struct, frozen=True, kw_only=True):

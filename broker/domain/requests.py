@@ -13,6 +13,7 @@ from broker.domain.tools import Band
 
 Short = Annotated[str, Meta(min_length=1, max_length=256)]
 WaitSeconds = Annotated[float, Meta(ge=0, le=86400, description="Cut to the host's bound, 60 by default")]
+ProgressAfter = Annotated[int, Meta(ge=-1, description="Answer as soon as `progress.done` is above this")]
 OneUsers = Annotated[
     str, Meta(max_length=16384, description="A front end's signed JWT: find only that user's operations")
 ]
@@ -50,6 +51,7 @@ class ExecuteRequest(Request, kw_only=True):
     arguments: dict[str, Any] = {}
     expected_revision: Short | None = None
     user_context: Annotated[str, Meta(max_length=16384, description="A front end's signed JWT")] | None = None
+    progress_after: ProgressAfter | None = None
 
 
 class CancelRequest(Request, kw_only=True):
@@ -60,6 +62,7 @@ class CancelRequest(Request, kw_only=True):
 
 class InspectRequest(CancelRequest, kw_only=True):
     wait_seconds: WaitSeconds | None = None
+    progress_after: ProgressAfter | None = None
 
 
 class ReportRequest(CancelRequest, kw_only=True):
@@ -84,7 +87,7 @@ class WatchRequest(Request, kw_only=True):
     wait_seconds: WaitSeconds = 0
 
 
-class ToolDescription(Struct, frozen=True, kw_only=True):
+class ToolDescription(Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: str
     description: str
     input_schema: dict[str, Any]
@@ -97,6 +100,11 @@ class ToolDescription(Struct, frozen=True, kw_only=True):
     """The caller runs it, once `execute` answers `running`, and then sends a `report`."""
     paths: tuple[str, ...] = ()
     """The arguments that hold paths. The caller of an external tool resolves them."""
+    title: str | None = None
+    hints: Annotated[dict[str, Any], Meta(description="Its server's annotations, as accepted")] | None = None
+    method: Annotated[str, Meta(description="The MCP method that it serves, if not `tools/call`")] | None = (
+        None
+    )
 
 
 class ToolPage(Struct, frozen=True):

@@ -17,11 +17,18 @@ from broker.gate.masking import Disclosure
 from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.release import Releases
+from broker.gate.running import Running
 
 
 class Approvals:
     def __init__(
-        self, calls: Calls, registry: Registry, recorder: Recorder, releases: Releases, admission: Admission
+        self,
+        calls: Calls,
+        registry: Registry,
+        recorder: Recorder,
+        releases: Releases,
+        admission: Admission,
+        running: Running,
     ) -> None:
         self._calls = calls
         self._store = calls.store
@@ -29,6 +36,7 @@ class Approvals:
         self._recorder = recorder
         self._releases = releases
         self._admission = admission
+        self._conclude = running.conclude
 
     def waiting(self, actor: Actor, client_id: str, operation_id: str) -> tuple[Call, Item]:
         """The item that `actor` is about to settle."""
@@ -137,7 +145,7 @@ class Approvals:
             call.row, "approval", detail=Detail(event="denied", by=str(actor), reason=reason)
         )
         message = f"{_named(actor)} declined this {item.kind}" + (f": {reason}" if reason else "")
-        self._releases.settle(call, Failure("declined", message, "do not ask again; tell your user"))
+        self._conclude(call, Failure("declined", message, "do not ask again; tell your user"))
         return bool(reason) and not call.row.has_reason
 
     def lapse(self, item: Item) -> None:
@@ -146,7 +154,7 @@ class Approvals:
         store.inbox.close(call.row.key, "lapsed", HOST)
         message = f"nobody settled this {item.kind} by {item.expires_at}"
         if item.kind != "approval":
-            self._releases.settle(call, Failure("unanswered", message, "tell your user"))
+            self._conclude(call, Failure("unanswered", message, "tell your user"))
             return
         store.holds.lift(item.grant_id, call.submission.call_digest)
         rules = tuple(rule.id for rule in item.rules)

@@ -1,7 +1,7 @@
 """What a tool's handlers are given."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Literal
@@ -153,6 +153,8 @@ class Work:
     store: Store
     bounds: Bounds
     key: Key
+    ask: Callable[[str, str, dict[str, Any]], Awaitable[dict[str, Any]]]
+    """Puts a title, a text and a form before the person acted for. Raises Failure if they fill in nothing."""
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     unsent: bool = False
     """An outside tool sets this while its effect has certainly not begun, so that a cancel is clean."""
@@ -163,3 +165,4 @@ class Work:
 
     def report(self, done: int, total: int) -> None:
         self.store.operations.progress[self.key] = Progress(done, total)
+        self.store.signals.send(self.key)

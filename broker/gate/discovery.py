@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 from broker.domain.digests import digest
 from broker.domain.errors import invalid, nearest, quoted
@@ -31,7 +32,7 @@ _LEDGER_REACH = 5000
 """How far back one user's operations are looked for, since every other call waits meanwhile."""
 
 
-def describe_tool(spec: ToolSpec) -> ToolDescription:
+def describe_tool(spec: ToolSpec, **shown: Any) -> ToolDescription:
     return ToolDescription(
         id=spec.id,
         description=spec.description,
@@ -43,6 +44,7 @@ def describe_tool(spec: ToolSpec) -> ToolDescription:
         discloses=spec.discloses,
         external=spec.external,
         paths=spec.paths,
+        **shown,
     )
 
 
@@ -72,7 +74,7 @@ async def discover(
         raise invalid("the `cursor` is void: the selection of tools has changed", "start again without it")
     start = starts.get(request.cursor or "", 0)
     following = f"{stamp}.{start + size}"
-    page = [describe_tool(tool.spec) for tool in selection[start : start + size]]
+    page = [describe_tool(tool.spec, **tool.shown) for tool in selection[start : start + size]]
     return ToolPage(page, following if following in starts else None)
 
 

@@ -71,6 +71,13 @@ def as_refusal(error: Exception) -> Refusal:
     )
 
 
+def _has_news(operation: Operation, progress_after: int | None) -> bool:
+    progress = operation.progress
+    return operation.finished or bool(
+        progress and progress_after is not None and progress.done > progress_after
+    )
+
+
 class Gate:
     """Puts the steps together, and hands each what it uses."""
 
@@ -95,7 +102,7 @@ class Gate:
         self._admission = Admission(
             calls, registry, recorder, releases, self.running, self.throttle, front_ends, workspace_folder
         )
-        self.approvals = Approvals(calls, registry, recorder, releases, self._admission)
+        self.approvals = Approvals(calls, registry, recorder, releases, self._admission, self.running)
 
     def authenticate(self, token: str, role: Role) -> Actor:
         actor = self._store.credentials.holder(token)
@@ -133,13 +140,15 @@ class Gate:
         elif operation.status == "running" and wait_s is None:
             tool = self.registry.tools.get(operation.tool)
             wait_s = tool.answer_within_s if tool and tool.work else 0
-        return await self._follow((client_id, operation.operation_id), operation, wait_s or 0)
+        return await self._follow(
+            (client_id, operation.operation_id), operation, wait_s or 0, request.progress_after
+        )
 
     async def inspect(self, client_id: str, request: InspectRequest) -> Operation:
         with self._store.database:
             row = self._own_operation(client_id, request)
             operation = self._deliver(row)
-        operation = await self._follow(row.key, operation, request.wait_seconds or 0)
+        operation = await self._follow(row.key, operation, request.wait_seconds or 0, request.progress_after)
         return await self._with_room(
             client_id, await self._go_ahead(client_id, operation, request.operation_id)
         )
@@ -230,10 +239,12 @@ class Gate:
             return None
         return self._front_ends.user(request.user_context, client_id, may_have_expired=True)
 
-    async def _follow(self, key: Key, operation: Operation, wait_s: float) -> Operation:
-        """Waits until the operation ends or is approved, for `wait_s` at most."""
+    async def _follow(
+        self, key: Key, operation: Operation, wait_s: float, progress_after: int | None
+    ) -> Operation:
+        """Waits until the operation ends, is approved or passes `progress_after`, for `wait_s` at most."""
         store = self._store
-        if operation.finished or wait_s <= 0 or self.running.external.is_untaken(key):
+        if _has_news(operation, progress_after) or wait_s <= 0 or self.running.external.is_untaken(key):
             await store.database.durable()
             return operation
         deadline = monotonic() + min(wait_s, self.bounds.wait_s)
@@ -245,7 +256,7 @@ class Gate:
                     latest = self._deliver(store.operations[key])
                 if operation.status == "pending_approval" != latest.status:
                     deadline = min(deadline, monotonic() + _AFTER_APPROVAL_S)
-                if latest.finished or monotonic() >= deadline or store.signals.closed:
+                if _has_news(latest, progress_after) or monotonic() >= deadline or store.signals.closed:
                     return await self._once_durable(latest)
                 change = await self._next_change(key, deadline)
                 operation = latest

@@ -40,6 +40,6 @@ class Registry:
     def _use(self, policy: Policy, tools: Mapping[str, Tool], counting: Counting) -> None:
         self.policy, self.tools, self.counting = policy, tools, counting
         self._recorder.follow = counting.follow if policy.tallies else None
-        definitions = [tool.definition for tool in tools.values()]
+        definitions = [(tool.definition, tool.shown) for tool in tools.values()]
         self.digest = digest([policy.digest, definitions, sorted(self.held_back)])
         self._store.signals.send(TOOLS)

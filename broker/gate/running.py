@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from broker.domain.actors import HOST, Actor
 from broker.domain.errors import BrokerError, Cancelled, Failure, OutcomeUnknown, Refusal, outcome_unknown
+from broker.domain.inbox import OWNER_NAME, form_task
 from broker.domain.receipts import Detail
 from broker.gate.call import Call, Calls, Work
 from broker.gate.external import External
@@ -34,6 +36,8 @@ class _Job:
     arguments: Any
     task: "asyncio.Task[None] | None" = None
     working: bool = False
+    answer: "asyncio.Future[Any] | None" = None
+    """From the person whom it last asked."""
 
 
 def _unexpected() -> Failure:
@@ -98,8 +102,9 @@ class Running:
     def start(self, row: OperationRow, tool: Tool, arguments: Any) -> None:
         """No effect starts before its admission is on disk."""
         self._counts[row.client_id] += 1
+        work = Work(self._store, self._calls.bounds, row.key, partial(self._ask, row.key))
         self._store.database.after_commit(
-            partial(self._launch, _Job(Work(self._store, self._calls.bounds, row.key), tool, arguments)),
+            partial(self._launch, _Job(work, tool, arguments)),
             otherwise=partial(self._counts.subtract, [row.client_id]),
         )
 
@@ -109,7 +114,7 @@ class Running:
         if row.finished or row.status == "cancelling":
             return
         call = self._calls.on(row)
-        if _withdraw(call, by):
+        if _withdraw(call, by) and row.key not in self._jobs:
             call.detail = Detail(by=str(by), reason=reason)
             self._settle(call, Cancelled(), cancelled=True)
             return
@@ -123,6 +128,14 @@ class Running:
         store.operations.save(row)
         store.database.after_commit(partial(self._interrupt, row.key))
 
+    def conclude(self, call: Call, answer: object) -> bytes | None:
+        """A person's answer goes to the work that asked for it. Any other is its operation's outcome."""
+        if (job := self._jobs.get(call.row.key)) is None or (asked := job.answer) is None:
+            return self._settle(call, answer)
+        self._store.operations.save(call.row)
+        self._store.database.after_commit(lambda: None if asked.done() else asked.set_result(answer))
+        return None
+
     def recover(self) -> None:
         """Takes up what the last run of the host left unfinished."""
         store = self._store
@@ -130,7 +143,11 @@ class Running:
             self._abandon_all()
             store.settings.set(RESTORED, "")
         for row in store.operations.unfinished():
-            if row.submission is None or store.inbox.get(row.key):
+            if row.submission is None:
+                continue
+            if row.submission.outside and row.status != "pending_approval":
+                store.inbox.close(row.key, "cancelled", HOST)
+            if store.inbox.get(row.key):
                 continue
             if row.submission.go_ahead:
                 self.external.expect(row)
@@ -185,6 +202,27 @@ class Running:
             job.work.stop.set()
             if job.task and job.working and job.tool.effect != "resumable":
                 job.task.cancel()
+
+    async def _ask(self, key: Key, title: str, text: str, form: dict[str, Any]) -> dict[str, Any]:
+        """The form is a task, which approves nothing. What is entered goes to the work, not to the agent."""
+        store, answer = self._store, asyncio.get_running_loop().create_future()
+        self._jobs[key].answer = answer
+        with store.database:
+            call = self._calls.on(store.operations[key])
+            person = store.people.matching(call.row.user)
+            task = form_task(title, text, form, call.row.tool)
+            call.put_to_people(call.item("task", task, people=[person.name if person else OWNER_NAME]))
+            self._recorder.record(call.row, "system", detail=Detail(event="input_requested"))
+            store.operations.save(call.row)
+        try:
+            outcome = await answer
+        except asyncio.CancelledError:
+            with suppress(Refusal), store.database:
+                store.inbox.close(key, "cancelled", HOST)
+            raise
+        if isinstance(outcome, Failure):
+            raise outcome
+        return dict(outcome.data)
 
     async def _run(self, job: _Job) -> None:
         try:
@@ -242,6 +280,8 @@ class Running:
                 row = store.operations[job.work.key]
                 if not row.finished:
                     call = self._calls.on(row)
+                    if job.answer:
+                        _withdraw(call, HOST)
                     if job.tool.finish and not isinstance(value, Exception | Marker):
                         value = guarded(call, job.tool.finish, job.arguments, value, mishap=_mishap(job.tool))
                     self._settle(call, value, cancelled=cancelled)

@@ -96,6 +96,8 @@ class Tool:
     """For an external tool: how long its caller has to report, after which the outcome is unknown."""
     origin: object = field(default=None)
     """Whatever else, as JSON, makes this the tool that a person approved: an upstream's address, say."""
+    shown: dict[str, Any] = field(default_factory=dict)
+    """Further fields of its `ToolDescription`. No rule reads them, and no approval rests on them."""
 
     @cached_property
     def definition(self) -> str:

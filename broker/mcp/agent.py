@@ -16,7 +16,7 @@ from broker.domain.decoding import convert
 from broker.domain.errors import BrokerError, OutcomeUnknown, Refusal, nearest, quoted
 from broker.domain.operations import Operation
 from broker.mcp.backend import Backend
-from broker.mcp.names import mcp_name, plain_id
+from broker.mcp.names import mcp_name, names_of, plain_id, request_uuid
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +61,12 @@ class Agent:
         self._ids: dict[str, str] = {}
         self._tools: list[bodies.ToolDescription] = []
         self._listed_under: object = None
+        self._known: dict[str, bodies.ToolDescription] = {}
+        self._known_under: object = None
+        self.uris: dict[str, dict[str, set[str]]] = {}
+        """Each upstream's resources and templates, as last listed. They only choose where a read goes."""
+        self.wanted: set[str] = set()
+        """The kinds of list that the client has asked for, besides tools."""
 
     async def standing(self) -> Standing:
         try:
@@ -89,8 +95,18 @@ class Agent:
                 stamp = str(error) if error.code in _NO_ANSWER else stamp
         if problem and problem.code not in _NO_ANSWER:
             self._tools = []
-        self._listed_under = stamp
+        self._listed_under = self._known_under = stamp
+        self._known |= {tool.id: tool for tool in self._tools}
         return self._tools, problem
+
+    async def current_tools(self) -> list[bodies.ToolDescription]:
+        return self._tools if (await self.standing()).stamp == self._known_under else (await self.tools())[0]
+
+    async def described(self, tool_id: str) -> bodies.ToolDescription | None:
+        """As the client was last told of it. It may have been told before the host or the proxy started."""
+        if tool_id not in self._known:
+            await self.current_tools()
+        return self._known.get(tool_id)
 
     async def watch(self, since: Standing, tell: Callable[[], Awaitable[None]]) -> None:
         """Calls `tell` whenever the list of tools may have changed."""
@@ -102,22 +118,29 @@ class Agent:
                 await tell()
 
     async def call(
-        self, name: str, arguments: dict[str, Any], request_id: UUID | None, user_context: str | None
+        self,
+        tool_id: str,
+        arguments: dict[str, Any],
+        identity: str | None,
+        user_context: str | None,
+        progress_after: int | None,
     ) -> Operation:
+        # Models fill optional strings with blanks, which must not make all their calls one request.
+        request_id = request_uuid(identity) if identity and identity.strip() else None
         body = {
-            "tool": await self._tool_id(name),
+            "tool": tool_id,
             "grant_id": await self._grant(),
             "request_id": request_id or uuid4(),
             "user_context": user_context,
         }
         request = convert(body, bodies.ExecuteRequest)
-        request.arguments = arguments
+        request.arguments, request.progress_after = arguments, progress_after
         try:
             operation = await self._send(request)
         except Refusal as refusal:
             # Of a granted tool, the gate's own words say more: that it is held back, for one.
-            if refusal.code == "unknown_tool" and name not in await self._granted():
-                raise self._unknown(name) from None
+            if refusal.code == "unknown_tool" and tool_id not in (await self._granted()).values():
+                raise self._unknown(mcp_name(tool_id, 64)) from None
             if refusal.code == "request_conflict" and (first := await self._first_grant(request)):
                 return await self._send(replace(request, grant_id=first))
             raise
@@ -125,11 +148,14 @@ class Agent:
             return await self._send(replace(request, request_id=uuid4(), grant_id=renewed))
         return operation
 
-    async def inspect(self, operation_id: UUID, wait_s: float, user_context: str | None) -> Operation:
+    async def inspect(
+        self, operation_id: UUID, wait_s: float, user_context: str | None, progress_after: int | None = None
+    ) -> Operation:
         request = bodies.InspectRequest(
             grant_id=await self._any_grant(),
             operation_id=operation_id,
             wait_seconds=min(wait_s, ANSWER_WITHIN_S),
+            progress_after=progress_after,
             user_context=user_context,
         )
         return await self.backend.inspect(request)
@@ -231,7 +257,7 @@ class Agent:
             if (cursor := page.next_cursor) is None:
                 return tools
 
-    async def _tool_id(self, name: str) -> str:
+    async def tool_id(self, name: str) -> str:
         """A tool that the list hides goes to the gate like any other, unless it is outside the domain."""
         tool_id = plain_id(name) or self._ids.get(name)
         if tool_id is None and (tool_id := (await self._granted()).get(name)) is None:
@@ -244,7 +270,7 @@ class Agent:
     async def _granted(self) -> dict[str, str]:
         request = bodies.ReadinessRequest(grant_id=await self._grant())
         (grant,) = (await self.backend.readiness(request)).grants
-        self._ids = {mcp_name(tool_id): tool_id for tool_id in grant.capabilities}
+        self._ids = {name: tool_id for tool_id in grant.capabilities for name in names_of(tool_id)}
         return self._ids
 
     def _unknown(self, name: str) -> NoSuchTool:

@@ -1,6 +1,7 @@
 """The tools that every agent has, whatever its grant or domain, and that cost nothing."""
 
 import inspect
+from time import monotonic
 from typing import Annotated, Any
 
 import msgspec
@@ -9,7 +10,7 @@ from msgspec import Meta, Struct
 from broker.domain.errors import BrokerError
 from broker.domain.requests import LedgerRequest
 from broker.mcp import results
-from broker.mcp.agent import ANSWER_WITHIN_S, Agent
+from broker.mcp.asking import Asking
 from broker.mcp.listing import with_request_id
 from broker.mcp.names import request_uuid
 
@@ -24,7 +25,7 @@ Limit = Annotated[int, Meta(ge=1, le=1000)]
 class FreeTool(Struct, forbid_unknown_fields=True):
     """A subclass's fields are the tool's arguments, and its docstring is the description."""
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+    async def run(self, asking: Asking) -> Json:
         raise NotImplementedError
 
 
@@ -32,7 +33,8 @@ class Readiness(FreeTool):
     """Show whether the broker's host answers, which grant you hold, when it expires and what is left of its
     budget. Call it when tools are missing. Free of charge."""
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
+    async def run(self, asking: Asking) -> Json:
+        agent = asking.agent
         standing = await agent.standing()
         readiness = standing.readiness
         problem = standing.problem or ((await agent.tools())[1] if agent.domain else None)
@@ -55,12 +57,13 @@ class Inspect(FreeTool):
 
     operation_id: OperationId
     wait_seconds: Annotated[
-        float, Meta(ge=0, description=f"Wait for it to end or be approved; cut to {ANSWER_WITHIN_S:g}")
+        float, Meta(ge=0, description="Wait for it to end; cut to what `next_step` advises")
     ] = 0
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
-        operation = await agent.inspect(request_uuid(self.operation_id), self.wait_seconds, user_context)
-        return results.report(operation, protocol_version)
+    async def run(self, asking: Asking) -> Json:
+        until = monotonic() + min(self.wait_seconds, asking.longest_wait_s)
+        operation = await asking.agent.inspect(request_uuid(self.operation_id), 0, asking.user_context)
+        return results.report(await asking.follow(operation, until), asking.version, asking.longest_wait_s)
 
 
 class Cancel(FreeTool):
@@ -68,9 +71,9 @@ class Cancel(FreeTool):
 
     operation_id: OperationId
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
-        operation = await agent.cancel(request_uuid(self.operation_id), user_context)
-        return results.report(operation, protocol_version, to_cancel=True)
+    async def run(self, asking: Asking) -> Json:
+        operation = await asking.agent.cancel(request_uuid(self.operation_id), asking.user_context)
+        return results.report(operation, asking.version, asking.longest_wait_s, to_cancel=True)
 
 
 class Ledger(FreeTool):
@@ -79,9 +82,9 @@ class Ledger(FreeTool):
 
     limit: Limit = 20
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
-        request = LedgerRequest(limit=self.limit, user_context=user_context)
-        return results.answer(await agent.backend.ledger(request))
+    async def run(self, asking: Asking) -> Json:
+        request = LedgerRequest(limit=self.limit, user_context=asking.user_context)
+        return results.answer(await asking.agent.backend.ledger(request))
 
 
 class Approvals(FreeTool):
@@ -89,9 +92,9 @@ class Approvals(FreeTool):
 
     limit: Limit = 50
 
-    async def run(self, agent: Agent, user_context: str | None, protocol_version: str) -> Json:
-        request = LedgerRequest(limit=self.limit, waiting=True, user_context=user_context)
-        return results.answer(await agent.backend.ledger(request))
+    async def run(self, asking: Asking) -> Json:
+        request = LedgerRequest(limit=self.limit, waiting=True, user_context=asking.user_context)
+        return results.answer(await asking.agent.backend.ledger(request))
 
 
 FREE_TOOLS: dict[str, type[FreeTool]] = {

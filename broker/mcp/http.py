@@ -17,11 +17,12 @@ from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.requests import Short
 from broker.host.host import Host
 from broker.mcp.agent import Agent
+from broker.mcp.asking import Context
 from broker.mcp.local import LocalBackend
 from broker.mcp.messages import error_message, parse_message
-from broker.mcp.names import mcp_name
+from broker.mcp.names import names_of
 from broker.mcp.plain import plain_call
-from broker.mcp.server import Context, make_server
+from broker.mcp.server import make_server
 
 _AGENT = "broker.agent"
 _EXCHANGE = "broker.exchange"
@@ -43,7 +44,7 @@ class McpEndpoint:
         self._agent = lru_cache(_REMEMBERED_AGENTS)(self._new_agent)
         self._mirroring: tuple[str, dict[str, dict[str, Any]]] = ("", {})
         server = make_server(_agent_of)
-        server.middleware.append(_metered)
+        server.middleware.insert(0, _metered)
         server.get_tool_input_schema = self._mirroring_schema
         self._server_info = server.server_info_stamp
         # With event streams, a client that disconnects would cancel its request.
@@ -59,10 +60,9 @@ class McpEndpoint:
         )
         agent = self._agent(client.id, scope["query_string"])
         await self._backend(client.id).keep_presence()
-        call = plain_call(scope["headers"], message)
-        if call and not self._mirroring_schema(call.name):
-            return 200, json.encode(await call.answer(agent, self._server_info))
-        del message, call  # The SDK parses it again.
+        if call := plain_call(scope["headers"], message, self._mirroring_schema):
+            return await call.answer(agent, self._server_info, exchange.send)
+        del message  # The SDK parses it again.
         receive = _replaying(exchange.body.removeprefix(b"\xef\xbb\xbf"), exchange.receive)
         await self.manager.handle_request(
             scope | {_AGENT: agent, _EXCHANGE: exchange}, receive, exchange.send
@@ -90,7 +90,12 @@ class McpEndpoint:
         """The schema of a tool that mirrors arguments in headers, for the SDK to check that the two agree."""
         if self._mirroring[0] != self._gate.registry.digest:
             specs = [tool.spec for tool in self._gate.registry.tools.values()]
-            schemas = {mcp_name(s.id): s.input_schema for s in specs if x_mcp_header_map(s.input_schema)}
+            schemas = {
+                name: s.input_schema
+                for s in specs
+                if x_mcp_header_map(s.input_schema)
+                for name in names_of(s.id)
+            }
             self._mirroring = self._gate.registry.digest, schemas
         return self._mirroring[1].get(name)
 

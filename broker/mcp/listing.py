@@ -1,11 +1,15 @@
 """A tool's description, as MCP lists it."""
 
-from typing import Any
+from functools import lru_cache
+from typing import Any, get_args
 
-from broker.domain.operations import TRANSITIONS
+from msgspec import json
+
+from broker.domain.operations import Status
 from broker.domain.requests import ToolDescription
 from broker.domain.tools import BUILTIN_DOMAINS
 from broker.mcp.names import mcp_name
+from broker.upstream.schema_checks import usable_by_strict_clients
 
 Json = dict[str, Any]
 
@@ -15,9 +19,9 @@ _REQUEST_ID_SCHEMA = {
     "type": "string",
     "description": "Optional. A new UUID or other unique text; a call repeated with it never runs twice.",
 }
-_UNFINISHED = {
-    "description": "An operation that has not ended yet. broker_inspect gives its result.",
-    "properties": {"operation_id": {"type": "string"}, "status": {"enum": [s for s in TRANSITIONS if s]}},
+_OPERATION = {
+    "description": "An operation that has not ended yet, or whose `result` is not of the tool's own shape.",
+    "properties": {"operation_id": {"type": "string"}, "status": {"enum": list(get_args(Status))}},
     "required": ["operation_id", "status"],
 }
 _KEPT_AT_ROOT = ("$schema", "$defs", "definitions")
@@ -26,16 +30,29 @@ _KEPT_AT_ROOT = ("$schema", "$defs", "definitions")
 def listed(tool: ToolDescription) -> Json:
     entry = {
         "name": mcp_name(tool.id),
-        "title": tool.id,
+        "title": tool.title or tool.id,
         "description": tool.description,
         "inputSchema": with_request_id(tool.input_schema),
-        "annotations": {"readOnlyHint": not tool.writes},
+        # Whether it writes is the owner's word, and not the server's.
+        "annotations": {**(tool.hints or {}), "readOnlyHint": not tool.writes},
+        "execution": {"taskSupport": "optional"},
         "_meta": {"broker/tool": {"id": tool.id, "domain": tool.domain, "band": tool.band}},
     }
+    return entry | {"outputSchema": schema} if (schema := output_schema(tool)) else entry
+
+
+def output_schema(tool: ToolDescription) -> Json | None:
     schema = _structured_schema(tool)
-    if isinstance(schema, dict) and schema.get("type") == "object":
-        entry["outputSchema"] = _or_unfinished(schema)
-    return entry
+    if not isinstance(schema, dict) or schema.get("type") != "object":
+        return None
+    return _or_operation(schema) if tool.domain in BUILTIN_DOMAINS else _if_usable(json.encode(schema))
+
+
+@lru_cache(maxsize=2048)
+def _if_usable(encoded: bytes) -> Json | None:
+    """One schema that a TypeScript client cannot compile costs it every tool."""
+    schema = _or_operation(own := json.decode(encoded))
+    return schema if usable_by_strict_clients(own) and usable_by_strict_clients(schema) else None
 
 
 def with_request_id(schema: Json) -> Json:
@@ -55,13 +72,13 @@ def _structured_schema(tool: ToolDescription) -> object:
     return tool.output_schema
 
 
-def _or_unfinished(schema: Json) -> Json:
-    """Clients hold every reply but an error to this schema, and a rule can make any call wait."""
+def _or_operation(schema: Json) -> Json:
+    """Clients hold every reply to this schema, and a rule can make any call wait."""
     if "$id" in schema:
-        return {"type": "object", "anyOf": [schema, _UNFINISHED]}
+        return {"type": "object", "anyOf": [schema, _OPERATION]}
     own = _rebased(schema)
     root = {key: own.pop(key) for key in _KEPT_AT_ROOT if key in own}
-    return {**root, "type": "object", "anyOf": [own, _UNFINISHED]}
+    return {**root, "type": "object", "anyOf": [own, _OPERATION]}
 
 
 def _rebased(node: Any) -> Any:

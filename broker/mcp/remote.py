@@ -14,6 +14,7 @@ from uuid import uuid4
 import httpx2
 import msgspec
 from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp_types.methods import SPEC_CLIENT_METHODS
 
 from broker.connection import Endpoint, decode_reply, read_token
 from broker.domain import requests as bodies
@@ -30,17 +31,21 @@ _FAREWELL_S = 1.5
 """Clients kill a server about two seconds after they close its input."""
 _TRACEPARENT = re.compile(r"[!-~]{55,512}")
 """Only what is safe in a header. The host reads it."""
-_traceparent: ContextVar[str | None] = ContextVar("traceparent", default=None)
+_trace: ContextVar[dict[str, str] | None] = ContextVar("trace", default=None)
 
 
 async def carry_trace(ctx: ServerRequestContext[Any, Any], call_next: CallNext) -> HandlerResult:
-    """Middleware: the requests to the host that a call leads to belong to its caller's trace."""
-    given = (ctx.meta or {}).get("traceparent") if ctx.method == "tools/call" else None
-    token = _traceparent.set(given if isinstance(given, str) and _TRACEPARENT.fullmatch(given) else None)
+    """Middleware: what a request asks of the host belongs to its caller's trace, and names its method."""
+    headers = {}
+    if ctx.request_id is not None and ctx.method in SPEC_CLIENT_METHODS - {"subscriptions/listen"}:
+        headers = {"mcp-method": ctx.method, "mcp-protocol-version": ctx.protocol_version}
+        if isinstance(given := (ctx.meta or {}).get("traceparent"), str) and _TRACEPARENT.fullmatch(given):
+            headers["traceparent"] = given
+    token = _trace.set(headers)
     try:
         return await call_next(ctx)
     finally:
-        _traceparent.reset(token)
+        _trace.reset(token)
 
 
 class RemoteBackend:
@@ -118,8 +123,7 @@ class RemoteBackend:
             verify=self._endpoint.tls, trust_env=False, limits=httpx2.Limits(max_keepalive_connections=8)
         )
         headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
-        if traceparent := _traceparent.get():
-            headers["traceparent"] = traceparent
+        headers |= _trace.get() or {}
         try:
             try:
                 reply = await http.post(

@@ -1,30 +1,33 @@
 """The one MCP server behind both transports."""
 
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
 import anyio
 import mcp_types as types
-import msgspec
-from mcp.server import Server, ServerRequestContext
-from mcp.server.subscriptions import InMemorySubscriptionBus, ListenHandler, ToolsListChanged
-from mcp.shared.exceptions import MCPError
+from mcp.server import Server
+from mcp.server.subscriptions import (
+    InMemorySubscriptionBus,
+    ListenHandler,
+    PromptsListChanged,
+    ResourcesListChanged,
+    ToolsListChanged,
+)
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from broker.domain.decoding import convert
 from broker.domain.errors import BrokerError, invalid
 from broker.mcp import results
 from broker.mcp.agent import Agent, NoSuchTool
+from broker.mcp.asking import TASKS, Asking, Context, protocol_error
 from broker.mcp.free import FREE_TOOLS, free_tools
 from broker.mcp.listing import REQUEST_ID, listed
-from broker.mcp.names import request_uuid
+from broker.mcp.offerings import UNCACHED, require_first_page, serve_offerings
+from broker.mcp.tasks import as_task, serve_tasks
 
-Context = ServerRequestContext[Any, Any]
 Json = dict[str, Any]
-
-USER_CONTEXT_KEY = "broker/user_context"
-USER_CONTEXT_HEADER = "broker-user-context"
 
 _INSTRUCTIONS = """\
 These tools stand behind a broker. Rules decide each call under a finite grant, and each call is recorded.
@@ -34,22 +37,37 @@ After `unknown`, the effect may have happened: check before you ask for it anew.
 Heed any `reply_guidance`. If tools are missing, broker_readiness says why."""
 
 
+class _Server(Server[Any]):
+    def get_capabilities(
+        self, *given: Any, protocol_version: str | None = None, **named: Any
+    ) -> types.ServerCapabilities:
+        offered = super().get_capabilities(*given, protocol_version=protocol_version, **named)
+        assert offered.resources is not None
+        offered.resources.subscribe = False  # No rule would decide what its notifications tell.
+        if protocol_version in MODERN_PROTOCOL_VERSIONS:
+            offered.extensions = {TASKS: {}}
+        else:
+            offered.tasks = types.ServerTasksCapability.model_validate(
+                {"cancel": {}, "requests": {"tools": {"call": {}}}}
+            )
+        return offered
+
+
 def make_server(agent_of: Callable[[Context], Agent]) -> Server[Any]:
+    def asking_of(context: Context) -> Asking:
+        return Asking.of(agent_of(context), context)
+
     async def list_tools(context: Context, params: types.PaginatedRequestParams) -> Json:
-        # One page, because several clients never ask for a second.
-        if params.cursor:
-            raise MCPError(types.INVALID_PARAMS, "the list has one page, so there is no such cursor")
+        require_first_page(params)
         tools, problem = await agent_of(context).tools()
-        entries = [*map(listed, tools), *free_tools(problem)]
-        return {"resultType": "complete", "tools": entries, "ttlMs": 0, "cacheScope": "private"}
+        callable_here = (tool for tool in tools if not (tool.method or tool.external))
+        return {"tools": [*map(listed, callable_here), *free_tools(problem)], **UNCACHED}
 
     async def call_tool(context: Context, params: types.CallToolRequestParams) -> Json:
-        header = context.request.headers.get(USER_CONTEXT_HEADER) if context.request else None
-        user_context = header or (context.meta or {}).get(USER_CONTEXT_KEY)
-        result = await answer_call(
-            agent_of(context), params.name, params.arguments, user_context, context.protocol_version
+        result: Json = results.plain_json(
+            await answer_call(asking_of(context), params.name, params.arguments)
         )
-        return msgspec.json.decode(msgspec.json.encode(result), type=Json)  # The SDK cannot encode `Bulky`.
+        return result
 
     async def listen(
         context: Context, params: types.SubscriptionsListenRequestParams
@@ -57,43 +75,47 @@ def make_server(agent_of: Callable[[Context], Agent]) -> Server[Any]:
         agent, bus = agent_of(context), InMemorySubscriptionBus()
         handler, since = ListenHandler(bus), await agent.standing()
 
+        async def tell() -> None:
+            for event in ToolsListChanged(), PromptsListChanged(), ResourcesListChanged():
+                await bus.publish(event)
+
         async def watch() -> None:
-            await agent.watch(since, partial(bus.publish, ToolsListChanged()))
+            await agent.watch(since, tell)
             handler.close()
 
-        offered = types.SubscriptionFilter(tools_list_changed=params.notifications.tools_list_changed)
+        offered = params.notifications.model_copy(update={"resource_subscriptions": None})
         async with anyio.create_task_group() as group:
             group.start_soon(watch)
             ended = await handler(context, params.model_copy(update={"notifications": offered}))
             group.cancel_scope.cancel()
         return ended
 
-    server: Server[Any] = Server(
+    server = _Server(
         "broker", version=version("broker"), instructions=_INSTRUCTIONS, on_subscriptions_listen=listen
     )
     server.add_request_handler("tools/list", types.PaginatedRequestParams, list_tools)
     server.add_request_handler("tools/call", types.CallToolRequestParams, call_tool)
     server.middleware.clear()  # The host traces calls itself, and only when told to.
+    serve_offerings(server, asking_of)
+    serve_tasks(server, asking_of)
     return server
 
 
-async def answer_call(
-    agent: Agent, name: str, arguments: Json | None, user_context: object, protocol_version: str
-) -> Json:
+async def answer_call(asking: Asking, name: str, arguments: Json | None) -> Json:
     arguments = dict(arguments or {})
     identity = arguments.pop(REQUEST_ID, None)
     try:
         if not isinstance(identity, str | None):
             raise invalid(f"`{REQUEST_ID}` must be a string", "give a new UUID, or leave it out")
-        if not isinstance(user_context, str | None):
-            raise invalid(f"`{USER_CONTEXT_KEY}` must be a string", "give the front end's signed JWT")
         if free := FREE_TOOLS.get(name):
             given = {key: value for key, value in arguments.items() if value is not None}
-            return await convert(given, free, "arguments").run(agent, user_context, protocol_version)
-        # Models fill optional strings with blanks, which must not make all their calls one request.
-        request_id = request_uuid(identity) if identity and identity.strip() else None
-        return results.outcome(await agent.call(name, arguments, request_id, user_context), protocol_version)
+            return await convert(given, free, "arguments").run(asking)
+        operation = await asking.run(await asking.agent.tool_id(name), arguments, identity)
     except NoSuchTool as error:
-        raise MCPError(types.INVALID_PARAMS, str(error), results.problem(error)) from None
+        raise protocol_error(error) from None
     except BrokerError as error:
         return results.refused(error)
+    if not operation.finished and asking.takes_tasks:
+        with suppress(BrokerError):
+            return {"resultType": "task", **await as_task(asking, operation)}
+    return await asking.outcome(operation)

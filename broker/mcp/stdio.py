@@ -23,9 +23,10 @@ from pydantic import ValidationError
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, Refusal, invalid
 from broker.mcp.agent import Agent
+from broker.mcp.asking import Context
 from broker.mcp.messages import error_message, parse_message
 from broker.mcp.remote import RemoteBackend, carry_trace
-from broker.mcp.server import Context, make_server
+from broker.mcp.server import make_server
 
 T = TypeVar("T")
 
@@ -113,7 +114,15 @@ class Wire:
 async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None]) -> None:
     async def announce_changes(context: Context, _: types.NotificationParams) -> None:
         """In the `initialize` revisions. Later ones ask for changes with `subscriptions/listen`."""
-        await agent.watch(await agent.standing(), context.session.send_tool_list_changed)
+
+        async def tell() -> None:
+            await context.session.send_tool_list_changed()
+            if "prompts" in agent.wanted:
+                await context.session.send_prompt_list_changed()
+            if "resources" in agent.wanted:
+                await context.session.send_resource_list_changed()
+
+        await agent.watch(await agent.standing(), tell)
 
     async def check() -> None:
         if problem := (await agent.standing()).problem:
@@ -122,7 +131,9 @@ async def _converse(agent: Agent, wire: Wire, warn: Callable[[BrokerError], None
     server = make_server(lambda _: agent)
     server.middleware.append(carry_trace)
     server.add_notification_handler("notifications/initialized", types.NotificationParams, announce_changes)
-    options = server.create_initialization_options(NotificationOptions(tools_changed=True))
+    options = server.create_initialization_options(
+        NotificationOptions(tools_changed=True, prompts_changed=True, resources_changed=True)
+    )
     to_server, incoming = anyio.create_memory_object_stream[SessionMessage | Exception]()
     outgoing, from_server = anyio.create_memory_object_stream[SessionMessage]()
     try:

@@ -4,6 +4,7 @@ A span is written when its request has been answered, and is never the current o
 a commit, and the tasks that it starts would all inherit the first caller's trace.
 """
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -31,16 +32,25 @@ _W3C = TraceContextTextMapPropagator()
 _METHODS = frozenset(HTTPMethod.__members__)
 
 
+_MCP_METHOD = re.compile(
+    r"initialize|ping|server/discover|subscriptions/listen|notifications/(initialized|cancelled)|completion/complete"
+    r"|tools/(list|call)|prompts/(list|get)|resources/(list|read|templates/list)|tasks/(get|result|cancel|update)"
+)
+_REVISION = re.compile(r"20\d\d-\d\d-\d\d")
+
+
 class _Meta(msgspec.Struct):
-    traceparent: str
+    traceparent: str | None = None
 
 
 class _Params(msgspec.Struct):
-    meta: _Meta = msgspec.field(name="_meta")
+    meta: _Meta = msgspec.field(name="_meta", default_factory=_Meta)
 
 
 class _McpMessage(msgspec.Struct):
-    params: _Params
+    id: int | str | None = None
+    method: str | None = None
+    params: _Params = msgspec.field(default_factory=_Params)
 
 
 @dataclass
@@ -99,9 +109,18 @@ class Tracing:
         if path in self._routes:
             http["http.route"], name = path, f"{name} {path}"
         self._metrics.answered(duration_ns / 1e9, http)
-        attributes = http | exchange.attributes
+        message = _McpMessage()
+        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            message = (
+                msgspec.json.decode(exchange.mcp_body, type=_McpMessage) if exchange.mcp_body else message
+            )
+        attributes = (
+            http
+            | exchange.attributes
+            | _mcp_attributes(scope, message, exchange.attributes.get("broker.tool"))
+        )
         span = self._tracer.start_span(
-            name, _caller(scope, exchange), SpanKind.SERVER, attributes, start_time=started_ns
+            name, _caller(scope, message), SpanKind.SERVER, attributes, start_time=started_ns
         )
         # A denial or a caller's mistake is the broker at work, and no error of its own.
         if exchange.status >= 500 or attributes.get("broker.status") == "unknown":
@@ -150,10 +169,25 @@ def _note_operation(attributes: dict[str, Any], operation: Operation) -> None:
         attributes["broker.error.code"] = operation.error.code
 
 
-def _caller(scope: Any, exchange: _Exchange) -> Context:
+def _headers(scope: Any, wanted: bytes) -> list[str]:
+    return [value.decode("latin-1") for name, value in scope["headers"] if name == wanted]
+
+
+def _mcp_attributes(scope: Any, message: _McpMessage, tool: str | None) -> dict[str, str]:
+    """OpenTelemetry's conventions for MCP, less what is the caller's own text. The proxy sends headers."""
+    if not (method := message.method or "".join(_headers(scope, b"mcp-method"))):
+        return {}
+    attributes = {"mcp.method.name": method if _MCP_METHOD.fullmatch(method) else "_OTHER"}
+    if _REVISION.fullmatch(revision := "".join(_headers(scope, b"mcp-protocol-version"))):
+        attributes["mcp.protocol.version"] = revision
+    if isinstance(message.id, int):
+        attributes["jsonrpc.request.id"] = str(message.id)
+    if tool and method == "tools/call":
+        attributes |= {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": tool}
+    return attributes
+
+
+def _caller(scope: Any, message: _McpMessage) -> Context:
     """MCP's `_meta` comes before the header. `tracestate` and `baggage` are free text, and are left out."""
-    found = [value.decode("latin-1") for name, value in scope["headers"] if name == b"traceparent"]
-    if b"traceparent" in exchange.mcp_body:
-        with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-            found = [msgspec.json.decode(exchange.mcp_body, type=_McpMessage).params.meta.traceparent]
+    found = [own] if (own := message.params.meta.traceparent) is not None else _headers(scope, b"traceparent")
     return _W3C.extract({"traceparent": found[0]} if len(found) == 1 else {}, Context())

@@ -107,7 +107,7 @@ def answer(act: Act, arguments: Answer) -> object:
     ending: Ending = "handled" if item.kind == "task" else "answered"
     act.store.inbox.close(call.row.key, ending, act.actor)
     act.gate.recorder.record(call.row, "approval", detail=Detail(event=ending, by=str(act.actor)))
-    released = act.gate.releases.settle(call, result)
+    released = act.gate.running.conclude(call, result)
     if isinstance(result, Handled):
         # What the rules withheld or masked must not reach the agent by way of the conversation.
         told = json.decode(released) if released else {}

@@ -18,6 +18,7 @@ from broker.upstream import bulk
 from broker.upstream.address import Address, own_trust
 from broker.upstream.faults import NotSent, Oversized, TurnedAway, Unanswered, UpstreamFault
 from broker.upstream.pacing import Pace
+from broker.upstream.surrogates import mended
 
 _CONNECT_TIMEOUT_S = 10
 _GOVERNED = re.compile(rb'"(tools/call"|prompts/get"|resources/|completion/|tasks/)')
@@ -81,7 +82,8 @@ class _Body(httpx2.AsyncByteStream):
             if len(held) > self._limit:
                 raise Carried(Oversized("its answer is larger than `bounds.result_bytes`"))
             await self._pace.spend(len(chunk) * _BYTE_COST_S)
-        yield _lightened(bytes(held)) if len(held) > BULK_BYTES else bytes(held)
+        whole = mended(bytes(held))
+        yield _lightened(whole) if len(whole) > BULK_BYTES else whole
 
     async def aclose(self) -> None:
         await self._stream.aclose()
@@ -97,7 +99,7 @@ class _Events(_Body):
                 held += piece
                 cost_s = _EVENT_COST_S if piece.isspace() else _LINE_COST_S + len(piece) * _BYTE_COST_S
                 if piece.endswith((b"\n", b"\r")) or len(held) > 2 * self._limit:
-                    line, held = bytes(held), bytearray()
+                    line, held = mended(bytes(held)), bytearray()
                     if len(line) > BULK_BYTES and line.startswith(b"data:"):
                         data = line[5:].rstrip(b"\r\n")
                         line = b"data:" + _lightened(data) + line[5 + len(data) :]

@@ -100,7 +100,7 @@ def review(name: str, upstream: Upstream, pins: Pins, offered: Definitions, rule
         owners = own.model_fields_set | upstream.model_fields_set
         if hinted := {key: value for key, value in _hinted(definition).items() if key not in owners}:
             from_hints[tool] = hinted
-        if tool not in new and tool not in changed:
+        if (tool not in new and tool not in changed) or definition.keys() & {"method", "prompt"}:
             continue
         arguments = Arguments(definition["inputSchema"])
         paths = _paths(tool, definition, arguments) if upstream.command else []

@@ -55,13 +55,24 @@ def _fault(schema: Schema, strict: bool) -> str | None:
                 validator.pattern(source).usable and (not strict or _JAVASCRIPT.is_valid(source))
             ):
                 return f"has a pattern that cannot be used: {quoted(source)}"
-        if strict and "nullable" in node and "type" not in node:  # Ajv refuses to compile it.
-            return "has `nullable` without `type`"
+        if strict and _trips_ajv(node):
+            return "has a keyword that TypeScript clients refuse or misread"
     try:
         TopologicalSorter({id(node): map(id, _in_place(validator, node)) for node in nodes}).prepare()
     except CycleError:
         return "refers to itself without end"
     return None
+
+
+def _trips_ajv(node: Schema) -> bool:
+    """Those clients read every schema as draft 7, and some of the other drafts' forms make them throw."""
+    return (
+        ("nullable" in node and "type" not in node)
+        or "id" in node
+        or node.get("enum") == []
+        or ("prefixItems" in node and "items" in node)
+        or any(isinstance(node.get(key), bool) for key in ("exclusiveMinimum", "exclusiveMaximum"))
+    )
 
 
 def _in_place(validator: Validator, node: Schema) -> list[Any]:

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from functools import partial
 from itertools import count
+from types import SimpleNamespace
 from typing import Any
 
 import anyio
@@ -20,7 +21,7 @@ from anyio.abc import TaskStatus
 from mcp.client.stdio import get_default_environment
 from mcp.shared.dispatcher import CallOptions, OnNotify, OnNotifyIntercept, OnRequest, coerce_request_id
 from mcp.shared.exceptions import MCPError, RequestTimeoutError
-from mcp_types import METHOD_NOT_FOUND, REQUEST_TIMEOUT, ErrorData
+from mcp_types import INVALID_PARAMS, METHOD_NOT_FOUND, REQUEST_TIMEOUT, ErrorData
 
 from broker.domain.bounds import BULK_BYTES
 from broker.domain.errors import quoted
@@ -29,12 +30,14 @@ from broker.upstream.address import Address
 from broker.upstream.faults import NotSent, Oversized, Unanswered
 from broker.upstream.pacing import Pace
 from broker.upstream.process import Process
+from broker.upstream.surrogates import mended
 
 log = logging.getLogger("broker.upstream")
 
 _EDGE_BYTES = 256
 _LOG_LINE_BYTES = 64 << 10
 _READ_BYTES = 16 << 10
+_MOST_FORMS = 32
 _UNREAD_BYTES = 1 << 20
 """A server that leaves this much of its input unread gets no answers to its requests."""
 # A message's own id stands before or after its body. Anchoring tells it from any `id` within the body.
@@ -108,6 +111,10 @@ class Pipes:
         self._name, self._scrubber, self._changed = name, address.scrubber, changed
         self._ids = count(1)
         self._pending: dict[int | str, asyncio.Future[dict[str, Any]]] = {}
+        self._progress: dict[object, Callable[..., Any]] = {}
+        self._forms: dict[object, asyncio.Task[None]] = {}
+        """The server's requests that wait for a person."""
+        self._on_request: OnRequest
         self._intercept: OnNotifyIntercept | None = None
         self.input: asyncio.WriteTransport
         self.output = Lines(limit, self._receive, self._drop)
@@ -122,7 +129,7 @@ class Pipes:
         *,
         task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED,
     ) -> None:
-        self._intercept = on_notify_intercept
+        self._on_request, self._intercept = on_request, on_notify_intercept
         task_status.started()
         try:
             await self.output.ended.wait()
@@ -141,6 +148,12 @@ class Pipes:
         request_id = opts.get("request_id") or next(self._ids)
         answer: asyncio.Future[dict[str, Any]] = asyncio.get_running_loop().create_future()
         self._pending[request_id] = answer
+        if on_progress := opts.get("on_progress"):
+            self._progress[request_id] = on_progress
+            params = {
+                **(params or {}),
+                "_meta": {**(params or {}).get("_meta", {}), "progressToken": request_id},
+            }
         try:
             self._send({"id": request_id, "method": method, "params": params or {}})
             return await asyncio.wait_for(answer, opts.get("timeout"))
@@ -148,6 +161,7 @@ class Pipes:
             raise RequestTimeoutError(REQUEST_TIMEOUT, f"no answer to `{method}`") from None
         finally:
             del self._pending[request_id]
+            self._progress.pop(request_id, None)
             if answer.cancelled() and opts.get("cancel_on_abandon", True):
                 self._send({"method": "notifications/cancelled", "params": {"requestId": request_id}})
 
@@ -162,7 +176,7 @@ class Pipes:
 
     def _receive(self, line: bytes) -> None:
         try:
-            self._handle(_decode(line), line)
+            self._handle(_decode(mended(line)), line)
         except (ValueError, RecursionError):
             if found := _ID_FIRST.match(line) or _ID_LAST.search(line[-_EDGE_BYTES:]):
                 self._settle(int(found[1]), Unanswered("the server's answer is not valid JSON"))
@@ -176,17 +190,50 @@ class Pipes:
             if message.id is not None:
                 self._settle(coerce_request_id(message.id), _outcome(message))
         elif message.id is None:
-            if message.method == "notifications/tools/list_changed":
+            if message.method in ("notifications/tools/list_changed", "notifications/prompts/list_changed"):
                 self._changed()
             if self._intercept and len(line) <= BULK_BYTES:
-                self._intercept(message.method, _decode_params(message.params))
+                self._notified(message.method, params := _decode_params(message.params))
+                self._intercept(message.method, params)
         elif self.input.get_write_buffer_size() > _UNREAD_BYTES:
             return
         elif message.method == "ping":
             self._send({"id": message.id, "result": {}})
+        elif (
+            message.method == "elicitation/create"
+            and len(self._forms) < _MOST_FORMS
+            and len(line) <= BULK_BYTES
+        ):
+            if message.id not in self._forms:
+                self._forms[message.id] = task = asyncio.create_task(self._elicit(message))
+                task.add_done_callback(lambda _: self._forms.pop(message.id))
         else:
-            refusal = {"code": METHOD_NOT_FOUND, "message": "the broker takes no requests from a server"}
+            refusal = {"code": METHOD_NOT_FOUND, "message": "the broker does not take this request"}
             self._send({"id": message.id, "error": refusal})
+
+    def _notified(self, method: str, params: dict[str, Any] | None) -> None:
+        match method, params:
+            case "notifications/progress", {
+                "progressToken": int(token),
+                "progress": int(done) | float(done),
+                **rest,
+            }:
+                if (report := self._progress.get(token)) and isinstance(rest.get("total", 0), int | float):
+                    asyncio.ensure_future(report(done, rest.get("total"), None))  # noqa: RUF006 (It never waits.)
+            case "notifications/cancelled", {"requestId": int(form) | str(form)} if form in self._forms:
+                self._forms[form].cancel()
+
+    async def _elicit(self, request: _Message) -> None:
+        context: Any = SimpleNamespace(request_id=request.id)
+        try:
+            reply = {
+                "result": await self._on_request(
+                    context, "elicitation/create", _decode_params(request.params)
+                )
+            }
+        except (MCPError, ValueError):
+            reply = {"error": {"code": INVALID_PARAMS, "message": "the broker cannot show this form"}}
+        self._send({"id": request.id, **reply})
 
     def _drop(self, start: bytes, end: bytes) -> None:
         if found := _ID_FIRST.match(start) or _ID_LAST.search(end):

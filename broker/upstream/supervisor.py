@@ -12,7 +12,9 @@ from broker.config.upstreams import Upstream
 from broker.domain.digests import digest
 from broker.domain.errors import Failure, SetupError, outcome_unknown, quoted
 from broker.upstream.address import Address, read_address
+from broker.upstream.caller import Caller
 from broker.upstream.faults import LoginNeeded, NotSent, TurnedAway, Unanswered
+from broker.upstream.offerings import with_offerings
 from broker.upstream.pins import Definitions, by_name
 from broker.workspace import Workspace
 
@@ -100,13 +102,16 @@ class Supervisor:
         """Whether this is the connection that `upstream` and its secrets, as they are now, would give."""
         if (upstream.origin, upstream.ca) != (self.upstream.origin, self.upstream.ca):
             return False
+        if (upstream.resources, upstream.prompts) != (self.upstream.resources, self.upstream.prompts):
+            return False
         try:
             return self._address in (None, read_address(self.name, upstream, self._workspace))
         except SetupError:
             return False
 
-    def holds_back(self, tool: str, pinned: str) -> bool:
-        return self.offered is not None and self.digests.get(tool) != pinned
+    def first_held_back(self, pins: dict[str, str]) -> str | None:
+        changed = (name for name, pinned in pins.items() if self.digests.get(name) != pinned)
+        return None if self.offered is None else next(changed, None)
 
     async def tools(self) -> Definitions:
         """Asks the server anew."""
@@ -126,20 +131,23 @@ class Supervisor:
         return self.offered
 
     async def call(
-        self, work: "Work", tool: str, pinned: str, arguments: dict[str, Any], timeout_s: float
+        self, work: "Work", pins: dict[str, str], method: str, params: dict[str, Any], timeout_s: float
     ) -> dict[str, Any]:
-        """Raises Failure if the call certainly had no effect, else OutcomeUnknown or Oversized."""
+        """Sends it only while the definitions in `pins` have those digests.
+
+        Raises Failure if the call certainly had no effect, else OutcomeUnknown or Oversized.
+        """
         for _ in range(2):
             work.unsent = True
             if self._closed or (channel := self._channel or await self._channel_within(timeout_s)) is None:
                 break
-            if self.holds_back(tool, pinned):
+            if tool := self.first_held_back(pins):
                 raise Failure("tool_changed", *held_back(self.name, tool))
             self._calls += 1
             work.unsent = False
             try:
-                async with asyncio.timeout(timeout_s):
-                    return await channel.call(tool, arguments)
+                async with asyncio.timeout(timeout_s) as limit:
+                    return await channel.send(method, params, Caller(work, self.name, limit))
             except NotSent:
                 self._doubt()
             except LoginNeeded as fault:
@@ -253,7 +261,9 @@ class Supervisor:
             self._may_hang = False
             try:
                 async with asyncio.timeout(patience_s):
-                    self._listed(by_name(await channel.tools()))
+                    tools = by_name(await channel.tools())
+                    prompts = await channel.prompts() if self.upstream.prompts else []
+                    self._listed(with_offerings(tools, prompts, self.upstream))
                 break
             except Exception:
                 if not self._calls:

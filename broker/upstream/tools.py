@@ -12,13 +12,15 @@ from broker.arguments.paths import resolve_arguments
 from broker.arguments.schemas import Arguments, Shape
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.domain.digests import digest
-from broker.domain.errors import Refusal, SetupError, nearest, quoted
+from broker.domain.errors import Refusal, SetupError, invalid, nearest, quoted
 from broker.domain.tools import CONTENT_KEYS, ToolSpec
 from broker.gate.call import Work
 from broker.gate.tool import Marker, Parsed, Tool, ToolError
+from broker.upstream import offerings
 from broker.upstream.bulk import text_of
 from broker.upstream.faults import Oversized
-from broker.upstream.pins import Pins
+from broker.upstream.offerings import PROMPT
+from broker.upstream.pins import Definitions, Pins
 from broker.upstream.schema_checks import schema_fault
 from broker.upstream.supervisor import Supervisor, held_back
 
@@ -27,6 +29,8 @@ _ERROR_CHARACTERS = 500
 
 def unusable(name: str, definition: dict[str, Any]) -> str | None:
     """Why a tool cannot stand behind the gate, if so."""
+    if "prompt" in definition:
+        return None
     if not re.fullmatch(r"[A-Za-z0-9_./:-]{1,128}", name):
         return "its name is not 1 to 128 of A-Z, a-z, 0-9 and `_./:-`"
     return schema_fault(definition.get("inputSchema"))
@@ -41,14 +45,18 @@ def upstream_tools(supervisor: Supervisor, upstream: Upstream, pins: Pins, folde
     for name in upstream.tools.keys() - {*pins.tools, *pins.absent}:
         message = f"broker.toml: the upstream {quoted(supervisor.name)} has no accepted tool {quoted(name)}"
         raise SetupError("invalid_config", message, nearest(name, pins.tools))
-    return [_tool(supervisor, upstream, name, definition, folder) for name, definition in pins.tools.items()]
+    return [
+        _tool(supervisor, upstream, name, pins.tools, folder)
+        for name, definition in offerings.tools_in(pins.tools).items()
+        if "method" not in definition or offerings.is_on(name, upstream)
+    ]
 
 
 def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, Any]) -> ToolSpec:
     own = upstream.tools.get(name, UpstreamTool())
     structured = {"structuredContent": definition["outputSchema"]} if "outputSchema" in definition else {}
     result = {"content": {"type": "array", "items": {"type": "object"}}, "isError": {"type": "boolean"}}
-    return ToolSpec(
+    spec = ToolSpec(
         id=f"{domain}.{name}",
         description=definition.get("description") or definition.get("title", ""),
         input_schema=definition["inputSchema"] | {"type": "object"},  # Clients refuse a list without it.
@@ -59,6 +67,13 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
         labels=tuple(dict.fromkeys([*upstream.labels, *own.labels])),
         **_holdings(own),
     )
+    if "method" not in definition:
+        return spec
+    # Clients ask for the lists as they start, when no one expects to be asked for an approval.
+    band = own.band or (None if name.endswith(".list") else upstream.band) or "read_only"
+    labels = own.labels if name == "prompts.list" else spec.labels
+    paths = ("paths",) if name == "resources.read" else spec.paths
+    return replace(spec, output_schema=None, band=band, writes=bool(own.writes), labels=labels, paths=paths)
 
 
 def _holdings(own: UpstreamTool) -> dict[str, Any]:
@@ -107,30 +122,67 @@ def _typed(spec: ToolSpec, own: UpstreamTool) -> ToolSpec:
 
 
 def _tool(
-    supervisor: Supervisor, upstream: Upstream, name: str, definition: dict[str, Any], folder: Path | None
+    supervisor: Supervisor, upstream: Upstream, name: str, pinned: Definitions, folder: Path | None
 ) -> Tool:
-    own = upstream.tools.get(name, UpstreamTool())
-    spec, pinned = _typed(spec_of(supervisor.name, upstream, name, definition), own), digest(definition)
+    own, definition = upstream.tools.get(name, UpstreamTool()), pinned[name]
+    spec, own_pin = (
+        _typed(spec_of(supervisor.name, upstream, name, definition), own),
+        {name: digest(definition)},
+    )
+    method = definition.get("method")
+    prompts = offerings.prompts_in(pinned) if method and name.startswith("prompts.") else {}
+    prompt_pins = {key: {PROMPT + key: digest(pinned[PROMPT + key])} for key in prompts}
+    if prompts and "name" in (fields := spec.input_schema["properties"]):
+        named = fields | {"name": {"type": "string", "enum": [*prompts]}}
+        spec = replace(spec, input_schema=spec.input_schema | {"properties": named})
     arguments = Arguments(spec.input_schema)
     _check(spec, arguments)
     load_readers(spec)
     timeout_s = own.timeout_s or upstream.timeout_s
 
+    def pins_of(value: dict[str, Any]) -> dict[str, str]:
+        if not method or "name" not in value:
+            return own_pin
+        if value["name"] not in prompts:
+            raise invalid(f"there is no prompt {quoted(value['name'])}", nearest(value["name"], prompts))
+        offerings.check_prompt_arguments(prompts[value["name"]], value)
+        return own_pin | prompt_pins[value["name"]]
+
+    def require_unchanged(pins: dict[str, str]) -> None:
+        if changed := supervisor.first_held_back(pins):
+            raise Refusal("unknown_tool", *held_back(supervisor.name, changed))
+
     def parse(sent: dict[str, Any]) -> Parsed:
-        if supervisor.holds_back(name, pinned):
-            raise Refusal("unknown_tool", *held_back(supervisor.name, name))
+        require_unchanged(own_pin)
         value = arguments.parse(sent)
+        if method:
+            require_unchanged(pins_of(value))
+        if method == "resources/read":
+            contents = read_contents(value, spec, folder)
+            return Parsed(value, value, offerings.resolve_uri(value, folder), contents)
         paths = resolve_arguments(value, spec.paths, folder)
         return Parsed(value, value, paths, read_contents(value, spec, folder))
 
     async def work(work: Work, value: dict[str, Any]) -> object:
+        if method == "prompts/list":
+            return {
+                "prompts": [
+                    prompts[key] for key in prompts if not supervisor.first_held_back(prompt_pins[key])
+                ]
+            }
+        sent_as, params = "tools/call", {"name": name, "arguments": value}
+        if method:
+            sent_as, params = offerings.request_of(definition, value)
         try:
-            result = await supervisor.call(work, name, pinned, value, timeout_s)
+            result = await supervisor.call(work, pins_of(value), sent_as, params, timeout_s)
         except Oversized:
             return Marker.TOO_LARGE
-        if result.get("isError"):
+        if result.get("isError") and "content" in result:
             said = text_of(result)
             raise ToolError(quoted(said or "the tool reported an error", _ERROR_CHARACTERS)[1:-1], result)
         return result
 
-    return Tool(spec=spec, parse=parse, work=work, effect="outside", origin=upstream.origin)
+    hints = definition.get("annotations")
+    shown = {"title": definition.get("title") or (hints or {}).get("title"), "hints": hints, "method": method}
+    origin = [upstream.origin, prompt_pins] if prompts else upstream.origin
+    return Tool(spec=spec, parse=parse, work=work, effect="outside", origin=origin, shown=shown)

@@ -16,6 +16,8 @@ key = { env = "PORTAL_SECRET" }
 [upstreams.{name}]
 command = {json.dumps([sys.executable, upstream.__file__, name])}
 band = "standard"
+resources = {str(name != "odd").lower()}
+prompts = {str(name == "test").lower()}
 """
     for name in upstream.TOOLS
 )
@@ -28,6 +30,15 @@ unless { context.approvals.contains("ask-first") };
 @id("no-secrets") @message("that path is secret") @hint("use another path")
 forbid (principal, action == Action::"test.echo", resource)
 when { context.input has path && context.input.path == "/secret" };
+
+@id("no-env") @message("that file holds secrets")
+forbid (principal, action == Action::"test.resources.read", resource)
+when { context has path && context.path like "*.env" };
+
+@id("ask-to-read") @approval("owner") @message("this resource needs approval")
+forbid (principal, action == Action::"test.resources.read", resource)
+when { context.input.uri like "*/ask*" }
+unless { context.approvals.contains("ask-to-read") };
 """
 
 

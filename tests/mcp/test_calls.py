@@ -8,8 +8,8 @@ import anyio
 import pytest
 from mcp import MCPError
 
+from broker.mcp.asking import USER_CONTEXT_KEY
 from broker.mcp.names import mcp_name
-from broker.mcp.server import USER_CONTEXT_KEY
 from tests.harness import GOAL, terms
 from tests.mcp import upstream
 from tests.mcp.support import ERAS, FREE, TOOLS, names, operation, over_http, over_stdio, said, user_context
@@ -122,6 +122,7 @@ async def test_a_denial_tells_the_model_the_operation_the_rule_and_the_next_step
         "rules": ["no-secrets"],
         "message": "that path is secret",
         "hint": "use another path",
+        "retry_at": None,
     }
     (latest,) = said(await client.call_tool("broker_ledger", {"limit": 1}))["operations"]
     assert (latest["operation_id"], latest["rules"]) == (said(result)["operation_id"], ["no-secrets"])

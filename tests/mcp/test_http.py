@@ -9,7 +9,7 @@ import pytest
 from mcp_types import CLIENT_CAPABILITIES_META_KEY, PROTOCOL_VERSION_META_KEY
 
 from broker.connection import read_token
-from broker.mcp.server import USER_CONTEXT_HEADER
+from broker.mcp.asking import USER_CONTEXT_HEADER
 from tests.harness import prepared, terms
 from tests.mcp.support import FREE, TOOLS, bare_http, names, over_http, request, said, user_context
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.mcp.names import mcp_name, plain_id, request_uuid
+from broker.mcp.names import mcp_name, names_of, plain_id, request_uuid
 
 domains = st.sampled_from(["a", "a-b", "a_b", "agent", "agent_conversation"])
 tools = st.text("ab._-é/ \n", min_size=1, max_size=4) | st.sampled_from(
@@ -34,8 +34,13 @@ def test_names_are_valid_and_distinct_even_beside_an_imitation(ids):
     ids |= {mcp_name(tool_id).replace("_", ".", 1) for tool_id in ids}
     assert len({mcp_name(tool_id) for tool_id in ids}) == len(ids)
     for tool_id in ids:
-        assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", mcp_name(tool_id))
+        assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", f"mcp__broker__{mcp_name(tool_id)}")
         assert plain_id(mcp_name(tool_id)) in (tool_id, None)
+
+
+def test_a_name_that_had_to_be_shortened_is_still_taken_as_it_was():
+    assert mcp_name(f"x.{'a' * 49}") == f"x_{'a' * 49}"
+    assert names_of(f"x.{'a' * 50}") - {mcp_name(f"x.{'a' * 50}")} == {f"x_{'a' * 50}"}
 
 
 def test_a_request_id_means_the_same_in_every_release():

@@ -133,6 +133,16 @@ def test_over_mcp_the_trace_comes_in_meta_or_in_the_header(host, http, receiver)
         ).items()
 
 
+def test_a_span_of_mcp_names_its_method_and_none_of_the_callers_text(host, http, receiver):
+    agent, known, unknown = host.agent(), Trace(), Trace()
+    known.post(http, agent, "/mcp", mcp_call("tasks_discover"))
+    unknown.post(http, agent, "/mcp", mcp_call("x") | {"method": "private/words", "id": "private"})
+    named = {"mcp.method.name": "tools/call", "gen_ai.tool.name": "tasks.discover"}
+    assert named.items() <= attributes(known.span(receiver)).items()
+    other = attributes(unknown.span(receiver))
+    assert (other["mcp.method.name"], "private" in str(other)) == ("_OTHER", False)
+
+
 def test_the_stdio_proxy_carries_on_each_calls_trace_and_drops_what_is_none(host, receiver):
     agent, trace = host.agent(), Trace()
     untraced = [{}, {"traceparent": 7}, {"traceparent": f"{trace.header}\r\nx: y"}, {"traceparent": "é" * 55}]
@@ -148,6 +158,10 @@ def test_the_stdio_proxy_carries_on_each_calls_trace_and_drops_what_is_none(host
         proxy.greet()
         span = span_of_call({"traceparent": trace.header})
         assert (span.trace_id, span.parent_span_id) == (trace.id, trace.parent)
+        assert [attributes(span)[f"mcp.{key}"] for key in ("method.name", "protocol.version")] == [
+            "tools/call",
+            "2025-11-25",
+        ]
         assert [span_of_call(meta).parent_span_id for meta in untraced] == [b""] * len(untraced)
 
 

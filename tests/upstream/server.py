@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 FOLDER = Path(sys.argv[1])
+OFFERS = {"tools": {}, "prompts": {}}
 
 
 def script():
@@ -93,9 +94,11 @@ def main():
             sys.exit("expected initialize")
         if method == "initialize":
             about = {"name": "scripted", "version": "1"}
-            result = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": about}
+            result = {"protocolVersion": "2025-06-18", "capabilities": OFFERS, "serverInfo": about}
         elif method == "tools/list":
             result = list_tools(params)
+        elif method.startswith("prompts/"):
+            result = {"prompts": script()["prompts"]} if method == "prompts/list" else {"messages": []}
         elif method == "tools/call":
             result = call(request["id"], params)
         else:
