@@ -72,7 +72,7 @@ class Trial:
         key = str(UUID(int=self.random.getrandbits(128), version=4))
         if tool == "world.send":
             arguments = {"key": key, "delay_ms": self.random.randrange(20)}
-            arguments["amount"] = self.random.randint(1, 3) / 10
+            arguments["amount"] = self.random.choice([0.1, 0.1, 0.2, 0.3, 1.3])
         return Request(
             client, {"request_id": key, "grant_id": grant_id, "tool": tool, "arguments": arguments}
         )
