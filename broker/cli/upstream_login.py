@@ -1,13 +1,14 @@
 """`broker upstream login` and `logout`."""
 
 import os
+import select
 import sys
 import threading
+import time
 import webbrowser
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from queue import Empty, SimpleQueue
 from urllib.parse import parse_qs, urlsplit
 
 import click
@@ -66,33 +67,33 @@ def logout(workspace: Workspace, name: str) -> None:
 def _visit(url: str, *, browser: bool) -> str:
     """The address at which the browser ends: caught on loopback or pasted, whichever comes first."""
     asked = parse_qs(url.rpartition("#")[2].partition("?")[2])
-    arrived: SimpleQueue[str] = SimpleQueue()
+    arrived: list[str] = []
 
     def offer(address: str) -> bool:
         if is_ours := parse_qs(address.partition("?")[2].partition("#")[0]).get("state") == asked["state"]:
-            arrived.put(address)
+            arrived.append(address)
         return is_ours
-
-    def read_pasted() -> None:
-        # Unbuffered, since a thread that holds the buffer's lock would abort the program's exit.
-        for line in getattr(sys.stdin.buffer, "raw", sys.stdin.buffer):
-            if (text := line.decode(errors="replace").strip().strip("'\"")) and not offer(text):
-                note("That is not where this login ended. Paste the whole address, with its `state=`.")
 
     with _listening(asked["redirect_uri"][0], offer):
         note("Open this address in a browser, and log in:")
         click.echo(url)
         note("If the last page does not load, paste its address here.")
-        threading.Thread(target=read_pasted, daemon=True).start()
         # Without a terminal no one may be watching, and a text browser would take the terminal over.
         if browser and sys.stderr.isatty() and _has_display():
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-        try:
-            return arrived.get(timeout=_PATIENCE_S)
-        except Empty:
-            raise SetupError(
-                "login_failed", "nobody logged in for ten minutes", "run the command again"
-            ) from None
+        # Polled and unbuffered, so that what is typed later is left for the next question.
+        with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as keyboard:
+            inputs, deadline = [keyboard], time.monotonic() + _PATIENCE_S
+            while not arrived and time.monotonic() < deadline:
+                if not select.select(inputs, [], [], 0.1)[0]:
+                    continue
+                if not (line := keyboard.readline()):
+                    inputs = []
+                elif (text := line.decode(errors="replace").strip().strip("'\"")) and not offer(text):
+                    note("That is not where this login ended. Paste the whole address, with its `state=`.")
+    if not arrived:
+        raise SetupError("login_failed", "nobody logged in for ten minutes", "run the command again")
+    return arrived[0]
 
 
 def _has_display() -> bool:

@@ -1,8 +1,9 @@
 import asyncio
-import json
 import logging
 import os
+import re
 import socket
+from contextlib import contextmanager
 from urllib.parse import parse_qs, urlsplit
 
 import httpx2
@@ -217,40 +218,38 @@ def test_half_a_setting_is_refused(keys, message):
         validate(Upstream, {"url": "https://a.example/mcp", "oauth": "shared"} | keys)
 
 
-@pytest.mark.parametrize("browser", ["here", "elsewhere"])
-def test_the_owner_logs_in_before_any_host_has_run(tmp_path, server, browser):
+@contextmanager
+def at_a_terminal(folder, server, *arguments):
+    """Yields the address at which the browser ends, the keyboard, and the file of what the command said."""
+    said, (reading, writing) = folder / "said", os.pipe()
+    with os.fdopen(reading) as stdin, os.fdopen(writing, "w", buffering=1) as keyboard, said.open("w") as out:
+        arguments = ["upstream", *arguments, "--root", folder / "workspace"]
+        command = harness.start_broker(arguments, stdin=stdin, stdout=out, stderr=out)
+        try:
+            eventually(lambda: "paste" in said.read_text() or command.poll() is not None, 60)
+            yield server.visit(re.search("^http.*", said.read_text(), re.MULTILINE)[0]), keyboard, said
+            assert command.wait(60) == 0, said.read_text()
+        finally:
+            command.kill()
+
+
+def test_the_owner_logs_in_and_out_with_no_host(tmp_path, server):
     with socket.create_server(("127.0.0.1", 0)) as free:
         back = f"http://127.0.0.1:{free.getsockname()[1]}/{{issuer_hash}}/back"
-    root, said = tmp_path / "workspace", tmp_path / "said"
-    harness.write_workspace(root, table(server, f'redirect_uri = "{back}"'))
-    reading, writing = os.pipe()
-    with open(reading) as stdin, open(writing, "w") as keyboard, said.open("w") as out:  # noqa: PTH123
-        arguments = ["upstream", "login", "s", "--no-browser", "--root", root]
-        login = harness.start_broker(arguments, stdin=stdin, stdout=out, stderr=out)
-        try:
-            eventually(lambda: "paste" in said.read_text() or login.poll() is not None, 60)
-            ended_at = server.visit(said.read_text().splitlines()[1])
-            if browser == "here":
-                assert "close this page" in httpx2.get(ended_at, trust_env=False).text
-            else:
-                print("a slip", f" {ended_at}\r", sep="\n", file=keyboard, flush=True)
-            assert login.wait(60) == 0, said.read_text()
-        finally:
-            login.kill()
+    harness.write_workspace(root := tmp_path / "workspace", table(server, f'redirect_uri = "{back}"'))
+    with at_a_terminal(tmp_path, server, "login", "s") as (ended_at, _, said):
+        assert "close this page" in httpx2.get(ended_at, trust_env=False).text
     assert "logged in to `s`, with the scopes read\nNext: broker upstream accept s" in said.read_text()
-    assert ("not where this login ended" in said.read_text()) == (browser == "elsewhere")
-    if browser == "here":
-        assert upstream_cli(root, "accept", "s", "--yes").exit_code == 0
-        assert json.loads(upstream_cli(root, "list", "--json").stdout)["s"]["tools"] == 2
-        assert upstream_cli(root, "logout", "s").exit_code == 0
-        assert "broker upstream login s" in upstream_cli(root, "diff").stderr
-    else:
-        asyncio.run(serves_a_call(tmp_path))
+    assert upstream_cli(root, "logout", "s").exit_code == 0
+    assert "broker upstream login s" in upstream_cli(root, "diff").stderr
 
 
-async def serves_a_call(folder):
-    async with local_host(folder) as host:
-        await accept(host, "s")
+async def test_a_server_is_added_with_the_browser_on_another_machine(tmp_path, server):
+    adding = ["add", "s", "--url", server.url, "--oauth", "--band", "standard"]
+    with at_a_terminal(tmp_path, server, *adding) as (ended_at, keyboard, said):
+        keyboard.write(f"a slip\n {ended_at}\r\ny\n")
+    assert "not where this login ended" in said.read_text()
+    async with local_host(tmp_path) as host:
         assert (await (await host.agent(["s.*"])).call("s.tell")).status == "succeeded"
 
 
