@@ -11,6 +11,7 @@ NAMES = [
     "mcp",
     "simulation",
     "policy",
+    "proof",
     "scanning",
     "tallies",
     "audit",

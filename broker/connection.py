@@ -21,6 +21,9 @@ _UNHURRIED = httpx2.Timeout(90, connect=5, read=None)
 """Longer than the host holds a request."""
 
 
+_SLOW_ACTIONS = ("reload_policy", "reload_tools", "accept_upstream")
+
+
 class _Credential(msgspec.Struct):
     token: str
 
@@ -165,15 +168,15 @@ class Connection:
         return httpx2.Client(verify=self.endpoint.tls, headers=headers, timeout=_TIMEOUT, trust_env=False)
 
     def post(self, path: str, body: Any, kind: type[T]) -> T:
-        # A reload counts each new tally from the whole record, which can take any time.
-        is_reload = isinstance(body, dict) and body.get("action") == "reload_policy"
+        # Counting a new tally from the whole record, or proving guarantees, can take any time.
+        is_slow = isinstance(body, dict) and body.get("action") in _SLOW_ACTIONS
         url = self.endpoint.address() + path
         try:
             content = msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise invalid("the request holds text that is not UTF-8") from None
         try:
-            response = self._http.post(url, content=content, timeout=_UNHURRIED if is_reload else _TIMEOUT)
+            response = self._http.post(url, content=content, timeout=_UNHURRIED if is_slow else _TIMEOUT)
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
             problem = self.endpoint.explain(error)
             if problem.code == "lost_reply" and isinstance(body, dict) and "request_id" in body:

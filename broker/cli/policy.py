@@ -11,8 +11,10 @@ import msgspec
 from broker.cli.common import counted, json_option, note, print_json, print_table, root_option
 from broker.cli.policy_explain import explain
 from broker.cli.policy_options import Candidate, candidate_options, say
+from broker.cli.policy_proof import diff, prove
 from broker.cli.policy_replay import replay
 from broker.cli.policy_tallies import tallies
+from broker.cli.proof_reports import print_diff
 from broker.cli.values import OutputPath
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.policy.engine import read_rule_set
@@ -30,6 +32,7 @@ from broker.policy.schema import actions_of, groups_of, schema_text, with_placeh
 from broker.review import check as checking
 from broker.review import testing
 from broker.review.explain import effect_in_words
+from broker.review.proof.files import GUARANTEES
 from broker.shipped import POLICIES
 from broker.workspace import Workspace, write_private
 
@@ -37,9 +40,9 @@ _LOOK = {"error": "red", "fault": "red", "alarm": "red", "warning": "yellow", "n
 _LABEL = {"error": "error", "fault": "error", "alarm": "WARNING", "warning": "warning", "note": "note"}
 
 
-@click.group(commands=[explain, replay, tallies])
+@click.group(commands=[diff, explain, prove, replay, tallies])
 def policy() -> None:
-    """Check, test, explain, replay and reload the rules."""
+    """Check, test, explain, compare, prove, replay and reload the rules."""
 
 
 @policy.command()
@@ -178,7 +181,9 @@ def catalog(workspace: Workspace, file: Path | None) -> None:
 @click.option("--check", "only_check", is_flag=True, help="Change nothing, and fail if a file would change.")
 def fmt(candidate: Candidate, files: tuple[Path, ...], only_check: bool) -> None:
     """Lay out FILES, or all of the folder's rules, in Cedar's standard way."""
-    paths = files or (*files_in(candidate.folder), *files_in(candidate.folder / OVERRIDES))
+    paths = files or tuple(
+        path for part in ("", OVERRIDES, GUARANTEES) for path in files_in(candidate.folder / part)
+    )
     paths = tuple(path for path in paths if path.suffix.lower() != ".toml")  # As from `fmt policies/*.*`.
     # Every file is parsed before any is written.
     texts = {path: read_text(path, str(path)) for path in paths}
@@ -225,19 +230,36 @@ def override(candidate: Candidate, name: str) -> None:
 @root_option
 @json_option
 def reload(workspace: Workspace, as_json: bool) -> None:
-    """Make the running host use the workspace's rules. A set that does not load changes nothing."""
-    from broker.client import Owner
+    """Make the running host use the workspace's rules, and print what that changed.
 
-    waiting = Timer(5, note, ["Still working. A new tally is counted from the record, under the old rules."])
-    waiting.start()
-    try:
-        with closing(Owner(root=workspace.root)) as owner:
+    A set that does not load, or breaks a guarantee, changes nothing.
+    """
+    from broker.client import Owner, result_of
+    from broker.review.proof.diff import Diff
+
+    with closing(Owner(root=workspace.root)) as owner:
+        waiting = Timer(5, note, ["Still proving guarantees or counting a new tally, under the old rules."])
+        waiting.start()
+        try:
             operation = owner.act("reload_policy")
-    finally:
-        waiting.cancel()
+        finally:
+            waiting.cancel()
+        if problem := operation.error:
+            if as_json:
+                print_json(operation)
+            raise BrokerError(
+                problem.code, f"the rules in force are unchanged: {problem.message}", problem.hint
+            )
+        digest = operation.result["policy_digest"]
+        if not as_json:
+            say(f"reloaded: digest {digest}, receipt {operation.receipt.seq}")
+        changed = None
+        try:
+            if digest != operation.result["previous_digest"]:
+                changed = result_of(owner.act("diff_reload"))
+        except BrokerError as error:  # The rules are in force all the same.
+            note(f"cannot say what changed: {error.message}")
     if as_json:
-        print_json(operation)
-    if problem := operation.error:
-        raise BrokerError(problem.code, f"the rules in force are unchanged: {problem.message}", problem.hint)
-    if not as_json:
-        say(f"reloaded: digest {operation.result['policy_digest']}, receipt {operation.receipt.seq}")
+        print_json(msgspec.to_builtins(operation) | {"diff": changed})
+    elif changed:
+        print_diff(msgspec.convert(changed, Diff))

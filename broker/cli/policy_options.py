@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from broker.cli.common import printable, root_option
-from broker.domain.errors import SetupError, invalid, quoted
+from broker.domain.errors import SetupError, invalid, nearest, quoted
 from broker.domain.tools import Catalog
 from broker.policy.engine import Policy, load_policy
 from broker.policy.rules import SHIPPED
@@ -72,6 +72,20 @@ def candidate_options(command: Callable[..., None]) -> Callable[..., None]:
         command(Candidate(workspace, policies, catalog), **options)
 
     return run
+
+
+def kinds_of_change(*further: str) -> Callable[[click.Context, click.Parameter, tuple[str, ...]], set[str]]:
+    """Reads `--fail-on`."""
+    changes = ("denied", "allowed", "gated")
+    known = (*changes, *further, "any")
+
+    def read(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> set[str]:
+        names = {name.strip().removeprefix("newly-") for value in values for name in value.split(",")}
+        for name in sorted(names.difference(known)):
+            raise click.BadParameter(f"{quoted(name)} is no kind of change; {nearest(name, known)}")
+        return names.union(changes if "any" in names else ())
+
+    return read
 
 
 def say(text: str = "", *, indent: int = 0, **style: Any) -> None:

@@ -8,9 +8,9 @@ import click
 import msgspec
 
 from broker.cli.common import counted, json_option, print_json
-from broker.cli.policy_options import Candidate, candidate_options, say
+from broker.cli.policy_options import Candidate, candidate_options, kinds_of_change, say
 from broker.cli.record import file_option, opened_record
-from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.errors import invalid
 from broker.policy.engine import Policy
 from broker.policy.rules import read_files
 from broker.review import replay as replaying
@@ -18,19 +18,12 @@ from broker.review import replay as replaying
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
-_GATES = ("denied", "allowed", "gated", "unjudged", "any")
+
 CAVEAT = (
     "Each decision is judged on its recorded facts. "
     "A change is carried forward to tallies and added labels, "
     "but not to budgets, tools' own labels in `seen`, or what the agent would have done next."
 )
-
-
-def _gates(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> set[str]:
-    names = {name.strip().removeprefix("newly-") for value in values for name in value.split(",")}
-    for name in sorted(names.difference(_GATES)):
-        raise click.BadParameter(f"{quoted(name)} is no kind of change; {nearest(name, _GATES)}")
-    return names | ({"denied", "allowed", "gated"} if "any" in names else set())
 
 
 @click.command()
@@ -39,7 +32,7 @@ def _gates(_: click.Context, __: click.Parameter, values: tuple[str, ...]) -> se
 @click.option(
     "--fail-on",
     multiple=True,
-    callback=_gates,
+    callback=kinds_of_change("unjudged"),
     metavar="KINDS",
     help="Exit 1 on: denied, allowed, gated, any (those three) or unjudged. Separate with commas.",
 )

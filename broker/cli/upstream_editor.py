@@ -14,6 +14,7 @@ from broker.domain.errors import SetupError
 from broker.lock import is_locked, locked
 from broker.policy.engine import load_policy
 from broker.policy.rules import InvalidPolicy
+from broker.review.proof.files import read_guarantees
 from broker.upstream.changes import Change
 from broker.upstream.logins import perform_stopped
 from broker.upstream.pins import Definitions, read_pins
@@ -135,7 +136,12 @@ class _InWorkspace:
             if any(self._workspace.policies.rglob("*.cedar")) or load_config(self._workspace).plugins:
                 from broker.host.catalog import load_catalog
 
-                load_policy(self._workspace.policies, load_catalog(self._workspace))
+                catalog = load_catalog(self._workspace)
+                policy = load_policy(self._workspace.policies, catalog)
+                if guarantees := read_guarantees(self._workspace.policies):
+                    from broker.review.proof.guarantees import require_proved
+
+                    require_proved(policy, guarantees, catalog)
         except SetupError as error:
             return error
         return None

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from broker.admin import maintenance
-from broker.admin.actions import Act, Action, Actions, NoArguments
+from broker.admin.actions import Action, Actions
 from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.grants import grant_actions
 from broker.admin.oversight import oversight_actions
@@ -29,6 +29,7 @@ from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
 from broker.host.connections import Connections
 from broker.host.reloading import reload_tools_action
+from broker.host.rule_changes import RuleChanges
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
 from broker.people.conversations import Conversations
@@ -70,6 +71,7 @@ class Host:
         self.sign_ins = SignIns(store, clock, config.workbench.session_s)
         self.webhooks = Webhooks(workspace, config, store, clock)
         store.inbox.on_closed.append(partial(post_if_unhandled, self.conversations))
+        self.rule_changes = RuleChanges(workspace, store, gate.registry, self.catalog, self.count_for)
         self.actions = Actions(gate, store)
         self.actions.add(
             [
@@ -77,8 +79,8 @@ class Host:
                 *oversight_actions(self.actions, self.views, self.tasks, self.health),
                 *PEOPLE_ACTIONS,
                 *experiment_actions(self.tasks),
-                Action("reload_policy", NoArguments, _reload_policy, prepare=self._read_policy),
-                reload_tools_action(workspace, self.servers, self.registry, self.catalog),
+                *self.rule_changes.actions(),
+                reload_tools_action(workspace, self.servers, self.registry, self.rule_changes.with_tools),
                 RESET_CLOCK,
                 RESET_TALLY,
                 answer_action(store),
@@ -120,10 +122,6 @@ class Host:
                     error.hint = f"its tools exist only after `broker upstream accept {name}`"
             raise
 
-    async def _read_policy(self, _: NoArguments) -> Recount:
-        catalog = self.catalog(self.registry.tools.values())
-        return await self.count_for(await asyncio.to_thread(load_policy, self.workspace.policies, catalog))
-
     async def count_for(self, policy: Policy) -> Recount:
         recount = Recount(self.workspace, self.store, self.mover, policy)
         await recount.catch_up()
@@ -135,14 +133,6 @@ class Host:
             for name, end in self.config.front_ends.items()
         }
         return FrontEnds(keys, self.config.bounds.user_context_s)
-
-
-def _reload_policy(act: Act, _: NoArguments) -> object:
-    """Swap in the rules that are in the workspace now. A set with a fault changes nothing."""
-    previous, policy = act.gate.registry.policy, act.prepared.policy
-    act.prepared.finish()
-    act.gate.registry.adopt(policy, act.gate.registry.tools, "policy_reloaded")
-    return {"policy_digest": policy.digest, "previous_digest": previous.digest, "rules": len(policy.rules)}
 
 
 @asynccontextmanager
@@ -173,13 +163,16 @@ async def open_host(
 
         stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)
+        await host.rule_changes.prove_first()
         maintenance.ensure_owner(workspace, store, host.recorder)
         host.webhooks.listen()
         await store.database.durable()
         for receiver in host.webhooks.receivers:
             await stack.enter_async_context(background(receiver.run()))
         await stack.enter_async_context(background(host.conversations.lapse_claims()))
-        await stack.enter_async_context(host.servers.attach(host.actions, host.registry, host.catalog))
+        await stack.enter_async_context(
+            host.servers.attach(host.actions, host.registry, host.rule_changes.with_tools)
+        )
         stack.push_async_callback(host.gate.running.close)
         recount = await host.count_for(host.registry.policy)
         with store.database:

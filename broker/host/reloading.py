@@ -1,7 +1,7 @@
 """The owner's action that takes up the external tools of broker.toml while the host runs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ from pydantic import StrictBool
 from broker.admin.actions import Act, Action
 from broker.config.models import StrictModel
 from broker.domain.errors import SetupError
-from broker.domain.tools import Catalog
 from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.host.catalog import with_external_tools
@@ -34,7 +33,10 @@ class _Prepared(NamedTuple):
 
 
 def reload_tools_action(
-    workspace: Workspace, servers: Servers, registry: Registry, catalog_of: Callable[[list[Tool]], Catalog]
+    workspace: Workspace,
+    servers: Servers,
+    registry: Registry,
+    policy_for: Callable[[list[Tool]], Awaitable[Policy]],
 ) -> Action:
     async def prepare(arguments: ReloadTools) -> _Prepared:
         settings = Settings(workspace)
@@ -44,7 +46,7 @@ def reload_tools_action(
         others = await asyncio.to_thread(with_external_tools, workspace, settings.config, kept)
         tools = [*others, *servers.tools()[len(servers.other_tools) :]]
         try:
-            policy = await asyncio.to_thread(registry.policy.with_catalog, catalog_of(tools))
+            policy = await policy_for(tools)
         except InvalidPolicy as error:
             raise breaks_rules(error) from None
         return _Prepared(settings, others, tools, policy)

@@ -20,6 +20,7 @@ from broker.policy.schema import RELEASE
 from broker.policy.tables import Mistake
 from broker.policy.tallies import KEYABLE, SUMMABLE, Tally, covers, field_type
 from broker.policy.validation import Vocabulary
+from broker.review.proof.files import GUARANTEES
 from broker.review.recorded import DECLARED_BY
 from broker.review.testing import TESTS
 
@@ -47,7 +48,7 @@ _LOOKS = (
 
 def unread_files(folder: Path) -> Iterator[Finding]:
     """Files that look like part of the set, and are not."""
-    loaded = {*files_in(folder), *files_in(folder / OVERRIDES)}
+    loaded = {*files_in(folder), *files_in(folder / OVERRIDES), *files_in(folder / GUARANTEES)}
     own_sets = {path for path in folder.glob("[!.]*") if _is_own_set(path)}
     for path in sorted({*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")} - loaded):
         name, in_own_set = path.relative_to(folder).as_posix(), path.parent in own_sets
@@ -63,7 +64,7 @@ def unread_files(folder: Path) -> Iterator[Finding]:
 
 def _is_own_set(path: Path) -> bool:
     has_parts = any((path / part).exists() for part in (TESTS, OVERRIDES, TALLIES, PATTERNS))
-    return has_parts and f"{path.name}/" not in (TESTS, OVERRIDES) and bool(files_in(path))
+    return has_parts and f"{path.name}/" not in (TESTS, OVERRIDES, GUARANTEES) and bool(files_in(path))
 
 
 def _table_meant(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """`policy check`: all that stops a set from loading, and what loads but is not what its author meant."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
@@ -22,8 +23,11 @@ from broker.policy.schema import PLACEHOLDER, RELEASE, RESOURCE_TYPES, actions_o
 from broker.policy.validation import Vocabulary
 from broker.review.advice import advice_on, advice_on_tallies, unread_files
 from broker.review.literals import Literals, Mistake, idle_wildcards, known_names
-from broker.review.logic import satisfiable
-from broker.review.ranges import Range, ranges_in
+from broker.review.proof.contradictions import FaceValue
+from broker.review.proof.files import read_guarantees
+from broker.review.proof.findings import Analysis
+from broker.review.proof.guarantees import parse_guarantees
+from broker.review.proof.solver import Solver
 from broker.review.testing import TESTS, guards_of, replaced_guards, run_file
 from broker.shipped import POLICIES
 
@@ -41,7 +45,7 @@ class Review(Struct, frozen=True):
 
 def check(folder: Path | None, catalog: Catalog) -> Review:
     try:
-        files = read_files(folder)
+        files, guarantees = read_files(folder), read_guarantees(folder) if folder else {}
     except InvalidPolicy as error:
         return Review(0, error.findings)
     actions = actions_of(catalog)
@@ -52,26 +56,38 @@ def check(folder: Path | None, catalog: Catalog) -> Review:
         findings += unread_files(folder)
     faulty = {(error.file, error.rule) for error in errors}
     vocabulary = given.vocabulary(actions)
-    linter = _Linter(rules, catalog, vocabulary)
+    policy = None if errors else Policy(files, actions)
     unread_table = any(error.file.endswith(".toml") for error in errors)  # The rules are then not validated.
-    for rule in () if unread_table else rules:
-        if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
-            findings += [*linter.lint(rule), *advice_on(rule, rules, catalog, vocabulary)]
-    if not errors:
-        policy = Policy(files, actions)
+    with closing(Solver()) as solver:
+        analysis = Analysis(policy, catalog, solver) if policy else None
+        linter = _Linter(rules, catalog, vocabulary, solver, analysis)
+        for rule in () if unread_table else rules:
+            if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
+                advice = list(advice_on(rule, rules, catalog, vocabulary))
+                findings += [*linter.lint(rule, is_blamed=any(f.severity != "note" for f in advice)), *advice]
+    if policy:
         findings += [*_replaced_guards(policy, catalog), *advice_on_tallies(policy)]
+        findings += parse_guarantees(guarantees, policy)[1] if guarantees else []
     return Review(len(rules), sorted(findings, key=lambda finding: (finding.file, finding.line)))
 
 
 class _Linter:
-    def __init__(self, rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocabulary) -> None:
-        self._catalog = catalog
+    def __init__(
+        self,
+        rules: Sequence[SourceRule],
+        catalog: Catalog,
+        vocabulary: Vocabulary,
+        solver: Solver,
+        analysis: Analysis | None,
+    ) -> None:
+        """There is no `analysis` of a set that does not load."""
+        self._catalog, self._solver, self._analysis = catalog, solver, analysis
         self._vocabulary = vocabulary
         self._tools = {tool.id: tool for tool in catalog.tools}
         self._with_paths = {tool.id for tool in catalog.tools if tool.paths or tool.commands}
         self._names = known_names(rules, catalog, vocabulary)
 
-    def lint(self, rule: SourceRule) -> Iterator[Finding]:
+    def lint(self, rule: SourceRule, *, is_blamed: bool) -> Iterator[Finding]:
         approvers = ("owner", "user", *self._catalog.groups)
         if rule.approver and rule.approver not in approvers:
             hint = f"{nearest(rule.approver, approvers)} Until someone is in it, only the owner can approve"
@@ -90,9 +106,12 @@ class _Linter:
             hint = 'write `action in Action::"call"`, or `action in [Action::"call", Action::"release"]`'
             yield rule.finding("warning", message, hint, "action")
         unknown = self._literals(rule).mistakes(rule.condition)
-        if not self._can_apply(rule):
+        surely_applies = not unknown and self._analysis and self._analysis.can_apply(rule)
+        if not (surely_applies or self._can_apply(rule)):
             yield self._never(rule, unknown)
             return
+        if self._analysis and not (unknown or is_blamed or self._awaits_tools(rule)):
+            yield from self._analysis.notes(rule)
         for message, hint, name in unknown or idle_wildcards(rule.condition):
             yield rule.finding("warning", message, hint, name)
         if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
@@ -104,11 +123,11 @@ class _Linter:
             message, hint, name = unknown[0]
             return rule.finding("fault", f"it can never apply: {message}", hint, name)
         for situation, condition in self._remainders(rule, any_tool_has_paths=False):
-            if satisfiable(condition):
-                ranges = self._ranges(situation, condition)
-                hint = f"the schema of {quoted(situation.action)} has " + "; ".join(map(str, ranges))
+            face = FaceValue(condition, self._solver)
+            if face.is_possible() and not self._fits_schema(face, situation):
+                hint = f"the schema of {quoted(situation.action)} has " + "; ".join(face.limits.values())
                 message = "it can never apply: no valid arguments meet its conditions"
-                return rule.finding("fault", message, hint, ranges[0].steps[-1])
+                return rule.finding("fault", message, hint, next(iter(face.limits), ""))
         if self._can_apply(rule, any_tool_has_paths=True):
             # A rule on a group may be waiting for its tools; one that names its tools has missed them.
             message, hint = "no tool in its scope declares `paths`", "the owner declares them in broker.toml"
@@ -121,12 +140,16 @@ class _Linter:
         return rule.finding("fault", "it can never apply", hint)
 
     def _can_apply(self, rule: SourceRule, *, any_tool_has_paths: bool = False) -> bool:
-        for situation, condition in self._remainders(rule, any_tool_has_paths):
-            if satisfiable(condition):
-                valid = [each.test for each in self._ranges(situation, condition)]
-                if not valid or satisfiable(joined("&&", [*valid, condition])):
-                    return True
-        return False
+        remainders = self._remainders(rule, any_tool_has_paths)
+        return any(self._fits_schema(FaceValue(left, self._solver), each) for each, left in remainders)
+
+    def _fits_schema(self, face: FaceValue, situation: Situation) -> bool:
+        tool = self._tools.get(situation.action)
+        return face.is_possible(tool, self._vocabulary.actions[tool.id].input if tool else None)
+
+    def _awaits_tools(self, rule: SourceRule) -> bool:
+        """A rule that names an empty group is waiting for tools, of which nothing is known yet."""
+        return any(self._vocabulary.members.get(name) == [PLACEHOLDER] for name in rule.actions)
 
     def _remainders(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[tuple[Situation, Expr]]:
         condition = simplify(rule.condition, self._literals(rule).oracle, keep_errors=False)
@@ -143,11 +166,6 @@ class _Linter:
         arguments = (("context", "input", name) for name in declared if declared[name])
         return Literals(self._names, {("context", "path"), *arguments})
 
-    def _ranges(self, situation: Situation, condition: Expr) -> list[Range]:
-        if (tool := self._tools.get(situation.action)) is None:
-            return []
-        return list(ranges_in(condition, tool, self._vocabulary.actions[tool.id].input))
-
     def _situations(self, rule: SourceRule, any_tool_has_paths: bool) -> Iterator[Situation]:
         actions = self._vocabulary.actions
         for resource_type in RESOURCE_TYPES:
@@ -155,8 +173,7 @@ class _Linter:
                 if tool != PLACEHOLDER:
                     has_path = None if any_tool_has_paths or tool in self._with_paths else False
                     yield Situation(tool, actions[tool].groups, tool, resource_type, has_path)
-            # A rule that names an empty group is waiting for tools, of which nothing is known yet.
-            if any(self._vocabulary.members.get(name) == [PLACEHOLDER] for name in rule.actions):
+            if self._awaits_tools(rule):
                 yield Situation(PLACEHOLDER, None, None, resource_type)
             if rule.scope is None or RELEASE in rule.scope:
                 for spec in self._catalog.tools:

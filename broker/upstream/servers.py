@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.policy.engine import Policy
 from broker.policy.rules import InvalidPolicy, read_files
+from broker.review.proof.files import GUARANTEES
 from broker.state.upstream_tokens import UpstreamTokens
 from broker.upstream.changes import Change, Served, served
 from broker.upstream.logins import Named, login_actions
@@ -80,9 +81,9 @@ class Servers:
 
     @asynccontextmanager
     async def attach(
-        self, actions: Actions, registry: Registry, catalog_of: Callable[[list[Tool]], Catalog]
+        self, actions: Actions, registry: Registry, policy_for: Callable[[list[Tool]], Awaitable[Policy]]
     ) -> AsyncIterator[None]:
-        self._registry, self._catalog_of = registry, catalog_of
+        self._registry, self._policy_for = registry, policy_for
         assert self._tokens
         actions.add(
             [
@@ -176,7 +177,7 @@ class Servers:
     async def _prepare(self, change: Change) -> _Prepared:
         tools = self._tools_of(self._after(change))
         try:
-            policy = await asyncio.to_thread(self._registry.policy.with_catalog, self._catalog_of(tools))
+            policy = await self._policy_for(tools)
         except InvalidPolicy as error:
             raise breaks_rules(error) from None
         return _Prepared(change, policy, tools)
@@ -271,5 +272,8 @@ def _check_domain_is_free(name: str, others: list[Tool]) -> None:
 
 
 def breaks_rules(error: InvalidPolicy) -> SetupError:
+    if error.findings[0].file.startswith(GUARANTEES):
+        message = f"this change of tools would not keep a guarantee, so nothing was changed: {error.message}"
+        return SetupError("invalid_policy", message, "first add a rule that keeps it, and reload the rules")
     message = f"this change of tools would invalidate a rule, so nothing was changed: {error.message}"
     return SetupError("invalid_policy", message, "change or remove the rule first, and reload the rules")

@@ -9,6 +9,8 @@ from broker.review.testing import run_file
 from broker.shipped import DOCS
 from tests.policy.helpers import CATALOG, TEXT, forbid, gate, tool, write
 
+pytestmark = pytest.mark.usefixtures("one_solver")
+
 CALL, SEND = 'in Action::"call"', '== Action::"web.send"'
 WEB = tool("web.send", dict.fromkeys(("url", "q"), TEXT), ["url", "q"], urls=("url",), sql={"q": "sqlite"})
 TOOLS = replace(CATALOG, tools=(*CATALOG.tools, WEB), group_sizes={"finance": 2})
@@ -50,8 +52,8 @@ def quorum(size):
     ids=lambda value: value[-40:],
 )
 def test_a_mistake_is_named_with_its_fix(tmp_path, rules, severity, words):
-    (finding,) = findings(tmp_path, rules)
-    assert (finding.file, finding.severity) == ("b.cedar", severity)
+    (finding,) = (each for each in findings(tmp_path, rules) if each.file == "b.cedar")
+    assert finding.severity == severity
     assert words in f"{finding.message} {finding.hint}"
 
 

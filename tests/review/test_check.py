@@ -5,6 +5,8 @@ from broker.policy.engine import load_policy
 from broker.review.check import check
 from tests.policy.helpers import CATALOG, SHIPPED, forbid, gate, write
 
+pytestmark = pytest.mark.usefixtures("one_solver")
+
 CALL = 'in Action::"call"'
 START = '== Action::"simulation.start"'
 RELEASE = '== Action::"release"'
@@ -167,7 +169,7 @@ def test_sound_rules_have_no_findings(tmp_path):
         forbid('action in Action::"band:critical"', CALL, "e"),
         forbid(f'principal in [Client::"{ID}"] && context.grant.id == "{ID}"', CALL, "f"),
         forbid('context.input.path like "*.pem" && context.input.path != "/"', READ, "g"),
-        forbid('context.input has note && context.input.note == "*"', name="h"),
+        forbid('context.input has to.bank && context.input.to.bank == "*"', name="h"),
         forbid(f'{HOUR} >= duration("90m") && {HOUR} < duration("2h")', CALL, "i"),
     ]
     files = {
@@ -176,6 +178,51 @@ def test_sound_rules_have_no_findings(tmp_path):
         "overrides/limits.cedar": SHIPPED["shipped/limits.cedar"],
     }
     assert findings(tmp_path, files) == []
+
+
+RUNS = "context.input.runs"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (forbid(f"{RUNS} > context.input.seed && context.input.seed > {RUNS}", START), "it can never apply"),
+        (forbid('principal.name like "a*" && principal.name like "b*"'), "it can never apply"),
+        (forbid('context.seen.isEmpty() && context.seen.contains("private")'), "it can never apply"),
+        (forbid(f"{RUNS} > 5 || {RUNS} < 9", START), "it always applies"),
+        (gate('context.input.path like "/*"', action=READ), "it always applies"),
+        (forbid(f"{RUNS} * 1000 > 5000", START), "it can fail on `simulation.start`, as by overflow"),
+        (forbid(f"{RUNS} > 9", START) + forbid(f"{RUNS} > 5", START, "wide"), "it is covered by `wide`"),
+        (gate(f"{RUNS} > 9", action=START) + forbid(f"{RUNS} > 5", START, "wide"), "covered by `wide`"),
+        (forbid(f"{RUNS} > 9", START) + forbid(f"9 < {RUNS}", START, "twin"), "covered by `twin`"),
+        (forbid("context.grant.revoked && context.present"), "it is covered by `revoked`"),
+    ],
+    ids=lambda value: value.split("\n")[2][7:60] if "\n" in value else "",
+)
+def test_what_only_the_solver_finds_is_a_note(tmp_path, text, message):
+    (finding,) = findings(tmp_path, {"mine.cedar": text})
+    assert (finding.severity, finding.rule) == ("note", "mine")
+    assert message in finding.message
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        forbid(f"{RUNS} > 0 && {RUNS} < 1000 && {RUNS} * 1000 > 5000", START),
+        forbid(f"{RUNS} > 9", START) + gate(f"{RUNS} > 5", "asks", action=START),
+        forbid(f"{RUNS} > 9", START) + forbid(f"{RUNS} > 5", START, "watches", "@shadow"),
+        gate("true"),
+    ],
+    ids=["bounded first", "beside an approval", "beside a shadow rule", "an approval for every call"],
+)
+def test_the_solver_says_nothing_of_a_rule_that_is_as_meant(tmp_path, text):
+    assert findings(tmp_path, {"mine.cedar": text}) == []
+
+
+def test_guarantees_are_validated_and_are_not_stray_files(tmp_path):
+    assert findings(tmp_path, {"guarantees/a.cedar": forbid("true")}) == []
+    (finding,) = findings(tmp_path, {"guarantees/a.cedar": forbid("context.input.amuont > 1")})
+    assert (finding.severity, finding.place) == ("error", "guarantees/a.cedar:3")
 
 
 def test_a_file_that_is_not_loaded_is_pointed_out(tmp_path):

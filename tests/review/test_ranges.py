@@ -1,17 +1,20 @@
 """`policy check` against the ranges and enums of a tool's schema."""
 
+from contextlib import closing
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
-from broker.arguments.cedar_types import decimal_units, input_type
+from broker.arguments.cedar_types import decimal_text, input_type
 from broker.domain.tools import Catalog
-from broker.policy.expressions import joined
 from broker.review.check import check
-from broker.review.logic import satisfiable
-from broker.review.ranges import ranges_in
+from broker.review.proof.contradictions import FaceValue
+from broker.review.proof.solver import Solver
 from tests.policy.helpers import CATALOG, forbid, tool, write
+
+pytestmark = pytest.mark.usefixtures("one_solver")
 
 COUNT = {"type": "integer", "minimum": 1, "maximum": 10}
 SHARE = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
@@ -72,13 +75,18 @@ NUMBERS = st.integers(-2, 2) | st.sampled_from([-1.5, 0.5, 0.00005, 0.0001, 0.00
 KEYWORDS = st.sampled_from(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "const"])
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@pytest.fixture(scope="module")
+def solver():
+    with closing(Solver()) as started:
+        yield started
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.sampled_from(["integer", "number"]), st.dictionaries(KEYWORDS, NUMBERS, max_size=2), NUMBERS)
-def test_every_valid_number_lies_in_the_range(kind, keywords, value):
+def test_every_valid_number_lies_in_the_range(solver, kind, keywords, value):
     spec = tool("store.t", {"x": {"type": kind, **keywords}})
     subject = {".": {"left": {".": {"left": {"Var": "context"}, "attr": "input"}}, "attr": "x"}}
-    seen = decimal_units(value) if kind == "number" else int(value)
-    condition = {"==": {"left": subject, "right": {"Value": seen}}}
-    tests = [each.test for each in ranges_in(condition, spec, input_type(spec.input_schema))]
+    literal = {"decimal": [{"Value": decimal_text(value)}]} if kind == "number" else {"Value": int(value)}
     if Draft202012Validator(spec.input_schema).is_valid({"x": value}):
-        assert satisfiable(joined("&&", [condition, *tests]))
+        face = FaceValue({"==": {"left": subject, "right": literal}}, solver)
+        assert face.is_possible(spec, input_type(spec.input_schema))

@@ -50,10 +50,16 @@ class Bounds:
     """Of one argument, where it is present."""
 
     def __init__(
-        self, script: Script, tool: ToolSpec, whole: Type, steps: tuple[str, ...], value: Value
+        self,
+        script: Script,
+        tool: ToolSpec,
+        whole: Type,
+        steps: tuple[str, ...],
+        value: Value,
+        lengths: bool = True,
     ) -> None:
         self._script, self._root, self._value = script, tool.input_schema, value
-        self._steps_left = MAX_STEPS
+        self._steps_left, self._lengths = MAX_STEPS, lengths
         self._enums = ("enum",) if "draft-04" in str(self._root.get("$schema")) else ("enum", "const")
         self.keywords: dict[str, None] = {}
         """What the schema says, for a message."""
@@ -102,9 +108,9 @@ class Bounds:
                 # Rounding goes to odd units, so a number on the near side of an odd bound can land on it.
                 operator, units = _BOUNDS[keyword], decimal_units(given)
                 yield f"({operator[0] + '=' if units % 2 else operator} {value.term} {number(units)})"
-            elif keyword == "minLength" and kind == "String" and given > 0:
+            elif keyword == "minLength" and kind == "String" and self._lengths and given > 0:
                 yield self._script.matches(value.term, AtLeast(int(given)))
-            elif keyword == "maxLength" and kind == "String" and given >= 0:
+            elif keyword == "maxLength" and kind == "String" and self._lengths and given >= 0:
                 yield negated(self._script.matches(value.term, AtLeast(int(given) + 1)))
             else:
                 continue

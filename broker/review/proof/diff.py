@@ -66,8 +66,8 @@ class Diff(Struct, frozen=True):
     """The tools for which it is proved that no call and no release gets another decision."""
 
     def has(self, kind: str) -> bool:
-        """Whether `--fail-on` of this kind, or of `any`, fails."""
-        return bool(self.unproved) or any(kind in (change.kind, "any") for change in self.changes)
+        """Whether there is such a change, or may be."""
+        return bool(self.unproved) or any(change.kind == kind for change in self.changes)
 
 
 def diff(before: Policy, after: Policy, catalog: Catalog, *, within_s: float = TOTAL_S) -> Diff:
