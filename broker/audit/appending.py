@@ -1,7 +1,8 @@
 """Turning the outbox into rows: of the archive, of a snapshot, or of a reader's temporary tables.
 
 The host does this beside its event loop, so bodies pass through Python as a few large strings, and
-DuckDB splits, parses and hashes them.
+DuckDB splits, parses and hashes them. A line may be the remnant of an erased receipt. After appending,
+and closing the file, call `erasures.apply`.
 """
 
 import logging
@@ -23,7 +24,7 @@ from broker.state.outbox import BATCH_BYTES, Outbox
 log = logging.getLogger(__name__)
 
 _HASHES_AT_ONCE = 32_768
-_LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS body"
+_LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS line"
 _STATE_HINT = (
     "state.sqlite and audit.duckdb must come from the same moment: put the matching file back, or go on "
     "from a whole backup with `broker restore`"
@@ -70,9 +71,9 @@ def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> Non
 
 def _insert_lines(connection: Connection, table: str, parse: str, derived: Mapping[str, str]) -> str:
     """A statement that makes a row of each line of `$1`."""
-    filled = columns_in(connection, table, {"body": "body", **derived})
+    filled = columns_in(connection, table, derived)
     names = ", ".join(f'"{name}"' for name in filled)
-    lines = f"SELECT body, {parse} AS parsed FROM ({_LINES})"
+    lines = f"SELECT line, {parse} AS parsed FROM ({_LINES})"
     return f"INSERT INTO {table} ({names}) SELECT {', '.join(filled.values())} FROM ({lines})"
 
 

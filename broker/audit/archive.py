@@ -13,12 +13,12 @@ from pathlib import Path
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from broker.audit import appending, database
+from broker.audit import appending, database, erasures
 from broker.audit.checkpoints import SigningKey, VerifierKey, read_signing_key, read_verifier_key
 from broker.audit.database import ArchiveBusy
 from broker.domain.errors import SetupError, quoted
 from broker.state.outbox import read_outbox
-from broker.workspace import Workspace, sync_folder, write_private
+from broker.workspace import Workspace, write_private
 
 __all__ = ["ArchiveBusy", "Archiver", "create", "workspace_key"]
 
@@ -51,24 +51,13 @@ def create(workspace: Workspace) -> None:
 
 def _create_archive(workspace: Workspace, key: VerifierKey) -> None:
     try:
-        with _replacing(workspace) as draft, database.new_archive(draft, database.latest_version(), str(key)):
+        with (
+            database.replacing(workspace.archive) as draft,
+            database.new_archive(draft, database.latest_version(), str(key)),
+        ):
             pass
     except duckdb.Error as error:
         raise database.explain(workspace.archive, error) from error
-
-
-@contextmanager
-def _replacing(workspace: Workspace) -> Iterator[Path]:
-    """A path whose file becomes the archive if the block ends well. What a kill left there is dropped."""
-    scratch = workspace.root / ".new-archive"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(mode=0o700)
-    try:
-        yield scratch / workspace.archive.name
-        (scratch / workspace.archive.name).rename(workspace.archive)
-        sync_folder(workspace.root)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def workspace_key(workspace: Workspace) -> SigningKey:
@@ -120,7 +109,7 @@ class Archiver:
                 connection.execute("CHECKPOINT audit")  # No WAL may outlive the file that it belongs to.
                 try:
                     # Closing this gives up DuckDB's lock too, so it stays open until after the rename.
-                    with path.open("rb") as original, _replacing(self._workspace) as draft:
+                    with path.open("rb") as original, database.replacing(path) as draft:
                         draft.touch(mode=0o600)
                         with draft.open("wb") as copy:
                             shutil.copyfileobj(original, copy)
@@ -154,6 +143,9 @@ class Archiver:
                 appending.append(connection, tree, outbox, self._workspace.root, key)
             # Closing would hide a failure of this step, which makes the file whole without its WAL.
             connection.execute("CHECKPOINT audit")
+            must_erase = erasures.is_due(connection)
+        if must_erase:
+            erasures.apply(self._workspace.archive)
         return tree.size
 
     @contextmanager

@@ -55,7 +55,8 @@ class Archived:
         return msgspec.convert(self._rows(_ARCHIVE_LINE, seqs), list[Line])
 
     def receipts(self, seqs: list[int]) -> list[Receipt]:
-        return [msgspec.json.decode(body, type=Receipt) for (body,) in self._rows("body", seqs)]
+        rows = self._rows(database.line_column(self._connection), seqs)
+        return [msgspec.json.decode(line, type=Receipt) for (line,) in rows]
 
     def _rows(self, columns: str, seqs: list[int]) -> list[tuple[Any, ...]]:
         if not seqs:

@@ -1,6 +1,7 @@
-"""How each column follows from a row's body. Archiving fills them by these, and verifying checks them."""
+"""How each column follows from a row's line. Archiving fills them by these, and verifying checks them."""
 
 import json
+from typing import Any
 
 _TEXT, _TEXTS, _COUNT, _FLAG = "VARCHAR", "VARCHAR[]", "BIGINT", "BOOLEAN"
 _NUMBER, _NUMBERS = "DOUBLE", "DOUBLE[]"
@@ -43,6 +44,8 @@ _RECEIPT_SHAPE = {
     },
 }
 
+_IS_REMNANT = """starts_with(line, '{"erased":"')"""
+
 RECEIPT_COLUMNS = {
     **{
         name: f"parsed.{name}"
@@ -54,7 +57,9 @@ RECEIPT_COLUMNS = {
     "rules": "coalesce(parsed.rules, [])",
     "shadow": "coalesce(parsed.shadow, [])",
     "transmitted_bytes": "coalesce(parsed.transmitted_bytes, 0)",
-    "body_bytes": "strlen(body)",
+    "body_bytes": "strlen(line)",
+    "body": f"CASE WHEN NOT {_IS_REMNANT} THEN line END",
+    "remnant": f"CASE WHEN {_IS_REMNANT} THEN line END",
     "error_code": "parsed.error.code",
     "event": "parsed.detail.event",
     "actor": "parsed.detail['by']",
@@ -67,7 +72,7 @@ RECEIPT_COLUMNS = {
     "revoked_grants": "coalesce(parsed.detail.revoked_grants, [])",
     "evidence": "parsed.detail.evidence",
 }
-"""Expressions over `body` and `parsed`, which is `PARSE_RECEIPT`."""
+"""Expressions over `line` and `parsed`, which is `PARSE_RECEIPT`."""
 
 _RUN_SHAPE = {
     "run_index": _COUNT,
@@ -85,9 +90,54 @@ _RUN_SHAPE = {
     "swept": "MAP(VARCHAR, DOUBLE)",
 }
 
-RUN_COLUMNS = {name: f"parsed.{name}" for name in _RUN_SHAPE}
+RUN_COLUMNS = {name: f"parsed.{name}" for name in _RUN_SHAPE} | {"body": "line"}
 
 # A body that is not JSON gives nulls, so that it can be located and not only stumbled over.
-PARSE_RECEIPT = f"try(json_transform(body, '{json.dumps(_RECEIPT_SHAPE)}'))"
-PARSE_RUN = f"try(json_transform(body, '{json.dumps(_RUN_SHAPE)}'))"
-LEAF_HASH = r"sha256('\x00'::BLOB || encode(body))"
+PARSE_RECEIPT = f"try(json_transform(line, '{json.dumps(_RECEIPT_SHAPE)}'))"
+PARSE_RUN = f"try(json_transform(line, '{json.dumps(_RUN_SHAPE)}'))"
+LEAF_HASH = rf"CASE WHEN {_IS_REMNANT} THEN line[12:75] ELSE sha256('\x00'::BLOB || encode(line)) END"
+
+# Erasures are signed with a digest of their remnants, so this can never change for receipts that exist.
+# None keeps a field as it is. Text stands in for a field that a `Receipt` cannot be without.
+_STAYS: dict[str, Any] = {
+    **dict.fromkeys(("version", "seq", "recorded_at", "kind", "client_id", "grant_id", "operation_id")),
+    **dict.fromkeys(("tool", "decision", "rules", "status", "transmitted_bytes", "policy_digest")),
+    **dict.fromkeys(("release", "shadow", "charges")),
+    "error": {"code": None, "message": '""'},
+    "detail": {
+        **dict.fromkeys(("event", "extended", "client", "grant", "revoked_grants", "erasure")),
+        "evidence": {
+            **dict.fromkeys(("record_id", "experiment_id", "revision_id", "digest", "runs")),
+            **dict.fromkeys(("job", "summary"), "{}"),
+        },
+    },
+}
+
+
+def _members(stays: dict[str, Any], path: str, paths: list[str]) -> str:
+    """An expression for an object's members, over `found`, which has the body's value at each of `paths`."""
+    members = []
+    for name, inner in stays.items():
+        paths.append(f"{path}.{name}")
+        value = f"found[{len(paths)}]::VARCHAR"
+        if inner:
+            kept = (
+                f"'{inner}'"
+                if isinstance(inner, str)
+                else f"'{{' || {_members(inner, paths[-1], paths)} || '}}'"
+            )
+            value = f"CASE WHEN {value} IS NOT NULL THEN {kept} END"
+        members.append(f"""'"{name}":' || {value}""")
+    return f"concat_ws(',', {', '.join(members)})"
+
+
+def _remnant() -> str:
+    paths: list[str] = []
+    whole = f"""'{{"erased":"' || leaf_hash || '",' || {_members(_STAYS, "$", paths)} || '}}'"""
+    # The lambda names the values, so that the body is parsed once.
+    parsed = f"list_transform([json_extract(body, {paths})], lambda found: {whole})[1]"
+    return f"CASE WHEN json_valid(body) THEN {parsed} END"
+
+
+REMNANT = _remnant()
+"""Over the columns `body` and `leaf_hash`. Null where there is no body."""

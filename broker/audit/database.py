@@ -1,6 +1,7 @@
 """Opening an archive file, and what can be wrong with one."""
 
 import re
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -14,8 +15,7 @@ from broker.audit.checkpoints import BadCheckpoint, VerifierKey
 from broker.domain.errors import BrokerError, SetupError, advice, quoted
 from broker.domain.merkle import Frontier
 from broker.shipped import migrations
-
-TABLES = ("archive_info", "receipts", "checkpoints", "policy_sets", "simulation_runs")
+from broker.workspace import sync_folder
 
 RESTORE_HINT = (
     "put this workspace's latest audit.duckdb back, with its .wal if there is one; else keep the folder "
@@ -83,6 +83,12 @@ def latest_version() -> int:
     return len(migrations("audit"))
 
 
+def tables(version: int) -> list[str]:
+    """Those that a file of this format has."""
+    scripts = "".join(script.read_text(encoding="utf-8") for script in migrations("audit")[:version])
+    return re.findall(r"^CREATE TABLE (\w+)", scripts, re.MULTILINE)
+
+
 def migrate(connection: Connection, version: int, target: int) -> None:
     """Only for a draft: DuckDB may fail to replay a change of tables from its WAL, after a kill."""
     for script in migrations("audit")[version:target]:
@@ -104,6 +110,46 @@ def new_archive(path: Path, version: int, key: str | None = None) -> Iterator[Co
         connection.execute("CHECKPOINT audit")
 
 
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path whose file becomes `path` if the block ends well. What a kill left there is dropped."""
+    scratch = path.with_name(f".new-{path.name}")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(mode=0o700)
+    try:
+        yield scratch / path.name
+        (scratch / path.name).rename(path)
+        sync_folder(path.parent)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def has_remnants(connection: Connection) -> bool:
+    """Whether the format is one in which receipts can be erased."""
+    return bool(columns_in(connection, "receipts", {"remnant": ""}))
+
+
+def line_column(connection: Connection) -> str:
+    """An expression for a receipt's body or, if that was erased, its remnant."""
+    return "coalesce(body, remnant)" if has_remnants(connection) else "body"
+
+
+def limit_memory(connection: Connection, memory_mb: int) -> None:
+    """DuckDB keeps all that it has read, up to its limit. Long bodies need room on top of that."""
+    query = """
+        SELECT
+            (SELECT sum(memory_usage_bytes) FROM system.main.duckdb_memory()),
+            (SELECT coalesce(max(bytes), 0) FROM (
+                SELECT sum(body_bytes) AS bytes FROM receipts WHERE body_bytes > 2048 GROUP BY seq // 2048
+            )),
+            least(current_setting('threads'), 4)
+    """
+    held, long_bodies, threads = one_row(connection, query)
+    # A thread reads 2,048 rows at once, however long, and parsing them takes several times their size.
+    limit = memory_mb * 2**20 + held + 12 * threads * long_bodies
+    connection.execute(f"SET threads = {threads:d}; SET memory_limit = '{limit:d}B'")
+
+
 def columns_in(connection: Connection, table: str, known: Mapping[str, str]) -> dict[str, str]:
     """Those of the `known` columns that the table has, since a file may be of an older format."""
     present = {name for name, *_ in connection.execute(f"FROM {table} LIMIT 0").description}
@@ -122,7 +168,7 @@ def open_archive(
     except duckdb.Error as error:
         raise explain(path, error) from error
     with closing(engine) as connection:
-        _attach(connection, path, WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s)
+        attach(connection, path, write=write, wait_s=wait_s)
         format_version(connection, path)
         try:
             yield connection
@@ -133,7 +179,8 @@ def open_archive(
             raise
 
 
-def _attach(connection: Connection, path: Path, options: str, deadline: float) -> None:
+def attach(connection: Connection, path: Path, *, write: bool, wait_s: float) -> None:
+    options, deadline = WRITE_OPTIONS if write else "READ_ONLY", time.monotonic() + wait_s
     while True:
         try:
             connection.execute(f"ATTACH {literal(path)} AS audit (TYPE duckdb, {options}); USE audit")

@@ -38,7 +38,7 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
     done = decisions = masked = 0
 
     def add_up(receipt: Receipt) -> None:
-        if receipt.kind == "system" and receipt.policy_digest and not receipt.facts:
+        if receipt.kind == "system" and receipt.policy_digest and not (receipt.facts or receipt.release):
             tallies.adopt(receipt.policy_digest, receipt.seq)
             quorums.adopt(receipt.policy_digest)
         budgets.add(receipt)
@@ -61,7 +61,7 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
                         if receipt.facts and receipt.policy_digest:
                             by_policy.setdefault(receipt.policy_digest, []).append(body)
                             masked += is_masked_denial(receipt)
-                        elif receipt.facts or receipt.decision or receipt.release:
+                        elif not receipt.erased and (receipt.facts or receipt.decision or receipt.release):
                             message = f"receipt {done} lacks the facts or the policy set of its decision"
                             findings.add(Step.DECISIONS, message, done)
                     done += 1

@@ -33,6 +33,7 @@ class Step(IntEnum):
     BUDGETS = 10
     TALLIES = 11
     QUORUMS = 12
+    ERASURES = 13
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,17 @@ on its own, and the receipts between faults are still checked.
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from itertools import groupby
 from operator import attrgetter, itemgetter
 
 from broker.audit.checkpoints import BadCheckpoint, Checkpoint, VerifierKey
-from broker.audit.database import archived_size, one_row
+from broker.audit.database import archived_size, line_column, one_row
 from broker.audit.findings import Findings, OnProgress, Step, receipts_named
 from broker.audit.reading import Record, record_size, seq_ranges
 from broker.domain.merkle import Frontier
+from broker.domain.receipts import leaf_of
 
 _CHECKPOINTS_AT_ONCE = 20_000
-_BATCH = "SELECT seq, coalesce(encode(body), ''::BLOB), leaf_hash FROM receipts WHERE seq >= ? AND seq < ?"
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,10 @@ class History:
         (strays,) = one_row(connection, "SELECT count(*) FROM receipts WHERE seq IS NULL OR seq < 0")
         if strays:
             self._findings.add(Step.SEQUENCE, f"{strays} receipts have a seq that is null or negative")
+        line = f"coalesce(encode({line_column(connection)}), ''::BLOB)"
+        query = f"SELECT seq, {line}, leaf_hash FROM receipts WHERE seq >= ? AND seq < ?"
         for start, stop in seq_ranges(connection):
-            if rows := connection.execute(_BATCH, (start, stop)).fetchall():
+            if rows := connection.execute(query, (start, stop)).fetchall():
                 self._add_batch(rows, start)
             progress("Hashing receipts", stop, size)
         self._add_leaves(self._next_seq, [])
@@ -69,7 +70,7 @@ class History:
 
     def _add_batch(self, rows: list[tuple[int, bytes, str | None]], start: int) -> None:
         rows.sort(key=itemgetter(0))
-        leaves = [sha256(b"\x00" + body).digest() for _, body, _ in rows]
+        leaves = [leaf_of(line) for _, line, _ in rows]
         seqs = [seq for seq, _, _ in rows]
         # 3. Each body has the hash that is stored beside it.
         for (seq, _, stored), leaf in zip(rows, leaves, strict=True):

@@ -11,8 +11,8 @@ import duckdb
 import msgspec
 from duckdb import DuckDBPyConnection as Connection
 
-from broker.audit import appending, database
-from broker.audit.database import one_row
+from broker.audit import appending, database, erasures
+from broker.audit.database import limit_memory, one_row
 from broker.domain.bounds import SHORTEST_ID
 from broker.domain.errors import Refusal, SetupError, invalid, quoted
 from broker.domain.facts import Facts
@@ -88,15 +88,18 @@ def _add_outbox(connection: Connection, workspace: Workspace) -> Outbox:
     with read_outbox(workspace.state) as outbox:
         archived = database.archived_size(connection)
         appending.check_no_gap(archived, outbox)
+        prefix = ""
         if outbox.size - archived > BACKLOG_IN_MEMORY:
             with TemporaryDirectory(prefix="broker-outbox-") as folder:
                 scratch = database.literal(Path(folder, "outbox.duckdb"))
                 connection.execute(f"ATTACH {scratch} AS backlog ({database.WRITE_OPTIONS})")
-                _load_outbox(connection, outbox, archived, workspace, "backlog.main.outbox_")
+                _load_outbox(connection, outbox, archived, workspace, prefix := "backlog.main.outbox_")
                 # The open handle outlives the folder, so nothing is left behind however we end.
                 connection.execute(f"DETACH backlog; ATTACH {scratch} AS backlog (READ_ONLY)")
         elif outbox.size > archived:
-            _load_outbox(connection, outbox, archived, workspace, "temp.main.outbox_")
+            _load_outbox(connection, outbox, archived, workspace, prefix := "temp.main.outbox_")
+    waiting = f" UNION ALL FROM {prefix}receipts" if prefix else ""
+    erasures.hide_pending(connection, f"FROM audit.main.receipts{waiting}")
     return outbox
 
 
@@ -113,22 +116,6 @@ def _load_outbox(
     connection.begin()
     appending.insert_outbox(connection, outbox, start, workspace.root, prefix)
     connection.commit()
-
-
-def limit_memory(connection: Connection, memory_mb: int) -> None:
-    """DuckDB keeps all that it has read, up to its limit. Long bodies need room on top of that."""
-    query = """
-        SELECT
-            (SELECT sum(memory_usage_bytes) FROM system.main.duckdb_memory()),
-            (SELECT coalesce(max(bytes), 0) FROM (
-                SELECT sum(body_bytes) AS bytes FROM receipts WHERE body_bytes > 2048 GROUP BY seq // 2048
-            )),
-            least(current_setting('threads'), 4)
-    """
-    held, long_bodies, threads = one_row(connection, query)
-    # A thread reads 2,048 rows at once, however long, and parsing them takes several times their size.
-    limit = memory_mb * 2**20 + held + 12 * threads * long_bodies
-    connection.execute(f"SET threads = {threads:d}; SET memory_limit = '{limit:d}B'")
 
 
 def _confine(connection: Connection) -> None:
@@ -167,10 +154,11 @@ def seq_ranges(connection: Connection, start: int = 0, stop: int | None = None) 
 def receipt_bodies(
     connection: Connection, start: int = 0, stop: int | None = None, kind: str | None = None
 ) -> Iterator[list[str]]:
-    """Bodies in order, in batches of a few megabytes. No batch is empty."""
-    query = (
-        "SELECT body FROM receipts WHERE seq >= $1 AND seq < $2 AND ($3 IS NULL OR kind = $3) ORDER BY seq"
-    )
+    """Bodies, and the remnants of erased ones, in order and a few megabytes at once. No batch is empty."""
+    query = f"""
+        SELECT {database.line_column(connection)} FROM receipts
+        WHERE seq >= $1 AND seq < $2 AND ($3 IS NULL OR kind = $3) ORDER BY seq
+    """
     for first, end in seq_ranges(connection, start, stop):
         if rows := connection.execute(query, (first, end, kind)).fetchall():
             yield [body for (body,) in rows]
@@ -178,6 +166,9 @@ def receipt_bodies(
 
 def receipt_body(connection: Connection, seq: int) -> str:
     for (body,) in connection.execute("SELECT body FROM receipts WHERE seq = ?", (seq,)).fetchall():
+        if body is None:
+            hint = "its columns in `receipts` say what stays of it"
+            raise Refusal("not_found", f"receipt {seq} was erased", hint)
         return str(body)
     size = record_size(connection)
     raise Refusal("not_found", f"there is no receipt {seq}", f"the record has {size:,}, numbered from 0")
@@ -237,7 +228,7 @@ def admitted_facts(connection: Connection, seqs: list[int]) -> list[Facts]:
     query = """
         SELECT seq FROM receipts SEMI JOIN (
             SELECT client_id, operation_id FROM receipts WHERE seq IN (SELECT unnest(?::BIGINT[]))
-        ) USING (client_id, operation_id) WHERE decision = 'allow'
+        ) USING (client_id, operation_id) WHERE decision = 'allow' AND body IS NOT NULL
     """
     admissions = [seq for (seq,) in connection.execute(query, (seqs,)).fetchall()]
     return [facts for seq in admissions if (facts := _decode(seq, receipt_body(connection, seq)).facts)]

@@ -42,8 +42,8 @@ def counted_bodies(
             if by_label
             or covers(selectors, tool, action.groups if (action := policy.actions.get(tool)) else ())
         ]
-        query = """
-            SELECT body FROM receipts WHERE seq >= ? AND seq < ? AND (
+        query = f"""
+            SELECT {database.line_column(connection)} FROM receipts WHERE seq >= ? AND seq < ? AND (
                 kind = 'owner' OR list_contains(?::VARCHAR[], tool)
                 AND (decision = 'allow' OR kind = 'outcome' OR transmitted_bytes > 0)
             ) ORDER BY seq

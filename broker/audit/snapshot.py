@@ -14,20 +14,20 @@ from typing import Literal
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
-from broker.audit import appending, database
+from broker.audit import appending, database, erasures
 from broker.audit.archive import workspace_key
 from broker.audit.checkpoints import VerifierKey
-from broker.audit.database import TABLES, literal
+from broker.audit.database import limit_memory, literal
 from broker.audit.findings import Findings, OnProgress, Step, silently
-from broker.audit.reading import MEMORY_MB, WAIT_S, limit_memory
+from broker.audit.reading import MEMORY_MB, WAIT_S
 from broker.domain.errors import invalid, quoted
+from broker.domain.receipts import ERASED
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace, sync_folder, write_private
 
 Format = Literal["duckdb", "parquet"]
 
 PARQUET_VIEWS = ("clients", "grants")
-_PARQUET_FILES = (*TABLES, *PARQUET_VIEWS)
 _TEXT_COPIES = {
     "audit.vkey": ("archive_info", "any_value(verifier_key)"),
     "checkpoint.txt": ("checkpoints", "arg_max(note, size)"),
@@ -98,11 +98,13 @@ def _copy(
                         shutil.copyfile(source, f"{copy}{suffix}")
             copy.chmod(0o600)
             progress("Adding the outbox", 1, 3)
-            connection = stack.enter_context(database.open_archive(copy, write=True))
-            _cut(connection, outbox.size)
-            tree, _ = database.signed_head(connection, workspace.archive, key.verifier)
-            appending.append(connection, tree, outbox, workspace.root, key)
-            connection.execute("CHECKPOINT audit")
+            with database.open_archive(copy, write=True) as connection:
+                _cut(connection, outbox.size)
+                tree, _ = database.signed_head(connection, workspace.archive, key.verifier)
+                appending.append(connection, tree, outbox, workspace.root, key)
+                connection.execute("CHECKPOINT audit")
+            erasures.apply(copy)
+            connection = stack.enter_context(database.open_archive(copy))
             limit_memory(connection, MEMORY_MB)
             progress("Reading the copy back", 2, 3)
             _read_every_block(connection)
@@ -125,21 +127,29 @@ def _cut(connection: Connection, size: int) -> None:
     (kept,) = database.one_row(
         connection, "SELECT coalesce(max(size), 0) FROM checkpoints WHERE size <= ?", size
     )
+    query = "SELECT count(*) FROM receipts WHERE seq >= ? AND event = ?"
+    if database.one_row(connection, query, size, ERASED)[0]:
+        raise invalid("receipts were erased while the copy was being made", "make it again")
     connection.execute("DELETE FROM checkpoints WHERE size > ?", (kept,))
     for table in ("receipts", "policy_sets", "simulation_runs"):
         connection.execute(f"DELETE FROM {table} WHERE seq >= ?", (kept,))
 
 
+def _tables(connection: Connection) -> list[str]:
+    return database.tables(database.one_row(connection, "SELECT format_version FROM archive_info")[0])
+
+
 def _read_every_block(connection: Connection) -> None:
     """DuckDB checks a block's checksum on reading it, so damage shows now and not when the copy is needed."""
-    for table in TABLES:
+    for table in _tables(connection):
         connection.execute(f"SELECT max(hash(COLUMNS(*))) FROM {table}").fetchall()
 
 
 def _write_parquet(connection: Connection, snapshot: Snapshot, folder: Path, progress: OnProgress) -> None:
     folder.mkdir(mode=0o700)
-    for done, name in enumerate(_PARQUET_FILES):
-        progress(f"Writing {name}.parquet", done, len(_PARQUET_FILES))
+    names = [*_tables(connection), *PARQUET_VIEWS]
+    for done, name in enumerate(names):
+        progress(f"Writing {name}.parquet", done, len(names))
         path = folder / f"{name}.parquet"
         connection.execute(
             f"COPY (FROM {name}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, ROW_GROUP_SIZE 8192)"
@@ -157,7 +167,7 @@ def as_archive(snapshot: Path) -> Iterator[Path]:
     if not snapshot.is_dir():
         yield snapshot
         return
-    for name in _PARQUET_FILES:
+    for name in (*database.tables(1), *PARQUET_VIEWS):
         if not (snapshot / f"{name}.parquet").is_file():
             message = f"{quoted(snapshot, 400)} is not a Parquet snapshot: it has no {name}.parquet"
             raise invalid(message, "name a workspace with --root")
@@ -169,7 +179,7 @@ def as_archive(snapshot: Path) -> Iterator[Path]:
                 engine.execute(f"CREATE VIEW archive_info AS {_rows(snapshot, 'archive_info')}")
                 version = database.format_version(engine, snapshot)
             with database.new_archive(archive, version) as connection:
-                _load_parquet(connection, snapshot)
+                _load_parquet(connection, snapshot, database.tables(version))
         except duckdb.Error as error:
             raise invalid(f"cannot read {quoted(snapshot, 400)}: {database.first_line(error)}") from error
         yield archive
@@ -181,7 +191,7 @@ def _rows(folder: Path, name: str) -> str:
     return f"SELECT * FROM read_parquet({literal(pattern)}, hive_partitioning = false)"
 
 
-def _load_parquet(connection: Connection, folder: Path) -> None:
+def _load_parquet(connection: Connection, folder: Path, tables: list[str]) -> None:
     rows = partial(_rows, folder)
 
     def columns(query: str) -> list[tuple[str, str]]:
@@ -190,12 +200,12 @@ def _load_parquet(connection: Connection, folder: Path) -> None:
     connection.execute("SET threads = 1")
     # Loading casts values, so it would hide what another reader is shown.
     findings = Findings()
-    for name in _PARQUET_FILES:
+    for name in (*tables, *PARQUET_VIEWS):
         if columns(rows(name)) != columns(f"FROM {name}"):
             findings.add(Step.LAYOUT, f"{name}.parquet has other columns or types than an export")
     findings.raise_if_any()
 
-    for name in TABLES:
+    for name in tables:
         connection.execute(f"INSERT INTO {name} BY NAME {rows(name)}")
     for name in PARQUET_VIEWS:
         differing = f"({rows(name)} EXCEPT ALL FROM {name}) UNION ALL (FROM {name} EXCEPT ALL {rows(name)})"

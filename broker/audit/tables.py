@@ -37,7 +37,8 @@ UNION ALL SELECT 'type', schema_name, type_name, '' FROM system.main.duckdb_type
 
 def check_layout(connection: Connection, path: Path, findings: Findings) -> bool:
     """1. The file defines its format's tables and views, and no more. Returns whether to go on."""
-    expected = _reference_objects(database.format_version(connection, path))
+    version = database.format_version(connection, path)
+    expected = _reference_objects(version)
     found = _objects(connection)
     usable = True
     for kind, name in sorted(expected.keys() | found.keys()):
@@ -50,7 +51,7 @@ def check_layout(connection: Connection, path: Path, findings: Findings) -> bool
                 else "is no part of an archive"
             )
             findings.add(Step.LAYOUT, f"the {kind} {quoted(name)} {fault}")
-            usable &= kind not in ("macro", "type") and name not in database.TABLES
+            usable &= kind not in ("macro", "type") and name not in database.tables(version)
     return usable
 
 
@@ -77,13 +78,14 @@ def _disagreements(
 ) -> str:
     """A query for the rows whose columns are not what their body gives, each with those columns' names."""
     derived = database.columns_in(connection, table, derived)
+    line = database.line_column(connection) if table == "receipts" else "body"
     differs = {name: f'"{name}" IS DISTINCT FROM {expression}' for name, expression in derived.items()}
     names = ", ".join(f"CASE WHEN {test} THEN '{name}' END" for name, test in differs.items())
     # An aggregate's filter, because DuckDB would push a WHERE down and parse the body once for each column.
     return f"""
         SELECT unnest(min(({keys}, names), {MAX_FINDINGS_PER_STEP + 1}) FILTER (names <> '')) FROM (
             SELECT {keys}, concat_ws(', ', {names}) AS names
-            FROM (SELECT *, {parse} AS parsed FROM {table} WHERE {where})
+            FROM (SELECT *, {parse} AS parsed FROM (SELECT *, {line} AS line FROM {table} WHERE {where}))
         )
     """
 

@@ -10,7 +10,7 @@ from typing import Literal
 import duckdb
 import msgspec
 
-from broker.audit import database, tables
+from broker.audit import database, erasures, tables
 from broker.audit.checkpoints import VerifierKey, read_checkpoints, read_verifier_key
 from broker.audit.findings import Findings, OnProgress, Step, VerificationFailed, silently
 from broker.audit.history import History
@@ -39,6 +39,8 @@ class Report:
     """How many were decided again; None unless the verification was deep."""
     masked_denials: int = 0
     """How many could not be, because sensitive text was masked in their facts."""
+    erased: int = 0
+    """How many receipts have only a remnant."""
     key: VerifierKey
 
 
@@ -104,6 +106,9 @@ def _run_steps(
     # 7 and 8. The policy sets and the runs are those that the bodies name.
     policy_sets = tables.check_policy_sets(connection, findings)
     runs = tables.check_runs(connection, findings, progress)
+
+    # 13. Nothing was blanked, and nothing that stays was changed, but as an `erased` receipt says.
+    erased = erasures.check(connection, findings)
     findings.raise_if_any()
 
     # 9 to 12. What the host signed is also right: Cedar decides alike, and all the sums add up.
@@ -124,6 +129,7 @@ def _run_steps(
         simulation_runs=runs,
         decisions=decisions,
         masked_denials=masked_denials,
+        erased=erased,
         key=key,
     )
 

@@ -1,18 +1,41 @@
-"""A receipt's body. Its JSON, one line as first written, is a leaf of the Merkle tree."""
+"""A receipt's body. Its JSON, one line as first written, is a leaf of the Merkle tree.
 
+An erased receipt has a remnant instead: the same JSON with all that may be personal left out, and with the
+body's leaf hash first. A receipt's line is whichever of the two it has. Both decode as a `Receipt`.
+"""
+
+import re
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from broker.domain.facts import Decision, Facts
 from broker.domain.grants import Client, Grant, Person, Usage
+from broker.domain.merkle import leaf_hash
 from broker.domain.operations import Problem, Status
 from broker.domain.tallies import KeyReset
 
 RECEIPT_VERSION = 1
+ERASED = "erased"
+_REMNANT = re.compile(rb'\{"erased":"([0-9a-f]{64})')
 
 Kind = Literal["call", "outcome", "approval", "owner", "system"]
 AttachmentKind = Literal["policy_set", "simulation_runs"]
+Spans = tuple[tuple[int, int], ...]
+"""Ascending ranges of numbers, each from its first up to, and not including, its second."""
+
+
+def leaf_of(line: bytes) -> bytes:
+    """A remnant's is only its own word, until a later `erased` receipt vouches for it."""
+    return bytes.fromhex(found[1].decode()) if (found := _REMNANT.match(line)) else leaf_hash(line)
+
+
+class Erasure(Struct, frozen=True):
+    """In a `system` receipt whose event is `erased`."""
+
+    seqs: Spans
+    digest: str
+    """SHA-256 over their remnants, each followed by a newline, in order."""
 
 
 class EvidenceNote(Struct, frozen=True, kw_only=True):
@@ -62,6 +85,7 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     still_needed: dict[str, int] = {}
     """For an approval: how many more people each `@quorum` rule among `rules` waits for."""
     key_reset: KeyReset | None = None
+    erasure: Erasure | None = None
 
 
 class Receipt(Struct, kw_only=True, omit_defaults=True):
@@ -96,6 +120,10 @@ class Receipt(Struct, kw_only=True, omit_defaults=True):
     """What this receipt adds to each grant's usage. A grant's usage is the sum over all receipts."""
     error: Problem | None = None
     detail: Detail | None = None
+    salt: str | None = None
+    """Random, so that the hash of an erased receipt confirms no guess at its body."""
+    erased: str | None = None
+    """Only in a remnant: the leaf hash of the body that is gone."""
 
 
 class Attachment(Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Writes receipts into the open transaction, and keeps the Merkle tree in step with it."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -64,6 +65,7 @@ class Recorder:
         staged = self._database.staged
         seq, now = self._tree().size + len(staged), self._clock.now()
         receipt = Receipt(version=RECEIPT_VERSION, seq=seq, recorded_at=now, kind=kind, **fields)
+        receipt.salt = os.urandom(16).hex()
         body = json.encode(receipt)
         leaf = leaf_hash(body)
         staged.append(Staged(receipt, body, leaf))

@@ -28,7 +28,7 @@ _NOT_COPIED = (
 )
 """Without owner.json the host issues a new token, so one that was replaced since does not come back.
 Without tokens.key, a backup gives no one a login to an upstream."""
-_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-archive", _UNFINISHED)
+_DRAFTS: tuple[str, ...] = (".writing-*", ".exporting-*", ".new-audit.duckdb", _UNFINISHED)
 _RUNS_IN_PROGRESS = ("chunks", "*.partial")
 """They come and go during the copy, and nothing resumes after a restore."""
 

@@ -37,8 +37,8 @@ def test_creation_is_private_and_finishes_what_a_crash_left(tmp_path):
     key = workspace.verifier_key.read_text()
     workspace.archive.unlink()
     workspace.verifier_key.unlink()
-    (tmp_path / ".new-archive").mkdir()
-    (tmp_path / ".new-archive" / "audit.duckdb").write_bytes(b"half")
+    (tmp_path / ".new-audit.duckdb").mkdir()
+    (tmp_path / ".new-audit.duckdb" / "audit.duckdb").write_bytes(b"half")
     archive.create(workspace)
     workspace.verifier_key.unlink()
     archive.create(workspace)
@@ -243,7 +243,7 @@ FAULTS = {
     "cut short": (lambda w: os.truncate(w.archive, w.archive.stat().st_size // 3), "archive_damaged"),
     "another workspace's": (replace_archive, "archive_foreign"),
     "another database": (replace_by_another_database, "archive_foreign"),
-    "newer": (lambda w: alter(w.archive, "UPDATE archive_info SET format_version = 2"), "newer_format"),
+    "newer": (lambda w: alter(w.archive, "UPDATE archive_info SET format_version = 999"), "newer_format"),
     "last receipt gone": (
         lambda w: alter(w.archive, "DELETE FROM receipts WHERE seq = 25"),
         "archive_damaged",

@@ -45,7 +45,7 @@ def test_the_guides_commands_work(copy, tmp_path, monkeypatch):
 
 def test_the_independent_verifier_accepts_the_record_and_refuses_a_changed_one(copy):
     command = [sys.executable, "-c", blocks(RECORD, "python")[0], copy.archive, copy.verifier_key]
-    assert subprocess.check_output(command, text=True) == "verified 26 receipts\n"
+    assert subprocess.check_output(command, text=True) == "verified 26 receipts, of which 0 are blank\n"
     alter(copy.archive, "UPDATE receipts SET body = body || ' ' WHERE seq = 3")
     assert b"AssertionError" in subprocess.run(command, capture_output=True, check=False).stderr
 

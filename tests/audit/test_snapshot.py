@@ -74,8 +74,8 @@ def test_the_key_and_checkpoint_beside_parquet_files_must_be_their_own(story, tm
 
 def test_a_later_parquet_snapshot_is_refused_by_its_format(story, tmp_path):
     snapshot.export(story.workspace, folder := tmp_path / "snapshot", "parquet")
-    rewrite(folder / "archive_info.parquet", "* REPLACE (2 AS format_version), 1 AS added")
-    with pytest.raises(SetupError, match="has format 2"), snapshot.as_archive(folder):
+    rewrite(folder / "archive_info.parquet", "* REPLACE (999 AS format_version), 1 AS added")
+    with pytest.raises(SetupError, match="has format 999"), snapshot.as_archive(folder):
         pass
 
 
