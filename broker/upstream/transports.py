@@ -5,8 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import httpx2
 import mcp_types as types
@@ -22,7 +20,6 @@ from broker.domain.errors import quoted
 from broker.upstream import http
 from broker.upstream.address import Address
 from broker.upstream.faults import NotSent, Oversized, TurnedAway, Unanswered, UpstreamFault
-from broker.upstream.listings import sound_tools
 from broker.upstream.pacing import Pace
 from broker.upstream.stdio import Pipes, open_pipes
 
@@ -47,12 +44,8 @@ class Dial:
     pace: Pace
     changed: Callable[[], None]
     """Called if the tools may have changed or the server has ended."""
-    new_session: "partial[ClientSession]"
+    new_session: Callable[..., ClientSession]
     """`ClientSession`, with all of its options but the transport."""
-
-    def session(self, *streams: Any, **transport: Any) -> ClientSession:
-        middleware = [*self.new_session.keywords.get("middleware", ()), sound_tools]
-        return self.new_session(*streams, **transport, middleware=middleware)
 
 
 def fault_of(error: MCPError) -> UpstreamFault | None:
@@ -99,7 +92,7 @@ async def _over_stdio(dial: Dial, *, older: bool) -> AsyncIterator[ClientSession
     pipes = Pipes(dial.name, dial.address, dial.limit_bytes, dial.changed)
     async with open_pipes(dial.address, pipes, dial.pace) as process:
         try:
-            async with dial.session(dispatcher=pipes) as session:
+            async with dial.new_session(dispatcher=pipes) as session:
                 yield session
         except Exception as error:
             reason = explain(error)
@@ -133,7 +126,7 @@ async def _over_http(dial: Dial, *, older: bool) -> AsyncIterator[ClientSession]
             transport = streamable_http_client(
                 url, http_client=client, max_sse_event_size=largest, keep_open_on_network_error=True
             )
-        async with transport as streams, dial.session(*streams) as session:
+        async with transport as streams, dial.new_session(*streams) as session:
             deadline.reschedule(None)
             watch = asyncio.create_task(_watch(session, dial.changed))
             try:
