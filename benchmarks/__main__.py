@@ -15,6 +15,7 @@ NAMES = [
     "scanning",
     "tallies",
     "audit",
+    "mirror",
     "waiting",
     "neighbours",
     "pages",

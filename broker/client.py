@@ -22,6 +22,7 @@ from broker.connection import Connection, Endpoint
 from broker.domain.bounds import HEARTBEAT_S
 from broker.domain.decoding import check_finite
 from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, SetupError, invalid, quoted
+from broker.domain.feed import AttachmentsPage, RecordPage
 from broker.domain.operations import Operation, Problem
 from broker.domain.requests import (
     InboxPage,
@@ -368,6 +369,16 @@ class Person(_Party):
         """What waits. Given an earlier page's `position`, first waits for a change."""
         body = {"after": after, "wait_seconds": wait_seconds}
         return self.connection.post(f"{self._route}/inbox", body, InboxPage)
+
+    def record(self, after: int = -1, wait_seconds: float = 0, *, signed: bool = False) -> RecordPage:
+        """The next page of whole receipts. With `signed`, the last page has a checkpoint of them all."""
+        body = {"after": after, "wait_seconds": wait_seconds, "signed": signed}
+        return self.connection.post(f"{self._route}/record", body, RecordPage)
+
+    def attachments(self, kind: str, seq: int, piece: int = 0, *, before: int) -> AttachmentsPage:
+        """The next page of what is archived beside the receipts from `seq` up to `before`."""
+        body = {"kind": kind, "seq": seq, "piece": piece, "before": before}
+        return self.connection.post(f"{self._route}/record/attachments", body, AttachmentsPage)
 
 
 class Owner(Person):

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from broker.domain import feed
 from broker.domain import requests as bodies
 from broker.domain.actors import Actor, Role
 from broker.domain.operations import Operation
@@ -110,7 +111,23 @@ ROUTES = [
         bodies.WatchRequest,
         bodies.ReceiptPage,
         "Watch the latest receipts",
-        lambda host, who, request: host.watching.receipts(request),
+        lambda host, who, request: host.watching.receipts(who, request),
+    ),
+    Route(
+        "/v1/owner/record",
+        "owner",
+        feed.RecordRequest,
+        feed.RecordPage,
+        "Read or wait for whole receipts, in order and with no gap",
+        lambda host, who, request: host.watching.record(who, request),
+    ),
+    Route(
+        "/v1/owner/record/attachments",
+        "owner",
+        feed.AttachmentsRequest,
+        feed.AttachmentsPage,
+        "Read what is archived beside receipts, such as rules and simulation runs",
+        lambda host, who, request: host.feed.attachments(request),
     ),
     Route(
         "/v1/person",

@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from hashlib import file_digest, sha256
 from pathlib import Path
+from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
@@ -17,7 +18,7 @@ from broker.audit.checkpoints import SigningKey
 from broker.audit.database import RESTORE_HINT, columns_in, one_row
 from broker.domain.errors import SetupError, quoted
 from broker.domain.merkle import HASH_BYTES, Frontier
-from broker.domain.receipts import Attachment
+from broker.domain.receipts import Attachment, AttachmentKind
 from broker.state.high_water import check_not_rewound
 from broker.state.outbox import BATCH_BYTES, Outbox
 
@@ -29,6 +30,23 @@ _STATE_HINT = (
     "state.sqlite and audit.duckdb must come from the same moment: put the matching file back, or go on "
     "from a whole backup with `broker restore`"
 )
+
+
+class Attached(NamedTuple):
+    """How a kind of attachment is read back from an archive, for a mirror to insert it again."""
+
+    pieces: str
+    """A query for `seq`, `piece` and `text`. The texts, in the order of `piece`, are what was attached."""
+    in_file: bool = False
+    """The attachment's `content` is the path of that text, and not the text."""
+
+
+ATTACHED: dict[AttachmentKind, Attached] = {
+    "policy_set": Attached("SELECT seq, 0 AS piece, document AS text FROM policy_sets"),
+    "simulation_runs": Attached(
+        "SELECT seq, run_index AS piece, body || chr(10) AS text FROM simulation_runs", in_file=True
+    ),
+}
 
 
 def check_continuity(archived: int, outbox: Outbox) -> None:
@@ -79,15 +97,24 @@ def _insert_lines(connection: Connection, table: str, parse: str, derived: Mappi
 
 def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path, prefix: str = "") -> None:
     """Inserts the receipts from `start`, and their attachments, into the tables named with `prefix`."""
+    for lines in outbox.batches(start):
+        insert_receipts(connection, lines, prefix)
+    for attachment in outbox.attachments(start):
+        insert_attachment(connection, attachment, root, prefix)
+
+
+def insert_receipts(connection: Connection, lines: bytes, prefix: str = "") -> int:
+    """Returns how many rows that made."""
     derived = {"leaf_hash": columns.LEAF_HASH, **columns.RECEIPT_COLUMNS}
     insert = _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
-    for lines in outbox.batches(start):
-        connection.execute(insert, (lines,))
-    for attachment in outbox.attachments(start):
-        if attachment.kind == "policy_set":
-            _insert_policy_set(connection, attachment, prefix)
-        else:
-            _insert_runs(connection, attachment.seq, root / attachment.content, prefix)
+    return int(one_row(connection, insert, lines)[0])
+
+
+def insert_attachment(connection: Connection, attachment: Attachment, root: Path, prefix: str = "") -> None:
+    if attachment.kind == "policy_set":
+        _insert_policy_set(connection, attachment, prefix)
+    else:
+        _insert_runs(connection, attachment.seq, root / attachment.content, prefix)
 
 
 def leaf_hashes(connection: Connection, start: int, stop: int) -> Iterator[list[bytes]]:

@@ -20,7 +20,7 @@ from broker.domain.errors import SetupError, quoted
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace, write_private
 
-__all__ = ["ArchiveBusy", "Archiver", "create", "workspace_key"]
+__all__ = ["ArchiveBusy", "Archiver", "create", "create_file", "migrate_file", "workspace_key"]
 
 MEMORY_MB = 96
 _LONG_TAIL_BYTES = 8 * 2**20
@@ -35,7 +35,7 @@ def create(workspace: Workspace) -> None:
     if not workspace.verifier_key.exists() and not workspace.archive.exists():
         if not workspace.signing_key.exists():
             write_private(workspace.signing_key, SigningKey.generate().serialize().encode(), replace=False)
-        _create_archive(workspace, read_signing_key(workspace.signing_key).verifier)
+        create_file(workspace.archive, read_signing_key(workspace.signing_key).verifier)
     with database.open_archive(workspace.archive, threads=1) as connection:
         if size := database.archived_size(connection):
             raise SetupError(
@@ -49,15 +49,38 @@ def create(workspace: Workspace) -> None:
     write_private(workspace.verifier_key, f"{verifier}\n".encode())
 
 
-def _create_archive(workspace: Workspace, key: VerifierKey) -> None:
+def create_file(path: Path, key: VerifierKey) -> None:
     try:
         with (
-            database.replacing(workspace.archive) as draft,
+            database.replacing(path) as draft,
             database.new_archive(draft, database.latest_version(), str(key)),
         ):
             pass
     except duckdb.Error as error:
-        raise database.explain(workspace.archive, error) from error
+        raise database.explain(path, error) from error
+
+
+def migrate_file(path: Path) -> None:
+    """Brings an archive to the latest format, wholly or not at all."""
+    latest = database.latest_version()
+    with _open(path, write=True) as connection:
+        if (version := database.format_version(connection, path)) < latest:
+            connection.execute("CHECKPOINT audit")  # No WAL may outlive the file that it belongs to.
+            try:
+                # Closing this gives up DuckDB's lock too, so it stays open until after the rename.
+                with path.open("rb") as original, database.replacing(path) as draft:
+                    draft.touch(mode=0o600)
+                    with draft.open("wb") as copy:
+                        shutil.copyfileobj(original, copy)
+                    with database.open_archive(draft, write=True, threads=1) as migrated:
+                        database.migrate(migrated, version, latest)
+                        migrated.execute("CHECKPOINT audit")
+            except (duckdb.Error, OSError) as error:
+                raise SetupError(
+                    "migration_failed",
+                    f"cannot bring {quoted(path, 400)} to format {latest}: {database.first_line(error)}",
+                    "it is unchanged; a migration needs free space of twice its size",
+                ) from error
 
 
 def workspace_key(workspace: Workspace) -> SigningKey:
@@ -82,7 +105,7 @@ class Archiver:
         """Raises SetupError unless archive and outbox together are the history that the state knows."""
         key = workspace_key(self._workspace)
         path = self._workspace.archive
-        with self._open(write=False) as connection, read_outbox(self._workspace.state) as outbox:
+        with _open(path, write=False) as connection, read_outbox(self._workspace.state) as outbox:
             _check_length(connection, path)
             tree, _ = database.signed_head(connection, path, key.verifier)
             (count,) = database.one_row(connection, "SELECT count(*) FROM receipts")
@@ -101,27 +124,8 @@ class Archiver:
             self._migrate()
 
     def _migrate(self) -> None:
-        if self._up_to_date:
-            return
-        path, latest = self._workspace.archive, database.latest_version()
-        with self._open(write=True) as connection:
-            if (version := database.format_version(connection, path)) < latest:
-                connection.execute("CHECKPOINT audit")  # No WAL may outlive the file that it belongs to.
-                try:
-                    # Closing this gives up DuckDB's lock too, so it stays open until after the rename.
-                    with path.open("rb") as original, database.replacing(path) as draft:
-                        draft.touch(mode=0o600)
-                        with draft.open("wb") as copy:
-                            shutil.copyfileobj(original, copy)
-                        with database.open_archive(draft, write=True, threads=1) as migrated:
-                            database.migrate(migrated, version, latest)
-                            migrated.execute("CHECKPOINT audit")
-                except (duckdb.Error, OSError) as error:
-                    raise SetupError(
-                        "migration_failed",
-                        f"cannot bring {quoted(path, 400)} to format {latest}: {database.first_line(error)}",
-                        "it is unchanged; a migration needs free space of twice its size",
-                    ) from error
+        if not self._up_to_date:
+            migrate_file(self._workspace.archive)
         self._up_to_date = True
 
     def move(self) -> int:
@@ -135,7 +139,7 @@ class Archiver:
 
     def _move(self, set_memory_limit: str) -> int:
         key = workspace_key(self._workspace)
-        with self._open(write=True) as connection:
+        with _open(self._workspace.archive, write=True) as connection:
             connection.execute(set_memory_limit)
             tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
             _spare_long_bodies(connection, tree.size)
@@ -148,14 +152,14 @@ class Archiver:
             erasures.apply(self._workspace.archive)
         return tree.size
 
-    @contextmanager
-    def _open(self, *, write: bool) -> Iterator[Connection]:
-        path = self._workspace.archive
-        try:
-            with database.open_archive(path, write=write, threads=1) as connection:
-                yield connection
-        except duckdb.Error as error:
-            raise database.explain(path, error) from error
+
+@contextmanager
+def _open(path: Path, *, write: bool) -> Iterator[Connection]:
+    try:
+        with database.open_archive(path, write=write, threads=1) as connection:
+            yield connection
+    except duckdb.Error as error:
+        raise database.explain(path, error) from error
 
 
 def _spare_long_bodies(connection: Connection, size: int) -> None:

@@ -101,7 +101,7 @@ def is_due(connection: Connection) -> bool:
     return bool(_pending(connection))
 
 
-def apply(path: Path) -> None:
+def apply(path: Path, *, always_rewrite: bool = False) -> None:
     """Carries out the erasures that the archive has received, all or none. Nobody may append meanwhile.
 
     Raises SetupError, and changes nothing, if an erasure misstates what stays of the receipts.
@@ -119,7 +119,7 @@ def apply(path: Path) -> None:
             (to_blank,) = one_row(connection, query)
             version = database.format_version(connection, path)
         done = f"UPDATE archive_info SET erasures_from = {max(pending) + 1:d}"
-        if not to_blank:  # They came blanked, as they do to a new copy.
+        if not (to_blank or always_rewrite):  # They came blanked, as they do to a new copy.
             with database.open_archive(path, write=True, wait_s=_WAIT_S) as connection:
                 connection.execute(f"{done}; CHECKPOINT audit")
             return
@@ -146,15 +146,16 @@ def _rewrite(path: Path, version: int, pending: dict[int, Erasure], done: str) -
         lock.execute("CHECKPOINT audit")
 
 
-def check(connection: Connection, findings: Findings) -> int:
+def check(connection: Connection, findings: Findings, start: int = 0) -> int:
     """13. Each blanked receipt is listed by a later one, with what stays of it. Returns their number.
 
     That one may have been erased too. The last of such a chain has a body, and so is signed.
+    The receipts below `start` are taken as checked.
     """
     if not database.has_remnants(connection):
         return 0
     erasures = {}
-    for seq, erasure in _erasures(connection, 0):
+    for seq, erasure in _erasures(connection, start):
         if erasure is None:
             findings.add(Step.ERASURES, f"receipt {seq} does not say which earlier receipts it erases", seq)
             continue
@@ -163,7 +164,8 @@ def check(connection: Connection, findings: Findings) -> int:
             message = f"what stays of the receipts that receipt {seq} erased was changed"
             findings.add(Step.ERASURES, message, range(erasure.seqs[0][0], erasure.seqs[-1][1]))
     listed = _among(connection, _spans(erasures))
-    query = f"SELECT seq FROM receipts WHERE remnant IS NOT NULL AND NOT {listed} ORDER BY seq LIMIT ?"
-    for (seq,) in connection.execute(query, (MAX_FINDINGS_PER_STEP + 1,)).fetchall():
+    blanked = "FROM receipts WHERE seq >= ? AND remnant IS NOT NULL"
+    query = f"SELECT seq {blanked} AND NOT {listed} ORDER BY seq LIMIT ?"
+    for (seq,) in connection.execute(query, (start, MAX_FINDINGS_PER_STEP + 1)).fetchall():
         findings.add(Step.ERASURES, f"receipt {seq} is blank, and no `erased` receipt lists it", seq)
-    return int(one_row(connection, "SELECT count(remnant) FROM receipts")[0])
+    return int(one_row(connection, f"SELECT count(*) {blanked}", start)[0])

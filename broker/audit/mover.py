@@ -27,6 +27,7 @@ class Mover:
         self._recorder = recorder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
         self._wanted = asyncio.Event()
+        self._moving = asyncio.Lock()
         self._problem: str | None = None
         recorder.listeners.append(lambda _: self._wanted.set())
 
@@ -53,6 +54,10 @@ class Mover:
             await self.move()
 
     async def move(self) -> None:
+        async with self._moving:
+            await self._move()
+
+    async def _move(self) -> None:
         store, problem = self._store, None
         try:
             size = await self.in_thread(self._archiver.move)

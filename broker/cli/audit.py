@@ -1,10 +1,7 @@
-"""`broker audit`: query, verify, export and prove the record. None of it needs the host."""
+"""`broker audit`: query, verify, export and prove the record, with no need of the host."""
 
 import sys
-import time
 from base64 import b64encode
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from pathlib import Path
 
@@ -13,8 +10,10 @@ import click
 from broker.audit import database, proofs, queries, snapshot
 from broker.audit import verify as verification
 from broker.audit.checkpoints import VerifierKey, read_notes, read_verifier_key
-from broker.audit.findings import OnProgress, VerificationFailed
+from broker.audit.findings import VerificationFailed
 from broker.audit.reading import operation_receipts
+from broker.cli.audit_feed import follow, mirror
+from broker.cli.audit_options import key_option, showing_progress
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
 from broker.cli.record import archive_of, client_option, file_option, opened_record
 from broker.cli.values import OutputPath
@@ -22,22 +21,7 @@ from broker.domain.errors import invalid, quoted
 from broker.workspace import Workspace
 
 TABLE_ROWS = 1000
-_LOG_EVERY_S = 5
 _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".sqlite"}
-
-
-def _load_key(_: click.Context, __: click.Parameter, given: str | None) -> VerifierKey | None:
-    if given is None:
-        return None
-    try:
-        return VerifierKey.parse(given)
-    except ValueError:
-        return read_verifier_key(Path(given))
-
-
-key_option = click.option(
-    "--key", callback=_load_key, metavar="KEY", help="The verifier key: an audit.vkey, or the line in it."
-)
 
 
 @click.group()
@@ -110,7 +94,7 @@ def verify(
 ) -> None:
     """Check every receipt, run and policy set against the signed checkpoints. Exits with 1 on any fault."""
     try:
-        with _progress() as progress, archive_of(file) as archive:
+        with showing_progress() as progress, archive_of(file) as archive:
             report = verification.verify(
                 workspace, archive, key, against=against, deep=deep, progress=progress
             )
@@ -180,7 +164,7 @@ def export(target: Path, style: snapshot.Format | None, workspace: Workspace) ->
             "end the name in .duckdb; for CSV or JSON, use `broker audit sql 'FROM receipts' --format csv`",
         )
     style = style or ("parquet" if target.suffix.lower() == ".parquet" else "duckdb")
-    with _progress() as progress:
+    with showing_progress() as progress:
         written = snapshot.export(workspace, target, style, progress)
     click.echo(f"wrote {counted(written.size, 'receipt')} to {printable(target)}")
     click.echo(f"verifier key {printable(written.key)}\nkey fingerprint {written.key.fingerprint}")
@@ -237,7 +221,7 @@ def prove(
     if [seq, operation, extends].count(None) != 2:
         raise click.UsageError("give a receipt's SEQ, or --operation, or --extends")
     signer = None if file else workspace
-    with _progress() as progress, opened_record(workspace, file) as record:
+    with showing_progress() as progress, opened_record(workspace, file) as record:
         key = key or verification.default_key(record, signer)
         signed = proofs.latest_checkpoint(record, key, signer)
         if extends:
@@ -273,24 +257,5 @@ def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> 
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")
 
 
-@contextmanager
-def _progress() -> Iterator[OnProgress]:
-    """A bar on a terminal; elsewhere, such as in CI, a line every few seconds."""
-    if not sys.stderr.isatty():
-        logged_at = time.monotonic()
-
-        def log(what: str, done: int, total: int) -> None:
-            nonlocal logged_at
-            if time.monotonic() - logged_at >= _LOG_EVERY_S:
-                logged_at = time.monotonic()
-                note(f"{what}: {done:,} of {total:,}")
-
-        yield log
-        return
-
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Opening the record", total=None)
-        yield lambda what, done, total: bar.update(task, description=what, completed=done, total=total)
+audit.add_command(mirror)
+audit.add_command(follow)

@@ -300,8 +300,6 @@ def tail(owner: Owner, every_kind: bool, follow: bool, as_json: bool) -> None:
         _print_receipt(line, page.client_names, as_json)
     with suppress(KeyboardInterrupt):
         while follow:
-            position, page = page.position, _receipts_after(owner, page.position)
-            if page.receipts and (missed := page.receipts[0].seq - position - 1):
-                note(f"… {missed:,} receipts are not shown; `broker audit sql` has them")
+            page = _receipts_after(owner, page.position)
             for line in shown(page):
                 _print_receipt(line, page.client_names, as_json)

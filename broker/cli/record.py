@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 file_option = click.option(
     "--file",
     type=click.Path(path_type=Path),
-    help="An audit.duckdb or an exported snapshot, in place of the workspace's record.",
+    help="An audit.duckdb, a mirror or an exported snapshot, in place of the workspace's record.",
 )
 
 

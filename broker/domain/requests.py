@@ -176,6 +176,8 @@ class ReceiptPage(Struct, frozen=True):
     receipts: list[ReceiptLine]
     client_names: dict[str, str]
     position: int
+    skipped: int = 0
+    """If `after` is -1 or left out: how many were passed over. After a `seq`, none ever is."""
 
 
 class Info(Struct, frozen=True, kw_only=True):

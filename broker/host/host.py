@@ -15,6 +15,7 @@ from broker.admin.people import PEOPLE_ACTIONS
 from broker.admin.tallies import RESET_TALLY
 from broker.admin.views import Views
 from broker.admin.watching import Watching
+from broker.audit.feed import Feed
 from broker.audit.mover import Mover
 from broker.audit.recount import Recount
 from broker.config import Config, load_config
@@ -66,7 +67,8 @@ class Host:
         self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals, gate.running.external)
         self.mover = Mover(workspace, store, gate.recorder)
         self.views = Views(store, clock)
-        self.watching = Watching(store, self.views, gate.recorder, bounds.wait_s)
+        self.feed = Feed(workspace, self.mover, gate.recorder)
+        self.watching = Watching(store, self.views, gate.recorder, self.feed, bounds.wait_s)
         self.conversations = Conversations(store, bounds, clock.now)
         self.sign_ins = SignIns(store, clock, config.workbench.session_s)
         self.webhooks = Webhooks(workspace, config, store, clock)
