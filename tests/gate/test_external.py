@@ -173,6 +173,7 @@ async def test_a_coding_agents_paths_are_its_own_machines(tmp_path):
 
         assert await status("read", paths=[str(tmp_path / "link")]) == "running"
         assert await status("read", paths=["/p/a", "//p/src/../.env/"]) == "denied"
+        assert host.receipts[-1].facts.paths == ("/p/a", "/p/.env")
         assert await status("write", paths=[str(host.workspace.config)], content="") == "denied"
         assert await status("shell", command="cat link", files=[{"path": "/p/.env"}]) == "denied"
         assert await status("shell", command="cat link", cwd=str(tmp_path), files=[]) == "running"

@@ -85,3 +85,10 @@ async def test_what_cannot_be_scanned_is_denied_or_withheld_and_not_recorded(tmp
         withheld = await agent.call("bank.check", saying(TOKEN * 3))
         assert denied.error.rules == withheld.error.rules == ("unreadable-argument",)
         assert (withheld.result, anywhere(host, TOKEN)) == (None, False)
+
+
+async def test_a_mask_does_not_lift_a_rule_that_withholds(tmp_path):
+    withholds = forbid('context.found.contains("secret")', RELEASE)
+    async with bank(tmp_path, masks("secret") + withholds) as host:
+        done = await (await host.teller()).call("bank.pay", saying(TOKEN))
+        assert (done.result, done.error.code) == (None, "withheld")

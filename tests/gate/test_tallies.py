@@ -258,3 +258,13 @@ async def test_a_label_rule_that_fails_denies(tmp_path):
         when { context.cost.tool_calls + 9223372036854775807 > 0 };"""
     async with bank(tmp_path, rules) as host:
         assert (await pay(await host.teller())).error.code == "policy_error"
+
+
+async def test_a_sum_past_cedars_largest_number_is_read_as_that_number(tmp_path):
+    config = '[external.till.add]\narguments = { n = "integer" }\nband = "standard"'
+    rule = at_most(2**63 - 2, action='== Action::"till.add"')
+    async with bank(tmp_path, rule, tally('sum = "input.n"', tools='["till.add"]'), config=config) as host:
+        agent = await host.agent(["till.add"])
+        assert (await agent.call("till.add", {"n": 2**62})).status == "running"
+        denied = await agent.call("till.add", {"n": 2**62})
+        assert (denied.error.code, denied.error.message) == ("denied", f"that makes {2**63 - 1}")

@@ -214,3 +214,10 @@ def test_a_long_list_of_alternatives_works():
     )
     verdicts = [policy.decide(facts("simulation.start", arguments={"runs": runs})) for runs in (199, 200)]
     assert [(verdict.decision, verdict.errors) for verdict in verdicts] == [("deny", ()), ("allow", ())]
+
+
+def test_a_rule_that_its_approval_does_not_lift_denies_and_troubles_nobody():
+    """Loading refuses such a rule. The engine does not count on that."""
+    policy = Policy(SHIPPED | {"mine.cedar": gate("true").replace("&& !", "|| !")}, ACTIONS)
+    verdict = policy.decide(facts("shop.refund", approvals=["mine"]))
+    assert (verdict.decision, verdict.errors) == ("deny", ())

@@ -134,3 +134,16 @@ async def test_a_child_ends_with_its_parent(local, helper):
     assert (await child.call("tasks.discover")).status == "succeeded"
     await local.pass_time(11)
     assert (await child.call("tasks.discover")).error.rules == ("expired",)
+
+
+async def test_what_a_child_reads_is_charged_to_its_parent_and_seen_by_its_client(local, helper):
+    parent = await local.agent(TOOLS, delegates=[helper])
+    child = await child_of(parent, helper)
+    saved = await child.result("experiments.save", GOAL)
+    before = used(local, parent).transmission_bytes - used(local, child).transmission_bytes
+    await child.result("experiments.read", {"revision": saved["revision"]})
+    assert used(local, parent).transmission_bytes - before == used(local, child).transmission_bytes > 0
+    with local.store.database:
+        local.store.seen.add(local.store.grants.chain(child.grant_id), ["private"])
+    unrelated = await local.agent(TOOLS, client_id=parent.client_id)
+    assert local.store.seen.of(local.store.grants.chain(unrelated.grant_id)) == ("private",)

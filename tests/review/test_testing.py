@@ -30,7 +30,7 @@ def test_the_shipped_files_are_formatted():
         assert formatted(path.name, path.read_text()) == path.read_text(), path
 
 
-@pytest.mark.parametrize("arguments", [{}, {"folder": None, "log": None}])
+@pytest.mark.parametrize("arguments", [{}, {"log": None}])
 def test_an_imagined_call_is_decided_on_a_default_path_as_a_real_one_is(arguments):
     properties = {"folder": TEXT | {"default": "/etc"}, "log": {"type": ["string", "null"]}}
     catalog = Catalog(tools=(tool("files.list", properties, paths=("folder", "log")),))
