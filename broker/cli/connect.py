@@ -9,10 +9,12 @@ from urllib.parse import quote
 
 import click
 import msgspec
+from click.core import ParameterSource
 
 from broker.admin.consent import disclosure, time_in_words
 from broker.admin.dialects import DIALECTS
 from broker.cli.common import note, print_json, require_consent
+from broker.cli.endpoint import FILE
 from broker.cli.lookup import Row
 from broker.cli.owner import EVERYTHING, as_owner
 from broker.cli.values import DURATION, SIZE
@@ -20,10 +22,14 @@ from broker.client import Owner, result_of
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, expand_tools, grant_scope
 from broker.domain.requests import ToolDescription
+from broker.hooks.settings import FILES, SettingsFile, hook_settings
 from broker.workspace import Workspace
 
 _CALLS_PER_HOUR = 250
 _BYTES_PER_CALL = 16 << 10
+_CODING_S = 8 * 3600
+_CODING_FACTOR = 8
+"""With hooks, each read and each search is a call, and sub-agents make them side by side."""
 _RUNS = 10_000
 _LONGEST_STEM = 200
 _COUNT = click.IntRange(0, MAX_COUNT)
@@ -39,6 +45,7 @@ def _propose(
 ) -> Limits:
     if calls is None:
         calls = min(max(100, duration_s * _CALLS_PER_HOUR // 3600), 10_000)
+        calls *= _CODING_FACTOR if any(tool.domain == "coding_agent" for tool in tools) else 1
     if size is None:
         size = max(1 << 20, calls * _BYTES_PER_CALL) if any(tool.discloses for tool in tools) else 0
     if runs is None:
@@ -125,16 +132,42 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     return lines + disclosure(tools, policy["transmission"], limits)
 
 
+def _give_hooks(dialect: str, command: list[str], entry: Row | None, file: SettingsFile | None) -> None:
+    """`entry` is for the grant's other tools, which are served over MCP."""
+    if entry:
+        note(f"Put this in the project's {DIALECTS[dialect].file}:\n{DIALECTS[dialect].text(entry)}")
+        command = [*command, "--server", *entry[DIALECTS[dialect].servers_key]]
+    settings = hook_settings(dialect, [*command, "--client", dialect])
+    if file is None:
+        note(f"Put this in the project's {FILES[dialect]}, or pass --merge with that file:")
+        print_json(settings)
+    else:
+        file.merge(settings)
+        note(f"The hooks are in {file.name}. They apply from the client's next start.")
+        if file.settings.get("disableAllHooks"):
+            note("warning: that file has `disableAllHooks`, so no hook runs until you remove it")
+    if dialect == "codex":
+        note("Codex skips these hooks, and says nothing, until you trust them with its `/hooks` command.")
+
+
 @click.command()
 @click.argument("name")
 @click.option(
     "--allow", multiple=True, required=True, help="Tools, such as 'files.*,git.git_log'. Repeatable."
 )
 @click.option(
-    "--for", "duration_s", type=DURATION, default="1h", show_default=True, help="How long it lasts."
+    "--for",
+    "duration_s",
+    type=DURATION,
+    default="1h",
+    show_default=True,
+    help="How long it lasts. With --hooks, 8h.",
 )
 @click.option(
-    "--calls", type=_COUNT, metavar="N", help="The most tool calls. Default: 250 an hour, from 100 to 10,000."
+    "--calls",
+    type=_COUNT,
+    metavar="N",
+    help="The most tool calls. Default: 250 an hour, from 100 to 10,000; 8 times that with hooks.",
 )
 @click.option("--bytes", "size", type=SIZE, help="The most data sent to it. Default: 16 KiB for each call.")
 @click.option(
@@ -148,6 +181,8 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
 @click.option(
     "--client", "dialect", type=click.Choice(list(DIALECTS)), help="Print the entry as this client spells it."
 )
+@click.option("--hooks", is_flag=True, help="Print hooks that govern the client's built-in tools.")
+@click.option("--merge", type=FILE, help="Put the hooks into this settings file, and keep all else in it.")
 @click.option("--yes", "-y", is_flag=True, help="Consent without being asked.")
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 @as_owner
@@ -163,15 +198,33 @@ def connect(
     resources: tuple[str, ...],
     on_behalf_of: str | None,
     dialect: str | None,
+    hooks: bool,
+    merge: Path | None,
     yes: bool,
 ) -> None:
     """Give the MCP client NAME a grant, and print its `mcpServers` entry.
 
     Connecting NAME again replaces its grant, and keeps its credential and its records.
     """
+    if merge and not hooks:
+        raise click.UsageError("--merge needs --hooks")
+    if hooks and dialect not in FILES:
+        raise click.UsageError(f"--hooks needs --client {' or '.join(FILES)}")
+    if hooks and not {pattern.partition(".")[0] for pattern in _split(allow)} & {"*", "coding_agent"}:
+        raise click.UsageError("with --hooks, every tool is blocked unless you --allow 'coding_agent.*'")
+    if hooks and click.get_current_context().get_parameter_source("duration_s") is ParameterSource.DEFAULT:
+        duration_s = _CODING_S
+    settings_file = SettingsFile(merge) if merge else None
     workspace = owner.connection.endpoint.workspace.require()
     credential = _credential_for(workspace, name)
     offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))
+    unchanged = "nothing was changed"
+    if hooks and not any(tool["domain"] == "coding_agent" for tool in offer["tools"]):
+        if not yes:
+            require_consent("Add `[coding_agent]` to broker.toml?", f"no consent was given, so {unchanged}")
+        result_of(owner.act("reload_tools", {"coding_agent": True}))
+        note("Added `[coding_agent]` to broker.toml.")
+        offer, unchanged = result_of(owner.act("discover")), "nothing was granted"
     tools = _tools(allow, offer, workspace)
     _require_known(_split(resources), on_behalf_of, listed)
     client = _enrolled(credential, listed["clients"])
@@ -200,7 +253,7 @@ def connect(
         if other["name"] == name and not other["revoked"] and other is not client:
             note(f"Another client of this name, {other['client_id']}, keeps its own credential and grants.")
     if not yes:
-        require_consent("Give this grant?", "no consent was given, so nothing was changed")
+        require_consent("Give this grant?", f"no consent was given, so {unchanged}")
 
     if client_id is None:
         workspace.credentials.mkdir(mode=0o700, exist_ok=True)
@@ -212,12 +265,30 @@ def connect(
     grant = result_of(owner.act("delegate", {"client_id": client_id, "policy": policy}))
     for old in earlier:
         result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
-    place = f"the project's {DIALECTS[dialect].file}" if dialect else "the client's configuration"
-    note(f"Granted {grant['grant_id']} until {grant['expires_at']}. Put this in {place}:")
-    # -P keeps the folder that the MCP client starts in from supplying modules.
-    arguments = ["-P", "-m", "broker", "mcp", "--root", str(workspace.root), "--credential", str(credential)]
-    if dialect:
-        settings = DIALECTS[dialect].settings(name, [sys.executable, *arguments])
-        click.echo(DIALECTS[dialect].text(settings).encode(), nl=False)
+    granted = f"Granted {grant['grant_id']} until {grant['expires_at']}."
+    # -P keeps the folder that the client starts in from supplying modules.
+    server, hook = (
+        [
+            sys.executable,
+            "-P",
+            "-m",
+            "broker",
+            command,
+            "--root",
+            str(workspace.root),
+            "--credential",
+            str(credential),
+        ]
+        for command in ("mcp", "hook")
+    )
+    if dialect is None:
+        note(f"{granted} Put this in the client's configuration:")
+        print_json({"mcpServers": {name: {"command": server[0], "args": server[1:]}}})
+        return
+    entry = DIALECTS[dialect].settings(name, server)
+    if hooks:
+        note(granted)
+        _give_hooks(dialect, hook, None if all(tool.external for tool in tools) else entry, settings_file)
     else:
-        print_json({"mcpServers": {name: {"command": sys.executable, "args": arguments}}})
+        note(f"{granted} Put this in the project's {DIALECTS[dialect].file}:")
+        click.echo(DIALECTS[dialect].text(entry).encode(), nl=False)

@@ -46,6 +46,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "Act as an agent": {
         "mcp": ("mcp:mcp", "Serve a grant's tools to an MCP client over stdio."),
+        "hook": ("hook:hook", "Decide and record a coding agent's built-in tools."),
         "docs-mcp": ("workbench:docs_mcp", "Serve the manual to an MCP client. Needs no credential."),
         "discover": ("requests:discover", "List the tools that a grant permits."),
         "call": ("requests:call", "Call a tool, keeping presence."),

@@ -77,6 +77,7 @@ class ReadinessRequest(Request, kw_only=True):
 
 class LedgerRequest(Request, kw_only=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 50
+    unreported_under: Annotated[UUID, Meta(description="Only this grant's open external calls")] | None = None
     waiting: Annotated[bool, Meta(description="Only the operations that wait for a person")] = False
     operation_id: Annotated[UUID, Meta(description="Only the one that answers this UUID")] | None = None
     user_context: OneUsers | None = None
@@ -149,6 +150,8 @@ class LedgerEntry(Struct, frozen=True, kw_only=True):
     created_at: str
     error_code: str | None
     rules: tuple[str, ...]
+    taken_by: str | None = None
+    """For an external call that awaits a report, the request that has its go-ahead."""
 
 
 class Ledger(Struct, frozen=True):

@@ -125,6 +125,7 @@ def ledger(store: Store, client_id: str, request: LedgerRequest, user: User | No
                 created_at=row.created_at,
                 error_code=row.error.code if row.error else None,
                 rules=row.error.rules if row.error else tuple(rule.id for rule in item.rules) if item else (),
+                taken_by=row.submission.taken_by if row.submission and not row.finished else None,
             )
         )
     return Ledger(entries)
@@ -135,6 +136,10 @@ def _listed(store: Store, client_id: str, request: LedgerRequest) -> Iterable[Op
     if request.operation_id:
         found = operations.find((client_id, str(request.operation_id)))
         return [found[0]] if found and (not request.waiting or items.get(found[0].key)) else []
+    if request.unreported_under and not request.waiting:
+        grant = store.grants.of_client(client_id, str(request.unreported_under))
+        rows = operations.unfinished(grant.grant_id)
+        return (row for row in rows if row.submission and row.submission.go_ahead)
     if request.waiting:
         return (operations[key] for key in items.keys_of(client_id))
     return operations.latest(client_id, _LEDGER_REACH)
