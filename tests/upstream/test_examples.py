@@ -61,10 +61,8 @@ def test_a_companys_rules_remember_and_read_arguments(tmp_path):
     assert re.search(r"refunded .* 499", printed)
 
 
-def test_a_coding_agent_reads_asks_to_write_and_cannot_name_dotenv(tmp_path):
-    printed = follow_readme("coding-agent", tmp_path, "files", "git")
-    assert statuses(printed) == ["succeeded", "denied", "pending_approval", "succeeded"]
-    assert "no-dotenv" in printed
-    assert "exit 3" in printed
-    assert "swordfish" not in printed
-    assert printed.endswith("Written with approval.\n")
+def test_a_coding_agents_rules_start_as_shadows_and_then_block(tmp_path):
+    printed = follow_readme("coding-agent", tmp_path)
+    answers = re.findall("^(?:allowed|blocked): .*", printed, re.MULTILINE)
+    assert answers == ["allowed: cat .env", "blocked: cat .env", "allowed: git status"]
+    assert re.search(r"no-credentials +coding_agent.shell", printed)

@@ -38,7 +38,7 @@ async def test_two_commands_put_real_servers_behind_the_gate(tmp_path, monkeypat
         "time": {"command": real_server("time"), "args": ["--local-timezone", "UTC"]},
     }
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
-    rules = (REPOSITORY / "examples/coding-agent/policies/project.cedar").read_text()
+    rules = (REPOSITORY / "tests/upstream/project.cedar").read_text()
     with HostProcess(tmp_path, rules=rules.replace("/srv/project", str(project))) as host:
         imported = upstream_cli(host.root, "import", tmp_path / "mcp.json", input="y")
         assert imported.exit_code == 0, imported.output
