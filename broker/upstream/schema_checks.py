@@ -1,10 +1,12 @@
 """Whether a server's schema can be used, by the gate or by a strict client, and whether a result fits it."""
 
 import sys
+from functools import lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 import jsonschema_rs as native
+from msgspec import json
 
 from broker.arguments.validator import IN_PLACE, Schema, Validator, one_allowance, require_valid
 from broker.domain.errors import Refusal, quoted
@@ -31,10 +33,17 @@ def fits(schema: Schema, value: Any) -> bool:
     """Whether a strict client takes `value`, formats included. False if a second is too short to tell."""
     try:
         with one_allowance(value, most_values=sys.maxsize):
-            require_valid(schema)
-            return Validator(schema, strict=True).fits(schema, value)
+            kept, validator = _compiled(json.encode(schema))
+            return validator.fits(kept, value)
     except (Refusal, native.ReferencingError):
         return False
+
+
+@lru_cache(maxsize=256)
+def _compiled(encoded: bytes) -> tuple[Schema, Validator]:
+    """Compiling takes longer than the whole of a call's way through the gate."""
+    require_valid(schema := json.decode(encoded))
+    return schema, Validator(schema, strict=True)
 
 
 def _fault(schema: Schema, strict: bool) -> str | None:
