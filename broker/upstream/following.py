@@ -166,9 +166,11 @@ async def _awaited(send: Callable[..., Awaitable[Json]], caller: Caller) -> Json
     try:
         return await send("tasks/result")
     except MCPError:
+        status = None
         with suppress(MCPError):
-            if (await send("tasks/get")).get("status") == "failed":
-                return {"isError": True, "content": [{"type": "text", "text": "the server's task failed"}]}
+            status = (await send("tasks/get")).get("status")
+        if status == "failed":
+            raise
         raise Unanswered("the server's task ended with no result") from None
 
 

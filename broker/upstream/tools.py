@@ -69,8 +69,8 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
     )
     if "method" not in definition:
         return spec
-    # Clients ask for the lists as they start, when no one expects to be asked for an approval.
-    band = own.band or (None if name.endswith(".list") else upstream.band) or "read_only"
+    # Clients ask for lists as they start, and for completions at each key, where no approval could serve.
+    band = own.band or (upstream.band if name.endswith((".read", ".get")) else None) or "read_only"
     labels = own.labels if name == "prompts.list" else spec.labels
     paths = ("paths",) if name == "resources.read" else spec.paths
     return replace(spec, output_schema=None, band=band, writes=bool(own.writes), labels=labels, paths=paths)

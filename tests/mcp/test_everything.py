@@ -35,9 +35,14 @@ async def test_its_resources_prompts_progress_and_tasks_pass(host):
         first = (await client.list_resources()).resources[0]
         assert (await client.read_resource(first.uri)).contents[0].text
         assert (await client.read_resource("demo://resource/dynamic/blob/3")).contents[0].blob
-        assert "Paris" in (await client.get_prompt("all_args-prompt", {"city": "Paris"})).messages[0].content.text
+        assert (
+            "Paris"
+            in (await client.get_prompt("all_args-prompt", {"city": "Paris"})).messages[0].content.text
+        )
         prompt = types.PromptReference(name="all_completable-prompt")
-        assert (await client.complete(prompt, {"name": "department", "value": "E"})).completion.values == ["Engineering"]
+        assert (await client.complete(prompt, {"name": "department", "value": "E"})).completion.values == [
+            "Engineering"
+        ]
         slow = {"duration": 0.6, "steps": 3}
         await client.call_tool("all_trigger-long-running-operation", slow, progress_callback=hear)
         assert (len(heard) > 1, heard[-1]) == (True, (3, 3))
@@ -50,7 +55,9 @@ async def test_its_form_is_filled_in_at_the_command_line_and_none_outlives_the_h
 
     async def ask(client, act):
         async def person():
-            (item,) = await anyio.to_thread.run_sync(eventually, lambda: agent.ledger(waiting=True).operations)
+            (item,) = await anyio.to_thread.run_sync(
+                eventually, lambda: agent.ledger(waiting=True).operations
+            )
             await anyio.to_thread.run_sync(act, item.operation_id)
 
         async with anyio.create_task_group() as group:

@@ -112,6 +112,7 @@ def test_a_client_with_the_extension_gets_a_task_for_a_call_that_waits(host):
         assert send("tools/call", {"name": "test_simple_text"})["resultType"] == "complete"
         task = waiting()
         assert "needs approval" in send("tasks/get", task)["statusMessage"]
+        assert send("tasks/get", task)["ttlMs"] is None
         assert send("tasks/get", task, ()) == types.MISSING_REQUIRED_CLIENT_CAPABILITY
         send("tasks/update", task | {"inputResponses": {"approval": {"action": "accept"}}})
         assert agent.inspect(task["taskId"]).status == "pending_approval"

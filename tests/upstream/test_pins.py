@@ -1,8 +1,14 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
+from broker.config.upstreams import Upstream
 from broker.domain.errors import Refusal, SetupError
+from broker.domain.tools import Catalog
+from broker.review.explain import imagined_facts
+from broker.upstream.pins import Pins
+from broker.upstream.tools import upstream_tools
 from tests.harness import local_host
 from tests.upstream.support import ACT, Scripted, accept, governed, tool
 
@@ -152,3 +158,18 @@ async def test_an_approved_call_is_void_if_its_path_has_moved_or_its_tool_is_hel
         error = (await host.resolve(agent, held)).result["error"]
         assert (error["code"], "broker upstream diff s" in error["hint"]) == ("tool_changed", True)
     assert server.calls == []
+
+
+def test_a_title_and_hints_leave_a_tool_the_one_that_a_call_of_0_1_0_waits_for():
+    schemas = {"inputSchema": {"type": "object"}, "outputSchema": {"type": "object"}}
+    pins = Pins({"t": {"title": "T", **schemas, "annotations": {"readOnlyHint": True}}})
+    (made,) = upstream_tools(SimpleNamespace(name="s"), Upstream(command=["server"]), pins, None)
+    assert (made.shown["title"], made.definition) == ("T", "8bb1885d1db42a1de1b1d315eb5f2744")
+
+
+async def test_a_policy_test_takes_a_file_uri_for_its_path(tmp_path):
+    table = Scripted(tmp_path / "server").table(more="resources = true")
+    async with governed(tmp_path / "host", table) as (host, _):
+        catalog = Catalog(tools=tuple(tool.spec for tool in host.gate.registry.tools.values()))
+    for uri, paths in {"file:///a/../%2Eenv": ("/.env",), "notes://a": ()}.items():
+        assert imagined_facts({"tool": "s.resources.read", "arguments": {"uri": uri}}, catalog).paths == paths
