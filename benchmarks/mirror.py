@@ -4,14 +4,15 @@ Each runs in a process of its own, so that its peak memory is its own.
 """
 
 import argparse
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
 import psutil
 
 from benchmarks.audit import alone, verify_plainly
-from benchmarks.pages import write_record
+from benchmarks.pages import call_ms, write_record
 from benchmarks.report import Figure, show
 from broker.audit.mirror import mirror
 from broker.audit.verify import verify
@@ -52,6 +53,18 @@ def first_mirror(host: HostProcess, size: int) -> list[Figure]:
     ]
 
 
+def calls_beside(host: HostProcess) -> Figure:
+    agent, beside = host.agent(calls=10**6, size=10**10), []
+    quiet = call_ms(agent, 2)
+    with ThreadPoolExecutor(1) as thread:
+        mirroring = thread.submit(alone, make_copy, host.workspace)
+        while not mirroring.done():
+            beside += call_ms(agent, 0.5)
+        mirroring.result()
+    slow, usual = (quantiles(took, n=100)[-1] for took in (beside, quiet))
+    return Figure("a call beside a first mirror, 99th percentile", slow, "ms", usual, "no mirror")
+
+
 def later_mirror_s(host: HostProcess) -> float:
     agent, seconds = host.agent(calls=ROUNDS * NEW_CALLS), []
     extend_copy(host.workspace)
@@ -73,7 +86,7 @@ def measure(quick: bool, size: int = 1_000_000) -> list[Figure]:
         with TemporaryDirectory() as folder:
             write_record(Path(folder, "workspace"), receipts)
             with HostProcess(folder) as host:
-                figures += first_mirror(host, size) if receipts == size else []
+                figures += [*first_mirror(host, size), calls_beside(host)] if receipts == size else []
                 later.append(later_mirror_s(host))
     name = f"later mirror of {2 * NEW_CALLS} receipts, onto {size:,}"
     return [*figures, Figure(name, later[1], "s", later[0], f"onto {SMALL:,}", at_most=2)]

@@ -26,8 +26,11 @@ def write_record(root: Path, size: int) -> None:
     while scribe.tree.size < size:
         traffic.write_until(min(size, scribe.tree.size + RECEIPTS_IN_A_MOVE))
         scribe.archive()
-    scribe.close()
+    # A host pins its certificate before its first receipt, and starts on no record without the pin.
     identity.create(scribe.workspace)
+    pin = identity.fingerprint(identity.check(scribe.workspace, None))
+    scribe.state.execute("INSERT INTO settings (name, value) VALUES (?, ?)", (identity.PIN, pin))
+    scribe.close()
 
 
 def page_paths(host: HostProcess) -> dict[str, str]:

@@ -102,16 +102,15 @@ def _receipts(connection: Connection, start: int) -> tuple[bytes, str | None]:
         ) WHERE bytes_before < $3
     """
     stop = start + one_row(connection, plan, start, PAGE_ROWS, PAGE_BYTES)[0]
-    query = f"""
-        SELECT encode(string_agg({database.line_column(connection)}, ',' ORDER BY seq)), count(DISTINCT seq)
-        FROM receipts WHERE seq >= ? AND seq < ?
-    """
-    joined, count = one_row(connection, query, start, stop)
+    # DuckDB takes twice as long if it sorts and joins the lines itself.
+    line = database.line_column(connection)
+    query = f"SELECT seq, encode({line}) FROM receipts WHERE seq >= ? AND seq < ? AND {line} IS NOT NULL"
+    lines = dict(connection.execute(query, (start, stop)).fetchall())
     size, note = one_row(connection, "SELECT coalesce(max(size), 0), arg_max(note, size) FROM checkpoints")
-    if count != stop - start or (count == 0 and start < size):
+    if len(lines) != stop - start or (not lines and start < size):
         message = f"the archive lacks receipts that follow {start - 1}"
         raise BrokerError("archive_damaged", message, "run `broker audit verify`")
-    return joined or b"", note if stop >= size else None
+    return b",".join(map(lines.__getitem__, range(start, stop))), note if stop >= size else None
 
 
 def _parts(pieces: str, request: AttachmentsRequest, connection: Connection) -> list[Part]:

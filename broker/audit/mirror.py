@@ -31,7 +31,7 @@ from broker.domain.receipts import Attachment
 from broker.workspace import Workspace, write_private
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Mirrored:
     size: int
     added: int
@@ -40,7 +40,6 @@ class Mirrored:
     without_runs: list[int]
     """New receipts whose simulation runs the host did not give."""
     key: VerifierKey
-    is_new: bool
 
 
 class _Conflict(Exception):
@@ -53,33 +52,36 @@ def mirror(
     """Makes or extends the copy at `path`. Without `key`, a new copy takes the key that the host names."""
     path = path.resolve()
     with _alone(path):
+        if is_new := not path.exists():
+            archive.create_file(path, _first_key(host, key))
         try:
-            if is_new := not path.exists():
-                archive.create_file(path, _first_key(host, key))
-            _catch_up(path)
-            with database.open_archive(path, write=True, wait_s=WAIT_S) as connection:
-                database.limit_memory(connection, MEMORY_MB)
-                key = key or database.stored_key(connection, path)
-                tree, note = database.signed_head(connection, path, key)
-                start = tree.size
-                try:
-                    host_size = _extend(connection, tree, key, host, progress)
-                except _Conflict as conflict:
-                    raise _stop(path, note, *conflict.args) from None
-                without_runs, must_erase = _without_runs(connection, start), erasures.is_due(connection)
-            if must_erase:
-                # Even of receipts that came blanked, a killed run may have left bodies in free blocks.
-                erasures.apply(path, always_rewrite=not is_new)
-        except duckdb.Error as error:
-            raise database.explain(path, error) from error
-    return Mirrored(
-        size=tree.size,
-        added=tree.size - start,
-        unsigned=max(host_size - tree.size, 0),
-        without_runs=without_runs,
-        key=key,
-        is_new=is_new,
-    )
+            copy = _run(path, host, key, progress, MEMORY_MB)
+        except database.OutOfMemory:
+            # Many bodies of megabytes in a row need more.
+            copy, is_new = _run(path, host, key, progress, None), False
+        # Even of receipts that came blanked, a run that did not commit may have left bodies in free blocks.
+        erasures.apply(path, always_rewrite=not is_new)
+    return copy
+
+
+def _run(
+    path: Path, host: Person, key: VerifierKey | None, progress: OnProgress, memory_mb: int | None
+) -> Mirrored:
+    try:
+        _catch_up(path)
+        with database.open_archive(path, write=True, wait_s=WAIT_S) as connection:
+            if memory_mb:
+                database.limit_memory(connection, memory_mb)
+            key = key or database.stored_key(connection, path)
+            tree, note = database.signed_head(connection, path, key)
+            start = tree.size
+            try:
+                unsigned = max(_extend(connection, tree, key, host, progress) - tree.size, 0)
+            except _Conflict as conflict:
+                raise _stop(path, note, *conflict.args) from None
+            return Mirrored(tree.size, tree.size - start, unsigned, _without_runs(connection, start), key)
+    except duckdb.Error as error:
+        raise database.explain(path, error) from error
 
 
 @contextmanager

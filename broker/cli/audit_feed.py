@@ -38,7 +38,7 @@ def mirror(person: Person, file: Path, key: VerifierKey | None, as_json: bool) -
     else:
         click.echo(f"added {counted(copy.added, 'receipt')} to {printable(file)}, which has {copy.size:,}")
         click.echo(f"key fingerprint {copy.key.fingerprint}")
-    if copy.is_new and not key:
+    if copy.added == copy.size and not key:
         note("the copy keeps to this key from now on: compare its fingerprint with the owner's")
     if copy.unsigned:
         note(f"not yet signed by the host, and so left for the next run: {counted(copy.unsigned, 'receipt')}")

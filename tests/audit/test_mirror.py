@@ -12,7 +12,7 @@ import jsonschema
 import msgspec
 import pytest
 
-from broker.audit import appending, erasures, feed, following, ocsf
+from broker.audit import appending, database, erasures, feed, following, ocsf
 from broker.audit.checkpoints import SigningKey, read_checkpoints
 from broker.audit.mirror import mirror
 from broker.audit.verify import VerificationFailed, verify
@@ -184,6 +184,14 @@ def test_a_receipt_that_was_blanked_in_silence_or_a_changed_rule_is_refused(host
     alter(copy.archive, f"UPDATE receipts SET {blank} WHERE seq = 5")
     with pytest.raises(BrokerError, match="receipt 5 is blank"):
         mirror(tmp_path / "new", Served(copy))
+
+
+def test_a_run_that_needs_more_memory_than_usual_takes_it(hosts, file, monkeypatch):
+    limits = []
+    monkeypatch.setattr(
+        database, "limit_memory", lambda copy, _: limits.append(copy.execute("SET memory_limit = '1MB'"))
+    )
+    assert (mirror(file, Served(hosts.later)).added, len(limits)) == (4, 1)
 
 
 def test_changed_runs_are_left_out_and_named(hosts, file):
