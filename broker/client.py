@@ -19,9 +19,19 @@ from uuid import UUID, uuid4
 from msgspec import to_builtins
 
 from broker.connection import Connection, Endpoint
+from broker.credential_files import HOLDERS, with_own_token
 from broker.domain.bounds import HEARTBEAT_S
 from broker.domain.decoding import check_finite
-from broker.domain.errors import BrokerError, Failure, OutcomeUnknown, Refusal, SetupError, invalid, quoted
+from broker.domain.errors import (
+    BrokerError,
+    Failure,
+    Forbidden,
+    OutcomeUnknown,
+    Refusal,
+    SetupError,
+    invalid,
+    quoted,
+)
 from broker.domain.feed import AttachmentsPage, RecordPage
 from broker.domain.operations import Operation, Problem
 from broker.domain.requests import (
@@ -39,6 +49,7 @@ __all__ = [
     "BrokerError",
     "Client",
     "Denied",
+    "Forbidden",
     "Operation",
     "OperationError",
     "OutcomeUnknown",
@@ -355,20 +366,36 @@ class Client(_Party):
 
 
 class Person(_Party):
-    """Someone who approves and answers, with their own credential."""
+    """Someone who approves, answers or has a role. What no role of theirs reaches raises `Forbidden`."""
 
     _route = "/v1/person"
 
     def act(
         self, action: str, arguments: Mapping[str, Any] | None = None, *, request_id: str | UUID | None = None
     ) -> Operation:
-        body = {"request_id": request_id or uuid4(), "action": action, "arguments": _checked(arguments)}
-        return self.connection.post(self._route, body, Operation)
+        """A person's `credential_file` is written on this machine, and the owner's on the host's."""
+        request_id, plain = str(request_id or uuid4()), _checked(arguments)
+
+        def send(arguments: dict[str, Any]) -> Operation:
+            body = {"request_id": request_id, "action": action, "arguments": arguments}
+            return self.connection.post(self._route, body, Operation)
+
+        if (
+            action in HOLDERS
+            and isinstance(plain.get("credential_file"), str)
+            and not isinstance(self, Owner)
+        ):
+            return with_own_token(send, action, plain, request_id)
+        return send(plain)
 
     def inbox(self, after: int | None = None, wait_seconds: float = 0) -> InboxPage:
         """What waits. Given an earlier page's `position`, first waits for a change."""
         body = {"after": after, "wait_seconds": wait_seconds}
         return self.connection.post(f"{self._route}/inbox", body, InboxPage)
+
+    def receipts(self, after: int | None = None, wait_seconds: float = 0) -> ReceiptPage:
+        body = {"after": after, "wait_seconds": wait_seconds}
+        return self.connection.post(f"{self._route}/receipts", body, ReceiptPage)
 
     def record(self, after: int = -1, wait_seconds: float = 0, *, signed: bool = False) -> RecordPage:
         """The next page of whole receipts. With `signed`, the last page has a checkpoint of them all."""
@@ -397,7 +424,3 @@ class Owner(Person):
     ) -> None:
         credential = credential or Workspace.locate(root).owner_credential
         super().__init__(credential, root=root, url=url, ca=ca, port=port)
-
-    def receipts(self, after: int | None = None, wait_seconds: float = 0) -> ReceiptPage:
-        body = {"after": after, "wait_seconds": wait_seconds}
-        return self.connection.post("/v1/owner/receipts", body, ReceiptPage)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx2
 import msgspec
 
-from broker.domain.errors import OutcomeUnknown, Refusal, SetupError, advice, invalid, quoted
+from broker.domain.errors import Forbidden, OutcomeUnknown, Refusal, SetupError, advice, invalid, quoted
 from broker.domain.operations import ErrorReply
 from broker.workspace import Workspace, expand_home
 
@@ -142,7 +142,8 @@ def _first_cause(error: BaseException) -> BaseException:
 def decode_reply(response: httpx2.Response, kind: type[T]) -> T:
     """Raises the Refusal of a request that made no operation."""
     try:
-        if response.status_code in (200, 202, 403):
+        # A 403 is a denied call, or else a request that no role reaches.
+        if response.status_code in (200, 202, 403) and not response.content.startswith(b'{"error"'):
             return msgspec.json.decode(response.content, type=kind)
         error = msgspec.json.decode(response.content, type=ErrorReply).error
     except msgspec.DecodeError:
@@ -150,6 +151,8 @@ def decode_reply(response: httpx2.Response, kind: type[T]) -> T:
         raise OutcomeUnknown(
             "lost_reply", message, "send the same request again, with the same UUID"
         ) from None
+    if error.rules:
+        raise Forbidden(error.code, error.message, error.hint, error.rules)
     raise Refusal(error.code, error.message, error.hint)
 
 

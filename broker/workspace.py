@@ -50,6 +50,10 @@ class Workspace:
         return self.root / "policies"
 
     @property
+    def roles(self) -> Path:
+        return self.root / "roles"
+
+    @property
     def host_file(self) -> Path:
         return self.root / "host.json"
 

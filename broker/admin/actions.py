@@ -1,18 +1,21 @@
-"""The frame of every action of the owner or a person: validated, idempotent by UUID, and receipted."""
+"""The frame of every action of the owner or a person: authorized, validated, idempotent and receipted."""
 
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec import Raw, json
 
+from broker.admin.role_rules import Target
+from broker.admin.roles import WHOLE_WORKSPACE, Roles
 from broker.config.models import StrictModel, validate
 from broker.domain.actors import Actor
 from broker.domain.digests import fingerprint
-from broker.domain.errors import Failure, Refusal, SetupError, conflict, invalid, nearest, quoted
+from broker.domain.errors import Failure, Forbidden, Refusal, SetupError, conflict, invalid, nearest, quoted
 from broker.domain.operations import NO_RECEIPT, Operation, Problem
 from broker.domain.receipts import Detail
 from broker.domain.requests import OwnerRequest
@@ -28,6 +31,7 @@ class Act:
 
     gate: Gate
     store: Store
+    roles: Roles
     actor: Actor
     request_id: str
     now: str
@@ -46,6 +50,8 @@ class Action:
     arguments: type[StrictModel]
     handler: Callable[[Act, Any], object]
     for_people: bool = False
+    """It reaches only what is the person's own, so it needs no role. Any other action is the owner's alone,
+    unless schemas/roles.cedarschema declares it and a rule permits it."""
     prepare: Callable[[Any], Awaitable[object]] | None = None
     """Slow work with no effect, done before the transaction. Actions that have it run one at a time: the
     owner's in one queue and people's in another, so that no answer waits behind a slow upstream."""
@@ -53,6 +59,8 @@ class Action:
     """Arguments that receipts hold only as keyed digests."""
     only_looks: bool = False
     """It changes nothing and shows no result, so while the disk takes no receipt it is answered without."""
+    target: Callable[[Act, Any], Target] = lambda act, arguments: WHOLE_WORKSPACE
+    """The resource that those rules see."""
 
     @property
     def description(self) -> str:
@@ -76,8 +84,9 @@ def one_of(*choices: list[str]) -> dict[str, Any]:
 
 
 class Actions:
-    def __init__(self, gate: Gate, store: Store) -> None:
+    def __init__(self, gate: Gate, store: Store, roles: Roles) -> None:
         self._gate = gate
+        self._roles = roles
         self._store = store
         self._owners_turn, self._peoples_turn = asyncio.Lock(), asyncio.Lock()
         self.known: dict[str, Action] = {}
@@ -88,7 +97,7 @@ class Actions:
     async def perform(self, actor: Actor, request: OwnerRequest) -> Operation:
         store, key = self._store, (str(actor), str(request.request_id))
         identity, _ = fingerprint(request.action, request.arguments)
-        action = self._action(actor, request.action)
+        action = self._permitted(actor, request)
         async with AsyncExitStack() as stack:
             prepared = None
             if store.operations.get(key) is None:
@@ -101,6 +110,7 @@ class Actions:
                         prepared = await action.prepare(arguments)
                     except (Failure, SetupError) as error:
                         prepared = error
+                    self._permitted(actor, request)  # A role may have ended meanwhile.
             try:
                 with store.database:
                     if (row := store.operations.get(key)) is None:
@@ -118,11 +128,35 @@ class Actions:
                 return self._unrecorded(self._act(actor, request), action, request)
         return operation
 
-    def _action(self, actor: Actor, name: str) -> Action:
-        offered = {n: a for n, a in self.known.items() if a.for_people or actor.is_owner}
-        if name not in offered:
-            raise invalid(f"there is no action {quoted(name)} for this credential", nearest(name, offered))
-        return offered[name]
+    def _permitted(self, actor: Actor, request: OwnerRequest) -> Action:
+        """Also for a repeated request, whose stored result is not for someone who has lost the role."""
+        action = self.known.get(request.action)
+        if action is None:
+            raise invalid(*self._no_such_action(actor, request.action))
+        if action.for_people or actor.is_owner:
+            return action
+        act = self._act(actor, request)
+        require = partial(self._roles.require, actor, action.name, request_id=act.request_id)
+        try:
+            try:
+                arguments = validate(action.arguments, request.arguments)
+                target = action.target(act, arguments)
+            except Refusal:
+                require()  # What is wrong with the arguments is told only to someone who may send them.
+                raise
+            require(target, names_host_file=bool(getattr(arguments, "credential_file", None)))
+        except Forbidden as refusal:
+            if self._roles.in_use:
+                raise
+            raise Forbidden(
+                "invalid_request", *self._no_such_action(actor, action.name), refusal.rules
+            ) from None
+        return action
+
+    def _no_such_action(self, actor: Actor, name: str) -> tuple[str, str]:
+        reach = self._roles.reach(actor)
+        offered = [each.name for each in self.known.values() if each.for_people or each.name in reach]
+        return f"there is no action {quoted(name)} for this credential", nearest(name, offered)
 
     def _act(self, actor: Actor, request: OwnerRequest, prepared: object = None) -> Act:
         """A person is read again, since their groups may have changed while the action was prepared."""
@@ -130,7 +164,13 @@ class Actions:
         if current is None or not (current.is_owner or current.person):
             raise Refusal("unauthenticated", "only the owner and the workspace's people have actions")
         return Act(
-            self._gate, self._store, current, str(request.request_id), self._gate.clock.now(), prepared
+            self._gate,
+            self._store,
+            self._roles,
+            current,
+            str(request.request_id),
+            self._gate.clock.now(),
+            prepared,
         )
 
     def _unrecorded(self, act: Act, action: Action, request: OwnerRequest) -> Operation:

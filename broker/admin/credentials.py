@@ -1,20 +1,17 @@
-"""Hands a new token over in a file. It exists nowhere else in clear."""
+"""Hands a new token over in a file, or takes the digest of one made elsewhere. The state holds no token."""
 
-import os
-import stat
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
-import msgspec
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 from broker.admin.actions import Act
+from broker.config.models import StrictModel
+from broker.credential_files import Credential
 from broker.domain.actors import Actor
-from broker.domain.errors import Failure, quoted
-from broker.domain.tokens import TOKEN, new_token
-from broker.workspace import write_private
+from broker.domain.errors import Failure
+from broker.domain.tokens import new_token
 
 
 def _absolute(path: str) -> str:
@@ -28,38 +25,30 @@ CredentialFile = Annotated[
 ]
 
 
-class _Credential(msgspec.Struct):
-    token: str
-    role: str
-    id: str
-    request_id: str
+class NewCredential(StrictModel):
+    credential_file: CredentialFile | None = None
+    """For the owner: a new file for the token. An existing one is never overwritten."""
+    token_sha256: Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")] | None = None
+    """In place of a file: the SHA-256 of a token that you made, `brk_` and 32 random bytes in base64url."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.credential_file is None) == (self.token_sha256 is None):
+            raise ValueError("`credential_file` is required, or `token_sha256` in its place")
+        return self
+
+
+def hand_over(act: Act, holder: Actor, wanted: NewCredential) -> None:
+    if wanted.credential_file:
+        issue(act, holder, wanted.credential_file)
+    elif act.store.credentials.is_taken(digest := bytes.fromhex(wanted.token_sha256 or "")):
+        raise Failure("token_taken", "this token is already someone's", "make a new one")
+    else:
+        act.store.credentials.register(holder, digest)
 
 
 def issue(act: Act, holder: Actor, file: str) -> None:
-    path = Path(file)
-    credential = _Credential(new_token(), holder.role, holder.id, act.request_id)
-    try:
-        write_private(path, msgspec.json.format(msgspec.json.encode(credential)) + b"\n", replace=False)
+    credential = Credential(new_token(), holder.role, holder.id, act.request_id)
+    if credential.create(path := Path(file)):
         act.store.database.on_failure(partial(path.unlink, missing_ok=True))
-    except FileExistsError:
-        credential.token = _left_by_a_crash(path, credential)
-    except OSError as error:
-        raise Failure("credential_file", f"cannot write {quoted(file, 400)}: {error.strerror}") from None
     act.store.credentials.issue(holder, credential.token)
-
-
-def _left_by_a_crash(path: Path, wanted: _Credential) -> str:
-    """The token in a file that this same request wrote before the host died with nothing committed."""
-    with suppress(OSError, msgspec.DecodeError, UnicodeDecodeError):
-        status = path.lstat()
-        if status.st_mode == stat.S_IFREG | 0o600 and status.st_uid == os.getuid() and status.st_size < 1024:
-            found = msgspec.json.decode(path.read_bytes(), type=_Credential)
-            if (found.request_id, found.id) == (wanted.request_id, wanted.id) and TOKEN.fullmatch(
-                found.token
-            ):
-                return found.token
-    raise Failure(
-        "credential_file",
-        f"{quoted(path, 400)} already exists, and is never overwritten",
-        "name a new file; if you gave a request UUID, give a new one too",
-    )

@@ -7,8 +7,9 @@ from uuid import NAMESPACE_OID, UUID, uuid4, uuid5
 from msgspec.structs import replace
 from pydantic import ConfigDict, Field, StrictBool, StrictInt, StringConstraints, model_validator
 
+from broker.admin import targets
 from broker.admin.actions import Act, Action, one_of
-from broker.admin.credentials import CredentialFile, issue
+from broker.admin.credentials import NewCredential, hand_over
 from broker.config.models import WHOLE, StrictModel
 from broker.domain.actors import Actor
 from broker.domain.bounds import MAX_GRANT_S
@@ -26,10 +27,8 @@ Name = Annotated[
 Names = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=2000)]
 
 
-class Enroll(StrictModel):
+class Enroll(NewCredential):
     name: Name
-    credential_file: CredentialFile
-    """A new file for the token. An existing one is never overwritten."""
     read_only: StrictBool = False
     """The client can never call a tool that writes."""
 
@@ -107,10 +106,12 @@ def _known_grant(act: Act, grant_id: UUID) -> Grant:
 def enroll(act: Act, arguments: Enroll) -> object:
     """Make a client and write its credential file. This grants nothing."""
     # The same request makes the same id, so that a retry can take up the file that a crash left.
-    client_id = str(uuid5(NAMESPACE_OID, act.store.keyed_digest(["client", act.request_id])))
+    # Who asks is part of it, or repeating another's UUID would take over their client.
+    kind = "client" if act.actor.is_owner else f"client of {act.actor}"
+    client_id = str(uuid5(NAMESPACE_OID, act.store.keyed_digest([kind, act.request_id])))
     client = Client(client_id=client_id, name=arguments.name, read_only=arguments.read_only)
     act.store.clients.save(client)
-    issue(act, Actor("client", client_id), arguments.credential_file)
+    hand_over(act, Actor("client", client_id), arguments)
     act.client_id, act.detail.client = client_id, client
     return {"client_id": client_id, "revision": client.revision}
 
@@ -234,9 +235,9 @@ def grant_actions(tasks: Collection[str]) -> list[Action]:
         return _give(act, grant)
 
     return [
-        Action("enroll", Enroll, enroll),
-        Action("delegate", Delegate, delegate),
-        Action("renew", Renew, renew),
-        Action("revoke", Revoke, revoke),
-        Action("clear_seen", OneClient, clear_seen),
+        Action("enroll", Enroll, enroll, private=("token_sha256",), target=targets.new_client),
+        Action("delegate", Delegate, delegate, target=targets.new_grant),
+        Action("renew", Renew, renew, target=targets.renewed),
+        Action("revoke", Revoke, revoke, target=targets.revoked),
+        Action("clear_seen", OneClient, clear_seen, target=targets.client),
     ]

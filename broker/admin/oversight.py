@@ -4,15 +4,18 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any
 from uuid import UUID
 
+from msgspec.structs import replace
 from pydantic import Field, StrictInt
 
+from broker.admin import targets
 from broker.admin.actions import Act, Action, Actions, NoArguments
 from broker.admin.grants import known_client
 from broker.admin.people import OneOperation
 from broker.admin.views import Views
 from broker.config.models import WHOLE, StrictModel
+from broker.domain.grants import Person
 from broker.gate.discovery import describe_tool
-from broker.gate.replies import with_result
+from broker.gate.replies import describe, with_result
 from broker.state.operations import OperationRow
 
 
@@ -42,7 +45,14 @@ def stop(act: Act, arguments: OneOperation) -> object:
     """Stop any client's operation, whatever has become of its grant."""
     row = _row(act, arguments)
     act.gate.running.stop(row, act.actor)
-    return with_result(act.store, row)
+    if act.actor.is_owner:
+        return with_result(act.store, row)
+    return replace(describe(act.store, row), error=None)  # What a tool said may come from anyone's account.
+
+
+def _with_roles(act: Act, row: dict[str, Any]) -> dict[str, Any]:
+    roles = act.roles.of(Person(name=row["name"], groups=row["groups"]))
+    return row | {"roles": roles} if roles else row
 
 
 def oversight_actions(
@@ -54,7 +64,7 @@ def oversight_actions(
             "clients": views.clients(),
             "grants": views.grants(arguments.limit),
             "grants_total": act.store.grants.count(),
-            "people": views.people(),
+            "people": [_with_roles(act, person) for person in views.people()],
             "records": views.experiments(arguments.limit),
             "operations": views.unfinished(arguments.limit),
             **health(),
@@ -88,5 +98,5 @@ def oversight_actions(
         Action("status", Status, status, only_looks=True),
         Action("discover", NoArguments, discover, only_looks=True),
         Action("inspect", OneOperation, inspect),
-        Action("stop", OneOperation, stop),
+        Action("stop", OneOperation, stop, target=targets.stopped),
     ]

@@ -1,19 +1,24 @@
 """Adding and removing people, and their decisions on waiting calls."""
 
+import asyncio
 from typing import Annotated, Literal
 from uuid import UUID
 
 from msgspec.structs import replace
 from pydantic import Field, StrictBool, StringConstraints
 
-from broker.admin.actions import Act, Action
-from broker.admin.credentials import CredentialFile, issue
+from broker.admin import targets
+from broker.admin.actions import Act, Action, NoArguments
+from broker.admin.credentials import CredentialFile, NewCredential, hand_over, issue
 from broker.admin.grants import Name as Name
 from broker.admin.grants import end_grants
+from broker.admin.roles import Authority
+from broker.config import load_config
 from broker.config.models import StrictModel
-from broker.domain.actors import Actor
+from broker.domain.actors import Actor, TeamRole
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import Person
+from broker.workspace import Workspace
 
 Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
 Groups = Annotated[list[Name], Field(max_length=256)]
@@ -21,12 +26,12 @@ Groups = Annotated[list[Name], Field(max_length=256)]
 _APPROVER_WORDS = ("owner", "user")
 
 
-class AddPerson(StrictModel):
+class AddPerson(NewCredential):
     name: Name
-    credential_file: CredentialFile
     email: Email | None = None
     groups: Groups = []
     tenant: Annotated[str, Field(max_length=200)] = ""
+    roles: list[TeamRole] = []
 
 
 class OnePerson(StrictModel):
@@ -40,6 +45,10 @@ class ReissueCredential(OnePerson):
 
 class SetGroups(OnePerson):
     groups: Groups
+
+
+class SetRoles(OnePerson):
+    roles: list[TeamRole]
 
 
 class OneOperation(StrictModel):
@@ -79,7 +88,8 @@ def add_person(act: Act, arguments: AddPerson) -> object:
         name=arguments.name, email=arguments.email, groups=_groups(arguments.groups), tenant=arguments.tenant
     )
     act.store.people.save(person)
-    issue(act, Actor.of(person), arguments.credential_file)
+    act.store.people.set_roles(person.name, arguments.roles)
+    hand_over(act, Actor.of(person), arguments)
     act.detail.person = person
     return person
 
@@ -99,6 +109,28 @@ def set_groups(act: Act, arguments: SetGroups) -> object:
     act.gate.approvals.drop_votes(act.detail.person.name, act.detail.person.groups)
     act.store.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
     return act.detail.person
+
+
+def set_roles(act: Act, arguments: SetRoles) -> object:
+    """Replace the roles that a person has by name. Those that come with their groups stay."""
+    person = act.detail.person = known_person(act, arguments.name)
+    act.store.people.set_roles(person.name, arguments.roles)
+    act.store.inbox.tell_watchers()
+    return {"name": person.name, "roles": act.roles.of(person)}
+
+
+def reload_roles_action(workspace: Workspace) -> Action:
+    async def prepare(_: NoArguments) -> Authority:
+        return await asyncio.to_thread(lambda: Authority(workspace, load_config(workspace).roles))
+
+    def reload_roles(act: Act, _: NoArguments) -> object:
+        """Take up `[roles]` of broker.toml, and the rules in `roles/`. A fault changes nothing."""
+        if act.prepared.problem:
+            raise act.prepared.problem
+        act.roles.adopt(act.prepared)
+        return {"files": list(act.prepared.own)}
+
+    return Action("reload_roles", NoArguments, reload_roles, prepare=prepare)
 
 
 def remove_person(act: Act, arguments: OnePerson) -> object:
@@ -145,9 +177,10 @@ def resolve(act: Act, arguments: Resolve) -> object:
 
 
 PEOPLE_ACTIONS = [
-    Action("add_person", AddPerson, add_person),
+    Action("add_person", AddPerson, add_person, private=("token_sha256",), target=targets.account),
     Action("reissue_credential", ReissueCredential, reissue_credential),
-    Action("set_groups", SetGroups, set_groups),
-    Action("remove_person", OnePerson, remove_person),
+    Action("set_groups", SetGroups, set_groups, target=targets.account),
+    Action("set_roles", SetRoles, set_roles),
+    Action("remove_person", OnePerson, remove_person, target=targets.account),
     Action("resolve", Resolve, resolve, for_people=True),
 ]

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 from pydantic import StrictBool, StrictFloat, StrictInt, StrictStr
 
+from broker.admin import targets
 from broker.admin.actions import Act, Action
 from broker.audit import reading
 from broker.config.models import StrictModel
@@ -204,4 +205,4 @@ def reset_tally(act: Act, arguments: ResetTally) -> object:
     return {"tally": tally.name, "key": arguments.key, "was": _number(value)}
 
 
-RESET_TALLY = Action("reset_tally", ResetTally, reset_tally)
+RESET_TALLY = Action("reset_tally", ResetTally, reset_tally, target=targets.tally)

@@ -8,6 +8,7 @@ from msgspec import json
 from pydantic.json_schema import models_json_schema
 
 from broker.admin.actions import Action
+from broker.admin.role_rules import role_actions
 from broker.api.routes import ROUTES, Route
 from broker.domain.operations import ErrorReply, Operation
 from broker.domain.requests import Info, OwnerRequest
@@ -54,7 +55,7 @@ def document(actions: Collection[Action] = ()) -> dict[str, Any]:
     def request(route: Route) -> dict[str, Any]:
         if route.request is not OwnerRequest or not actions:
             return content[route.request]
-        names = [action.name for action in actions if action.for_people or route.role == "owner"]
+        names = [a.name for a in actions if route.role == "owner" or a.for_people or a.name in role_actions()]
         choices = [{"$ref": f"#/components/schemas/action.{name}"} for name in names]
         return {"application/json": {"schema": {"oneOf": choices}}}
 
@@ -70,6 +71,7 @@ def document(actions: Collection[Action] = ()) -> dict[str, Any]:
                 "security": [{route.role: []}],
                 "requestBody": {"required": True, "content": request(route)},
                 "responses": errors
+                | responses(ErrorReply, {403: "No role reaches it"} if route.role == "person" else {})
                 | responses(route.reply, _OPERATION_STATUSES if route.reply is Operation else {200: "OK"}),
             }
         }

@@ -1,7 +1,7 @@
 """The routes: which credential each takes, what it reads, and which part of the gate answers."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from broker.domain import feed
@@ -21,6 +21,8 @@ class Route:
     answer: Callable[[Host, Actor, Any], Awaitable[object]]
     holds_result: bool = False
     """Its body may be as large as `result_bytes`."""
+    needs: str | None = None
+    """For an owner's route: the action that lets a person use it too, under /v1/person."""
 
 
 ROUTES = [
@@ -112,6 +114,7 @@ ROUTES = [
         bodies.ReceiptPage,
         "Watch the latest receipts",
         lambda host, who, request: host.watching.receipts(who, request),
+        needs="watch_decisions",
     ),
     Route(
         "/v1/owner/record",
@@ -120,6 +123,7 @@ ROUTES = [
         feed.RecordPage,
         "Read or wait for whole receipts, in order and with no gap",
         lambda host, who, request: host.watching.record(who, request),
+        needs="read_record",
     ),
     Route(
         "/v1/owner/record/attachments",
@@ -128,6 +132,7 @@ ROUTES = [
         feed.AttachmentsPage,
         "Read what is archived beside receipts, such as rules and simulation runs",
         lambda host, who, request: host.feed.attachments(request),
+        needs="read_record",
     ),
     Route(
         "/v1/person",
@@ -146,3 +151,16 @@ ROUTES = [
         lambda host, who, request: host.watching.inbox(who, request),
     ),
 ]
+
+
+def _for_people(route: Route, action: str) -> Route:
+    async def answer(host: Host, who: Actor, request: Any) -> object:
+        host.roles.require(who, action)
+        reply = await route.answer(host, who, request)
+        host.roles.require(who, action)  # The role may have ended while the request waited.
+        return reply
+
+    return replace(route, path=route.path.replace("/owner", "/person"), role="person", answer=answer)
+
+
+ROUTES += [_for_people(route, route.needs) for route in ROUTES if route.needs]

@@ -12,36 +12,52 @@ import msgspec
 from broker.cli.endpoint import FILE, endpoint_options, located_at
 from broker.client import Owner, Person
 from broker.connection import Endpoint
+from broker.domain.actors import Role
 from broker.workspace import expand_home
 
 
 class _Credential(msgspec.Struct):
-    role: str = "person"
+    role: str | None = None
 
 
-def _is_owners(credential: Path | None) -> bool:
-    """This only picks the route. What is wrong with a file is reported when its token is read."""
-    if credential is None:
-        return True
+def _role_in(credential: Path) -> str | None:
+    """What is wrong with a file is reported when its token is read."""
     with suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
-        text = expand_home(credential).read_text("utf-8-sig")
-        return msgspec.json.decode(text, type=_Credential).role == "owner"
-    return False
+        return msgspec.json.decode(expand_home(credential).read_text("utf-8-sig"), type=_Credential).role
+    return None
 
 
-def as_person(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options that find the host, and passes the command a `person`, who may be the owner."""
+def party_at(endpoint: Endpoint, credential: Path | None, usually: Role = "owner") -> Person:
+    """This only picks the route. A file that is not marked as the other's is taken as `usually`."""
+    role = _role_in(credential) if credential else "owner"
+    if credential and (role if role in ("owner", "person") else usually) == "person":
+        return Person(credential, **located_at(endpoint))
+    return Owner(credential, **located_at(endpoint))
 
-    @click.option("--credential", type=FILE, help="A person's credential. Default: the owner's.")
-    @endpoint_options
-    @wraps(command)
-    def connected(endpoint: Endpoint, credential: Path | None, **rest: Any) -> Any:
-        place = located_at(endpoint)
-        party = Owner(credential, **place) if _is_owners(credential) else Person(credential or "", **place)
-        with party:
-            return command(person=party, **rest)
 
-    return connected
+def _connecting(usually: Role) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @click.option("--credential", type=FILE, help="A person's credential. Default: the owner's.")
+        @endpoint_options
+        @wraps(command)
+        def connected(endpoint: Endpoint, credential: Path | None, **rest: Any) -> Any:
+            with party_at(endpoint, credential, usually) as party:
+                return command(**{usually: party}, **rest)
+
+        return connected
+
+    return decorate
+
+
+as_person = _connecting("person")
+"""Adds the options that find the host, and passes the command a `person`, who may be the owner."""
+as_owner = _connecting("owner")
+"""The same, and passes an `owner`, who may be a person with a role."""
+
+
+def is_at_workspace(party: Person) -> bool:
+    """Whether a command may use the workspace's files, and not only the host."""
+    return isinstance(party, Owner) and not party.connection.endpoint.url
 
 
 def typed(text: str) -> str:

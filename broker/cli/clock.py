@@ -2,8 +2,8 @@
 
 import click
 
+from broker.cli.as_person import as_owner
 from broker.cli.common import note
-from broker.cli.owner import as_owner
 from broker.client import Owner, result_of
 
 

@@ -10,7 +10,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from broker.cli.common import ROOT_KEY, note
-from broker.domain.errors import BrokerError, OutcomeUnknown, nearest, quoted
+from broker.domain.errors import BrokerError, Forbidden, OutcomeUnknown, nearest, quoted
 
 SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     "Run the host": {
@@ -35,6 +35,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "stop": ("owner:stop", "Stop an operation."),
         "tail": ("owner:tail", "Follow decisions as they are made."),
         "people": ("people:people", "Manage the people who approve and answer."),
+        "roles": ("roles:roles", "Check and reload the rules for administration."),
         "owner": ("requests:owner", "Send any owner's request from a JSON file."),
     },
     "Decide as a person": {
@@ -103,7 +104,7 @@ class Broker(click.Group):
             return super().invoke(ctx)
         except BrokerError as error:
             note(f"error: {error.message}" + (f"\nhint: {error.hint}" if error.hint else ""))
-            ctx.exit(4 if isinstance(error, OutcomeUnknown) else 1)
+            ctx.exit(4 if isinstance(error, OutcomeUnknown) else 3 if isinstance(error, Forbidden) else 1)
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -1,10 +1,8 @@
 """The owner's everyday commands."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import wraps
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
@@ -12,12 +10,11 @@ import click
 import msgspec
 
 from broker.admin.consent import size_in_words, time_in_words
+from broker.cli.as_person import as_owner as as_owner
 from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
-from broker.cli.endpoint import FILE, endpoint_options, located_at
 from broker.cli.lookup import Row, fitting, pick, pick_grant, pick_operation
 from broker.cli.values import DURATION
 from broker.client import Owner, result_of
-from broker.connection import Endpoint
 from broker.domain.errors import OutcomeUnknown, Refusal
 from broker.domain.requests import ReceiptLine, ReceiptPage
 from broker.domain.times import from_text
@@ -27,19 +24,6 @@ EVERYTHING = {"limit": 100_000}
 _COUNTED = 500
 _TAIL_LINES = 20
 _request_id = click.option("--request-id", type=click.UUID, help="Makes the request safe to send again.")
-
-
-def as_owner(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options that find the host, and passes the command an `owner`."""
-
-    @click.option("--credential", type=FILE, help="Default: the workspace's owner.json.")
-    @endpoint_options
-    @wraps(command)
-    def connected(endpoint: Endpoint, credential: Path | None, **rest: Any) -> Any:
-        with Owner(credential, **located_at(endpoint)) as owner:
-            return command(owner=owner, **rest)
-
-    return connected
 
 
 def _grant_id(owner: Owner, wanted: str) -> str:

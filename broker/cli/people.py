@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from broker.cli.as_person import typed
+from broker.cli.as_person import as_owner, typed
 from broker.cli.common import json_option, note, print_json, print_table, printable
-from broker.cli.owner import as_owner
 from broker.cli.values import OutputPath
 from broker.client import Owner, result_of
+from broker.domain.actors import ROLES
 from broker.workspace import expand_home
 
 _credential_file_option = click.option(
@@ -35,6 +35,7 @@ def people() -> None:
 @click.option("--email", type=typed, metavar="ADDRESS", help="Also names them in tasks and user contexts.")
 @click.option("--group", "groups", type=typed, metavar="NAME", multiple=True, help="May be given many times.")
 @click.option("--tenant", type=typed, metavar="NAME", default="", help="Only its user contexts name them.")
+@click.option("--role", "roles", type=click.Choice(ROLES), multiple=True, help="May be given many times.")
 @_credential_file_option
 @json_option
 @as_owner
@@ -44,13 +45,15 @@ def add(
     email: str | None,
     groups: tuple[str, ...],
     tenant: str,
+    roles: tuple[str, ...],
     credential_file: Path,
     as_json: bool,
 ) -> None:
     """Add a person, and write the credential that you then hand to them."""
     file = str(expand_home(credential_file).absolute())
     arguments = {"name": name, "email": email, "groups": _split(groups), "tenant": tenant}
-    person = result_of(owner.act("add_person", {**arguments, "credential_file": file}))
+    given = {"roles": roles} if roles else {}
+    person = result_of(owner.act("add_person", {**arguments, **given, "credential_file": file})) | given
     if as_json:
         print_json({**person, "credential_file": file})
     else:
@@ -76,13 +79,14 @@ def reissue(owner: Owner, name: str, credential_file: Path, as_json: bool) -> No
 @json_option
 @as_owner
 def list_people(owner: Owner, as_json: bool) -> None:
-    """List the people, with their groups."""
+    """List the people, with their groups and roles."""
     found = result_of(owner.act("list", {"limit": 1}))["people"]
     if as_json:
         print_json(found)
     elif found:
-        rows = [(p["name"], p["email"], ", ".join(p["groups"]), p["tenant"]) for p in found]
-        print_table(["name", "email", "groups", "tenant"], rows)
+        columns = ["name", "email", "groups", "tenant"] + ["roles"] * any("roles" in p for p in found)
+        shown = [p | {name: ", ".join(p.get(name, ())) for name in ("groups", "roles")} for p in found]
+        print_table(columns, ([person[name] for name in columns] for person in shown))
         if lacking := [person["name"] for person in found if not person["has_credential"]]:
             note(f"no credential: {', '.join(lacking)}; `broker people reissue NAME -o FILE` writes one")
     else:
@@ -109,3 +113,18 @@ def groups(owner: Owner, name: str, groups: tuple[str, ...], none: bool) -> None
         raise click.UsageError("give either the groups or --none; `broker people list` shows them")
     person = result_of(owner.act("set_groups", {"name": name, "groups": _split(groups)}))
     click.echo(printable(f"Groups of {person['name']}: {', '.join(person['groups']) or 'none'}"))
+
+
+@people.command("roles")
+@click.argument("name", type=typed)
+@click.argument("roles", type=click.Choice(ROLES), nargs=-1)
+@click.option("--none", is_flag=True, help="Take away every role that was given by name.")
+@as_owner
+def set_roles(owner: Owner, name: str, roles: tuple[str, ...], none: bool) -> None:
+    """Replace the roles that a person has by name."""
+    if bool(roles) == none:
+        raise click.UsageError("give either the roles or --none; `broker people list` shows them")
+    person = result_of(owner.act("set_roles", {"name": name, "roles": roles}))
+    click.echo(printable(f"Roles of {person['name']}: {', '.join(person['roles']) or 'none'}"))
+    if by_group := [role for role in person["roles"] if role not in roles]:
+        note(f"from their groups, by `[roles]` in broker.toml: {', '.join(by_group)}")

@@ -1,13 +1,13 @@
-"""`broker policy`: the reviewer's commands. All but `reload` and `tallies --reset` work with no host."""
+"""`broker policy`: the reviewer's commands. Those that only look at rules work with no host."""
 
 import sys
-from contextlib import closing
 from pathlib import Path
 from threading import Timer
 
 import click
 import msgspec
 
+from broker.cli.as_person import as_owner
 from broker.cli.common import counted, json_option, note, print_json, print_table, root_option
 from broker.cli.policy_explain import explain
 from broker.cli.policy_options import Candidate, candidate_options, say
@@ -16,6 +16,7 @@ from broker.cli.policy_replay import replay
 from broker.cli.policy_tallies import tallies
 from broker.cli.proof_reports import print_diff
 from broker.cli.values import OutputPath
+from broker.client import Person, result_of
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.policy.engine import read_rule_set
 from broker.policy.rules import (
@@ -227,38 +228,34 @@ def override(candidate: Candidate, name: str) -> None:
 
 
 @policy.command()
-@root_option
+@as_owner
 @json_option
-def reload(workspace: Workspace, as_json: bool) -> None:
+def reload(owner: Person, as_json: bool) -> None:
     """Make the running host use the workspace's rules, and print what that changed.
 
     A set that does not load, or breaks a guarantee, changes nothing.
     """
-    from broker.client import Owner, result_of
     from broker.review.proof.diff import Diff
 
-    with closing(Owner(root=workspace.root)) as owner:
-        waiting = Timer(5, note, ["Still proving guarantees or counting a new tally, under the old rules."])
-        waiting.start()
-        try:
-            operation = owner.act("reload_policy")
-        finally:
-            waiting.cancel()
-        if problem := operation.error:
-            if as_json:
-                print_json(operation)
-            raise BrokerError(
-                problem.code, f"the rules in force are unchanged: {problem.message}", problem.hint
-            )
-        digest = operation.result["policy_digest"]
-        if not as_json:
-            say(f"reloaded: digest {digest}, receipt {operation.receipt.seq}")
-        changed = None
-        try:
-            if digest != operation.result["previous_digest"]:
-                changed = result_of(owner.act("diff_reload"))
-        except BrokerError as error:  # The rules are in force all the same.
-            note(f"cannot say what changed: {error.message}")
+    waiting = Timer(5, note, ["Still proving guarantees or counting a new tally, under the old rules."])
+    waiting.start()
+    try:
+        operation = owner.act("reload_policy")
+    finally:
+        waiting.cancel()
+    if problem := operation.error:
+        if as_json:
+            print_json(operation)
+        raise BrokerError(problem.code, f"the rules in force are unchanged: {problem.message}", problem.hint)
+    digest = operation.result["policy_digest"]
+    if not as_json:
+        say(f"reloaded: digest {digest}, receipt {operation.receipt.seq}")
+    changed = None
+    try:
+        if digest != operation.result["previous_digest"]:
+            changed = result_of(owner.act("diff_reload"))
+    except BrokerError as error:  # The rules are in force all the same.
+        note(f"cannot say what changed: {error.message}")
     if as_json:
         print_json(msgspec.to_builtins(operation) | {"diff": changed})
     elif changed:

@@ -1,15 +1,15 @@
 """`broker policy tallies`: present values, and the reset of one key."""
 
-from contextlib import closing
 from typing import Any
 
 import click
 import msgspec
 
-from broker.cli.common import counted, json_option, print_json, print_table, root_option
+from broker.cli.as_person import as_owner, is_at_workspace
+from broker.cli.common import counted, json_option, print_json, print_table
 from broker.cli.policy_options import say
+from broker.client import Person, result_of
 from broker.domain.errors import quoted
-from broker.workspace import Workspace
 
 
 def _key(_: click.Context, __: click.Parameter, parts: tuple[str, ...]) -> dict[str, str]:
@@ -27,10 +27,10 @@ def _key(_: click.Context, __: click.Parameter, parts: tuple[str, ...]) -> dict[
 @click.option("--key", multiple=True, callback=_key, metavar="PART=VALUE", help="One part of a key: user=ada")
 @click.option("--reset", is_flag=True, help="Set that key back to zero. It needs a running host.")
 @click.option("--limit", type=click.IntRange(1, 10_000), default=20, help="The most keys of each tally.")
-@root_option
+@as_owner
 @json_option
 def tallies(
-    workspace: Workspace, name: str | None, key: dict[str, str], reset: bool, limit: int, as_json: bool
+    owner: Person, name: str | None, key: dict[str, str], reset: bool, limit: int, as_json: bool
 ) -> None:
     """Show the present values of the tallies in force, largest first, or reset one key.
 
@@ -41,11 +41,13 @@ def tallies(
     if (key or reset) and not name:
         raise click.UsageError("--key and --reset need a tally's NAME")
     if name and reset:
-        _reset(workspace, name, key, as_json)
+        _reset(owner, name, key, as_json)
         return
+    if not is_at_workspace(owner):
+        raise click.UsageError("values are read from the workspace; --credential and --url go with --reset")
     from broker.admin.tallies import present_values
 
-    found = present_values(workspace, name, key, limit)
+    found = present_values(owner.connection.endpoint.workspace, name, key, limit)
     if as_json:
         print_json(found)
         return
@@ -71,11 +73,8 @@ def _words(key: dict[str, Any] | None) -> str:
     return " ".join(parts) or "(the workspace)"
 
 
-def _reset(workspace: Workspace, name: str, key: dict[str, str], as_json: bool) -> None:
-    from broker.client import Owner, result_of
-
-    with closing(Owner(root=workspace.root)) as owner:
-        operation = owner.act("reset_tally", {"tally": name, "key": key})
+def _reset(owner: Person, name: str, key: dict[str, str], as_json: bool) -> None:
+    operation = owner.act("reset_tally", {"tally": name, "key": key})
     if as_json:
         print_json(operation)
     result = result_of(operation)

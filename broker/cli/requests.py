@@ -8,15 +8,17 @@ from uuid import UUID, uuid4
 
 import click
 
+from broker.cli.as_person import party_at
 from broker.cli.bodies import parse_arguments, read_request
 from broker.cli.common import note, print_json
 from broker.cli.endpoint import FILE, endpoint_options, exit_code, located_at
 from broker.cli.values import OutputPath
-from broker.client import Client, OperationError
+from broker.client import Client, OperationError, Owner
 from broker.connection import Connection, Endpoint
 from broker.domain.decoding import convert
 from broker.domain.errors import BrokerError, OutcomeUnknown, invalid
 from broker.domain.operations import ErrorReply, Operation, Problem
+from broker.domain.requests import OwnerRequest
 from broker.workspace import expand_home
 
 _credential = click.option("--credential", type=FILE, required=True, help="The client's credential file.")
@@ -45,7 +47,7 @@ def _errors_as_json() -> Iterator[None]:
     except OperationError as error:
         _finish(error.operation)
     except BrokerError as error:
-        print_json(ErrorReply(Problem(code=error.code, message=error.message, hint=error.hint)))
+        print_json(ErrorReply(Problem.of(error)))
         raise
 
 
@@ -191,7 +193,7 @@ def execute(endpoint: Endpoint, credential: Path, file: BinaryIO, request_id: UU
 @click.command()
 @_request
 @_request_id
-@click.option("--credential", type=FILE, help="Default: the workspace's owner.json.")
+@click.option("--credential", type=FILE, help="A person's credential. Default: the owner's.")
 @endpoint_options
 @_errors_as_json()
 def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_id: UUID | None) -> None:
@@ -200,7 +202,11 @@ def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_i
     arguments = body.get("arguments")
     if isinstance(arguments, dict) and isinstance(path := arguments.get("credential_file"), str) and path:
         arguments["credential_file"] = str(expand_home(path).absolute())
-    _send(endpoint, credential or endpoint.workspace.owner_credential, "/v1/owner", body, Operation)
+    with party_at(endpoint, credential) as party, _once_sent(body["request_id"]):
+        if isinstance(party, Owner):
+            _finish(party.connection.post("/v1/owner", body, Operation))
+        request = convert(body, OwnerRequest)
+        _finish(party.act(request.action, request.arguments, request_id=request.request_id))
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import click
 
-from broker.cli.owner import as_owner
+from broker.cli.as_person import as_owner
 from broker.client import Owner, result_of
 
 

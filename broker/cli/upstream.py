@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from broker.cli.as_person import as_owner, is_at_workspace
 from broker.cli.common import (
     json_option,
     note,
@@ -21,10 +22,11 @@ from broker.cli.common import (
     require_consent,
     root_option,
 )
-from broker.cli.upstream_editor import UpstreamEditor, open_editor
+from broker.cli.upstream_editor import UpstreamEditor, editor_for, open_editor
 from broker.cli.upstream_login import log_in, login, logout
 from broker.cli.upstream_review import changes_of, print_changes, print_tools, propose
-from broker.config import load_config
+from broker.client import Person
+from broker.config import Config, load_config
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
 from broker.domain.tools import BANDS
 from broker.upstream import importing
@@ -297,17 +299,20 @@ def diff(workspace: Workspace, name: str | None, as_json: bool) -> None:
 @upstream.command("list")
 @click.argument("name", required=False)
 @json_option
-@root_option
-def list_upstreams(workspace: Workspace, name: str | None, as_json: bool) -> None:
+@as_owner
+def list_upstreams(owner: Person, name: str | None, as_json: bool) -> None:
     """List the upstreams or, with NAME, the accepted tools of one as broker.toml sets them."""
-    config = load_config(workspace)
+    workspace, here = owner.connection.endpoint.workspace, is_at_workspace(owner)
+    if name and not here:
+        raise click.UsageError("one upstream's table is read from the workspace, so leave out NAME")
+    config = load_config(workspace) if here else Config()
     if name:
         own, pins = configured(config, name), read_pins(workspace, name)
         tools = tools_in(pins.tools) if pins else {}
         specs = [spec_of(name, own, tool, tools[tool]) for tool in filter(own.admits, tools)]
         return print_json(specs) if as_json else print_tools(specs)
     waiting: dict[str, Any] = {"state": "not accepted", "tools": 0, "held_back": [], "problem": None}
-    with open_editor(workspace) as editor:
+    with editor_for(owner) as editor:
         health = dict.fromkeys(config.upstreams, waiting) | editor.health()
     if as_json:
         return print_json(health)

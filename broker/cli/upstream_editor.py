@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol
 
 import msgspec
 
 from broker.admin import maintenance
-from broker.client import Owner, result_of
+from broker.cli.as_person import is_at_workspace
+from broker.client import Owner, Person, result_of
 from broker.config import load_config
 from broker.domain.errors import SetupError
 from broker.lock import is_locked, locked
@@ -48,8 +49,14 @@ def open_editor(workspace: Workspace) -> Iterator[UpstreamEditor]:
         yield _InWorkspace(workspace)
 
 
+def editor_for(party: Person) -> AbstractContextManager[UpstreamEditor]:
+    if is_at_workspace(party):
+        return open_editor(party.connection.endpoint.workspace)
+    return nullcontext(_ThroughHost(party))
+
+
 class _ThroughHost:
-    def __init__(self, owner: Owner) -> None:
+    def __init__(self, owner: Person) -> None:
         self._owner = owner
 
     def _act(self, action: str, **arguments: Any) -> Any:

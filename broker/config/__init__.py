@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AnyHttpUrl, Field, StrictInt, field_validator
+from pydantic import AnyHttpUrl, Field, StrictBool, StrictInt, field_validator
 
 from broker.config.external import CodingAgent, ExternalTools
 from broker.config.models import StrictModel, validate
@@ -106,6 +106,17 @@ class TelemetrySettings(StrictModel):
     """`debug` logs a line for each receipt."""
 
 
+class RoleSettings(StrictModel):
+    reviewer: tuple[str, ...] = ()
+    """The groups whose members have the rules."""
+    auditor: tuple[str, ...] = ()
+    """The groups whose members read the record."""
+    operator: tuple[str, ...] = ()
+    """The groups whose members run clients, grants and upstreams' logins."""
+    second_reviewer: StrictBool = False
+    """No reviewer can change the rules without another's approval."""
+
+
 class Config(StrictModel):
     host: HostSettings = HostSettings()
     bounds: Bounds = Bounds()
@@ -118,6 +129,7 @@ class Config(StrictModel):
     plugins: list[str] = []
     """The `broker.tools` entry points to load."""
     front_ends: dict[str, FrontEnd] = {}
+    roles: RoleSettings = RoleSettings()
     webhooks: list[Webhook] = []
     workbench: WorkbenchSettings = WorkbenchSettings()
     telemetry: TelemetrySettings = TelemetrySettings()

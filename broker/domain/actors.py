@@ -1,12 +1,15 @@
 """Who does something. Every action has an actor, so a missing one can never pass for the owner."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from broker.domain.grants import Person
 
 Role = Literal["owner", "person", "client", "host"]
+TeamRole = Literal["reviewer", "auditor", "operator"]
+"""What a person may be given."""
+ROLES: tuple[TeamRole, ...] = get_args(TeamRole)
 
 
 class Actor(Struct, frozen=True):

@@ -11,6 +11,7 @@ from broker.domain.tokens import TOKEN
 HTTP_STATUS = {
     "invalid_request": 400,
     "unauthenticated": 401,
+    "forbidden": 403,
     "unknown_tool": 404,
     "unknown_grant": 404,
     "unknown_operation": 404,
@@ -53,6 +54,14 @@ class Refusal(BrokerError):
     @property
     def http_status(self) -> int:
         return HTTP_STATUS.get(self.code, 400)
+
+
+class Forbidden(Refusal):
+    """No role of the person who asked reaches this."""
+
+    def __init__(self, code: str, message: str, hint: str | None = None, rules: tuple[str, ...] = ()) -> None:
+        super().__init__(code, message, hint)
+        self.rules = rules
 
 
 class Failure(BrokerError):

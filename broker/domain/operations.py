@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from broker.domain.errors import BrokerError
+from broker.domain.errors import BrokerError, Forbidden
 from broker.domain.grants import Limits
 
 Status = Literal[
@@ -32,7 +32,8 @@ class Problem(Struct, frozen=True, kw_only=True):
 
     @classmethod
     def of(cls, error: BrokerError) -> "Problem":
-        return cls(code=error.code, message=error.message, hint=error.hint)
+        rules = error.rules if isinstance(error, Forbidden) else ()
+        return cls(code=error.code, rules=rules, message=error.message, hint=error.hint)
 
 
 class ReceiptRef(Struct, frozen=True):

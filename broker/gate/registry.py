@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
+from broker.domain.actors import Actor
 from broker.domain.digests import digest
 from broker.domain.receipts import Detail
 from broker.gate.recorder import Recorder
@@ -26,13 +27,14 @@ class Registry:
         self.held_back = tool_ids
         self._use(self.policy, self.tools, self.counting)
 
-    def adopt(self, policy: Policy, tools: Mapping[str, Tool], event: str) -> None:
+    def adopt(self, policy: Policy, tools: Mapping[str, Tool], event: str, by: Actor | None = None) -> None:
         """Every later receipt is under `policy`. Its new tallies must have been counted from the record."""
         store = self._store
         store.tallies.retire_all_but([tally.definition for tally in policy.tallies.values()])
         in_force = store.tallies.in_force()
         counters = {name: in_force[tally.definition] for name, tally in policy.tallies.items()}
-        receipt = self._recorder.append("system", policy_digest=policy.digest, detail=Detail(event=event))
+        detail = Detail(event=event, by=str(by) if by else None)
+        receipt = self._recorder.append("system", policy_digest=policy.digest, detail=detail)
         self._recorder.attach(receipt, "policy_set", policy.document)
         store.database.on_failure(partial(self._use, self.policy, self.tools, self.counting))
         self._use(policy, tools, Counting(policy, counters, store.people.matching))

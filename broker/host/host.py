@@ -11,7 +11,8 @@ from broker.admin.actions import Action, Actions
 from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.grants import grant_actions
 from broker.admin.oversight import oversight_actions
-from broker.admin.people import PEOPLE_ACTIONS
+from broker.admin.people import PEOPLE_ACTIONS, reload_roles_action
+from broker.admin.roles import Authority, Roles
 from broker.admin.tallies import RESET_TALLY
 from broker.admin.views import Views
 from broker.admin.watching import Watching
@@ -74,12 +75,14 @@ class Host:
         self.webhooks = Webhooks(workspace, config, store, clock)
         store.inbox.on_closed.append(partial(post_if_unhandled, self.conversations))
         self.rule_changes = RuleChanges(workspace, store, gate.registry, self.catalog, self.count_for)
-        self.actions = Actions(gate, store)
+        self.roles = Roles(gate, store, Authority(workspace, config.roles))
+        self.actions = Actions(gate, store, self.roles)
         self.actions.add(
             [
                 *grant_actions(self.tasks),
                 *oversight_actions(self.actions, self.views, self.tasks, self.health),
                 *PEOPLE_ACTIONS,
+                reload_roles_action(workspace),
                 *experiment_actions(self.tasks),
                 *self.rule_changes.actions(),
                 reload_tools_action(workspace, self.servers, self.registry, self.rule_changes.with_tools),
@@ -105,6 +108,7 @@ class Host:
             "waiting": self.store.inbox.count(),
             "webhooks": self.webhooks.health(),
             "upstreams": self.servers.health(),
+            **self.roles.health(),
         }
 
     @property
@@ -180,6 +184,7 @@ async def open_host(
         with store.database:
             recount.finish()
             host.registry.adopt(host.registry.policy, host.registry.tools, "started")
+            host.roles.adopt(host.roles.authority)
             host.gate.running.recover()
         await store.database.durable()
         await stack.enter_async_context(background(host.mover.run()))

@@ -81,7 +81,7 @@ class RuleChanges:
         recount, guarantees, catalog = act.prepared
         previous, policy = self._registry.policy, recount.policy
         recount.finish()
-        self._registry.adopt(policy, self._registry.tools, "policy_reloaded")
+        self._registry.adopt(policy, self._registry.tools, "policy_reloaded", act.actor)
         act.store.database.on_failure(partial(self._use, self._guarantees, self._last))
         self._use(guarantees, (previous, policy, catalog))
         return {

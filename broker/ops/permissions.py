@@ -21,6 +21,7 @@ def permission_faults(workspace: Workspace, secret_files: Iterable[Path]) -> Ite
         private += sorted(root.glob(pattern))
     trusted = [workspace.config, workspace.certificate, workspace.verifier_key, workspace.policies]
     trusted += sorted([*workspace.policies.rglob("*"), *workspace.upstreams.glob("*.json")])
+    trusted += sorted([workspace.roles, *workspace.roles.rglob("*")])
     found = {path: path.stat() for path in [*private, *trusted] if path.exists()}
 
     # A file outside, such as a certificate's key, may rightly be root's.

@@ -1,5 +1,6 @@
 """Credentials, clients, people and presence."""
 
+from collections.abc import Iterable
 from uuid import uuid4
 
 from msgspec import json
@@ -22,9 +23,15 @@ class Credentials:
         self._holders = Memo(database, self._load)
 
     def issue(self, actor: Actor, token: str) -> None:
+        self.register(actor, token_digest(token))
+
+    def is_taken(self, digest: bytes) -> bool:
+        return self._load(digest) is not None
+
+    def register(self, actor: Actor, digest: bytes) -> None:
         self.withdraw(actor)
         query = "INSERT INTO credentials (token_sha256, role, subject) VALUES (?, ?, ?)"
-        self._execute(query, (token_digest(token), actor.role, actor.id))
+        self._execute(query, (digest, actor.role, actor.id))
 
     def withdraw(self, actor: Actor) -> None:
         self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", (actor.role, actor.id))
@@ -92,6 +99,18 @@ class People:
     def remove(self, name: str) -> None:
         self._matches.clear()
         self._execute("DELETE FROM people WHERE name = ?", (name,))
+        self.set_roles(name, ())
+
+    def set_roles(self, name: str, roles: Iterable[str]) -> None:
+        self._execute("DELETE FROM roles WHERE person = ?", (name,))
+        for role in set(roles):
+            self._execute("INSERT INTO roles (person, role) VALUES (?, ?)", (name, role))
+
+    def roles(self, name: str) -> set[str]:
+        return {role for (role,) in self._execute("SELECT role FROM roles WHERE person = ?", (name,))}
+
+    def any_has_role(self) -> bool:
+        return self._execute("SELECT 1 FROM roles LIMIT 1").fetchone() is not None
 
     def get(self, name: str) -> Person | None:
         row = self._execute("SELECT data FROM people WHERE name = ?", (name,)).fetchone()

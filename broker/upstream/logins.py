@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from broker.admin import maintenance
+from broker.admin import maintenance, targets
 from broker.admin.actions import Act, Action
 from broker.config import load_config
 from broker.config.models import StrictModel, validate
@@ -77,7 +77,9 @@ def login_actions(
             return act.prepared
 
         report.__doc__ = work.__doc__
-        return Action(name, arguments, report, prepare=work, private=("callback_url",))
+        return Action(
+            name, arguments, report, prepare=work, private=("callback_url",), target=targets.upstream
+        )
 
     return [
         action("start_upstream_login", Named, start),

@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Reply = Response[Any]
-Audience = Literal["anyone", "signed in", "owner"]
+Audience = str
+"""`anyone`, `signed in`, or the action that the rules for administration must permit."""
 
 FORM_BYTES = 512 * 1024
 LIVE_WAIT_S = 25
@@ -124,6 +125,7 @@ class Visit:
         if "live" not in self.query:
             notice, sign_in.notice = sign_in.notice, None
         frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": self.views.waiting(actor)}
+        values["reach"] = self.host.roles.reach(actor)
         return await self.show_to_anyone(template, status_code=status_code, **frame, **values)
 
     async def show_to_anyone(self, template: str, *, status_code: int, **values: object) -> Reply:
@@ -132,9 +134,18 @@ class Visit:
         html = await self.bench.off_loop(lambda: self.bench.templates.get_template(template).render(values))
         return Response(html, status_code=status_code, media_type="text/html")
 
-    async def admit(self, audience: Audience) -> None:
-        if audience != "anyone" and not self.actor.is_owner and audience == "owner":
+    def require(self, audience: Audience) -> None:
+        if audience == "anyone":
+            return
+        actor, roles = self.actor, self.host.roles
+        if audience == "signed in" or actor.is_owner:
+            return
+        if not roles.in_use:
             raise Refusal("forbidden", "this page is the owner's", "your inbox holds what is yours")
+        roles.require(actor, audience)
+
+    async def admit(self, audience: Audience) -> None:
+        self.require(audience)
         if self._request.method != "POST":
             return
         try:
@@ -191,7 +202,10 @@ def page(
             visit = Visit(request)
             try:
                 await visit.admit(audience)
-                return await answer(visit)
+                reply = await answer(visit)
+                if audience != "signed in":
+                    visit.require(audience)  # A role may have ended while the page was made.
+                return reply
             except BrokerError as error:
                 return await visit.explain(error)
             except Exception:

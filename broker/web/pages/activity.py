@@ -33,7 +33,7 @@ def _names(visit: Visit) -> dict[str, str]:
     return {client["client_id"]: client["name"] for client in visit.views.clients()}
 
 
-@page("/activity", "owner")
+@page("/activity", "read_record")
 async def activity(visit: Visit) -> Reply:
     wanted, before = _filter(visit), visit.number("before")
     found = await visit.bench.record.lines(wanted, before, _ON_A_PAGE + 1)
@@ -54,7 +54,7 @@ async def activity(visit: Visit) -> Reply:
     )
 
 
-@page("/activity/{seq:str}", "owner")
+@page("/activity/{seq:str}", "read_record")
 async def operation(visit: Visit) -> Reply:
     bench = visit.bench
     receipts, documents = await bench.record.timeline(visit.number("seq") or 0, _TIMELINE_RECEIPTS)

@@ -73,13 +73,13 @@ async def _show(visit: Visit, entered: dict[str, Any], plan: Plan | None, error:
     )
 
 
-@page("/connect", "owner")
+@page("/connect", "connect")
 async def choose(visit: Visit) -> Reply:
     lists = {"tools": [], "resources": [], "tasks": list(visit.host.tasks)}
     return await _show(visit, {**_STARTING, **lists, "plan": str(uuid4())}, None, None)
 
 
-@page("/connect", "owner", "POST")
+@page("/connect", "connect", "POST")
 async def prepare(visit: Visit) -> Reply:
     entered: dict[str, Any] = {
         name: visit.form.getall(name, []) if name in _LISTS else visit.typed(name)

@@ -41,7 +41,7 @@ def _changes(before: Record, after: Record) -> dict[str, tuple[Any, Any]]:
     return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
 
 
-@page("/experiments", "owner")
+@page("/experiments", "read_experiments")
 async def experiments(visit: Visit) -> Reply:
     offset = visit.number("offset") or 0
     found = visit.views.experiments(_ON_A_PAGE + 1, offset)
@@ -55,7 +55,7 @@ async def experiments(visit: Visit) -> Reply:
     )
 
 
-@page("/experiments/{id:str}", "owner")
+@page("/experiments/{id:str}", "read_experiments")
 async def experiment(visit: Visit) -> Reply:
     own = visit.views.record(visit.segment("id"), "experiment")
     offset = visit.number("offset") or 0
@@ -90,7 +90,7 @@ def _plots(visit: Visit, evidence: Evidence) -> list[str]:
     return [kind for kind, material in offered.items() if material]
 
 
-@page("/evidence/{id:str}", "owner")
+@page("/evidence/{id:str}", "read_experiments")
 async def evidence(visit: Visit) -> Reply:
     record = visit.views.record(visit.segment("id"), "evidence")
     summary = msgspec.convert(record.body["summary"], Evidence)
@@ -98,7 +98,7 @@ async def evidence(visit: Visit) -> Reply:
     return await visit.show("evidence.html", status_code=200, evidence=summary, **values)
 
 
-@page("/evidence/{id:str}/plots/{kind:str}", "owner")
+@page("/evidence/{id:str}/plots/{kind:str}", "read_experiments")
 async def plot(visit: Visit) -> Reply:
     record, kind = visit.views.record(visit.segment("id"), "evidence"), visit.segment("kind")
     summary = msgspec.convert(record.body["summary"], Evidence)
@@ -108,7 +108,7 @@ async def plot(visit: Visit) -> Reply:
     return Response(image, media_type="image/png")
 
 
-@page("/compare", "owner")
+@page("/compare", "read_experiments")
 async def compare(visit: Visit) -> Reply:
     """Answers at once, and again with the figures when the page asks for them: they take a worker."""
     a, b = (visit.views.record(visit.query.get(side, ""), "evidence") for side in "ab")

@@ -33,13 +33,15 @@ def _problems(health: dict[str, Any]) -> dict[str, str]:
 
 @page("/", "signed in")
 async def overview(visit: Visit) -> Reply:
-    if not visit.actor.is_owner:
+    if "list" not in visit.host.roles.reach(visit.actor) and "live" not in visit.query:
         return visit.go("/inbox")
     views, offset = visit.views, visit.number("offset") or 0
     if (shown := visit.number("live")) is not None:
+        visit.require("list")
         await visit.host.watching.past(
             shown - 1, _BUSY_REFRESH_S if views.work_is_progressing else _QUIET_REFRESH_S
         )
+    visit.require("list")
     clients = views.clients()[::-1]  # Among equals, the newest first.
     clients.sort(key=lambda client: (client["revoked"], not client["present"]))
     grants, more_grants = _grant_trees(views, offset)
@@ -60,14 +62,14 @@ async def overview(visit: Visit) -> Reply:
     )
 
 
-@page("/operations/{client:str}/{operation:str}/stop", "owner", "POST")
+@page("/operations/{client:str}/{operation:str}/stop", "stop", "POST")
 async def stop(visit: Visit) -> Reply:
     target = {"client_id": visit.segment("client"), "operation_id": visit.segment("operation")}
     stopped = await visit.act("stop", **target)
     return visit.go("/", f"Asked `{stopped['tool']}` to stop. It is now {stopped['status']}.")
 
 
-@page("/grants/{grant:str}/revoke", "owner", "POST")
+@page("/grants/{grant:str}/revoke", "revoke", "POST")
 async def revoke_grant(visit: Visit) -> Reply:
     ended = await visit.act("revoke", grant_id=visit.segment("grant"))
     if not ended["revoked_grants"]:
@@ -76,7 +78,7 @@ async def revoke_grant(visit: Visit) -> Reply:
     return visit.go("/", f"Revoked. Grants ended: {len(ended['revoked_grants'])}.")
 
 
-@page("/clients/{client:str}/{revision:str}/revoke", "owner", "POST")
+@page("/clients/{client:str}/{revision:str}/revoke", "revoke", "POST")
 async def revoke_client(visit: Visit) -> Reply:
     revision = visit.number("revision")
     ended = await visit.act("revoke", client_id=visit.segment("client"), expected_revision=revision)

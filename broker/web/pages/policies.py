@@ -66,12 +66,12 @@ async def _show(visit: Visit, explanation: Explanation | None = None, error: Ref
     )
 
 
-@page("/policies", "owner")
+@page("/policies", "read_rules")
 async def policies(visit: Visit) -> Reply:
     return await _show(visit)
 
 
-@page("/policies", "owner", "POST")
+@page("/policies", "read_rules", "POST")
 async def explain_imagined_call(visit: Visit) -> Reply:
     try:
         return await _show(visit, await _imagine(visit))

@@ -151,6 +151,7 @@ async function follow(url) {
           connection.textContent = "Your session has ended, so this page is out of date. Load it again to sign in.";
           return;
         }
+        if (reply.status === 403) return location.reload();
         if (!reply.ok) throw new Error(reply.statusText);
         const page = new DOMParser().parseFromString(await reply.text(), "text/html");
         connection.textContent = "";
