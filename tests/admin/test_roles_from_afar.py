@@ -97,7 +97,9 @@ def test_the_workbench_shows_each_their_pages_and_buttons(host, who):
             assert visitor.get(path).status_code == (200 if path in menu else 403)
             assert (f'{path}"' in home or f"{path}?" in home) == (path in menu)
         assert ("Yes, revoke" in home) == (who == "operator")
-        assert visitor.post(f"/grants/{agent.grant_id}/revoke").status_code == (200 if who == "operator" else 403)
+        assert visitor.post(f"/grants/{agent.grant_id}/revoke").status_code == (
+            200 if who == "operator" else 403
+        )
 
 
 def test_an_open_page_ends_with_the_role(host):

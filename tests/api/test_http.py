@@ -146,7 +146,7 @@ def test_the_document_describes_each_actions_arguments(api):
     assert api.fits(body, owner)
     assert api.post("/v1/owner", body, "owner")[1]["status"] == "succeeded"
     assert not api.fits(body | {"arguments": {"policy": terms()}}, owner)
-    assert not api.fits(body, person)
+    assert not api.fits(body | {"action": "reload_roles", "arguments": {}}, person)
     for action, status in (("revoke", 400), ("enroll", 400), ("status", 200)):
         bare = {"request_id": str(uuid4()), "action": action}
         assert (api.fits(bare, owner), api.post("/v1/owner", bare, "owner")[0]) == (status == 200, status)
