@@ -13,17 +13,19 @@ from click.core import ParameterSource
 
 from broker.admin.consent import disclosure, time_in_words
 from broker.admin.dialects import DIALECTS
+from broker.cli.as_person import as_owner
 from broker.cli.common import note, print_json, require_consent
 from broker.cli.endpoint import FILE
 from broker.cli.lookup import Row
-from broker.cli.owner import EVERYTHING, as_owner
+from broker.cli.owner import EVERYTHING
 from broker.cli.values import DURATION, SIZE
-from broker.client import Owner, result_of
+from broker.client import Owner, Person, result_of
+from broker.connection import Endpoint
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, expand_tools, grant_scope
 from broker.domain.requests import ToolDescription
 from broker.hooks.settings import FILES, SettingsFile, hook_settings
-from broker.workspace import Workspace
+from broker.workspace import Workspace, expand_home
 
 _CALLS_PER_HOUR = 250
 _BYTES_PER_CALL = 16 << 10
@@ -132,6 +134,17 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     return lines + disclosure(tools, policy["transmission"], limits)
 
 
+def _place(endpoint: Endpoint) -> list[str]:
+    """The options with which the agent finds the host."""
+    if not endpoint.url or endpoint.workspace.state.exists():
+        return ["--root", str(endpoint.workspace.root)]
+    return [
+        "--url",
+        endpoint.url,
+        *(["--ca", str(expand_home(endpoint.ca).absolute())] if endpoint.ca else []),
+    ]
+
+
 def _give_hooks(dialect: str, command: list[str], entry: Row | None, file: SettingsFile | None) -> None:
     """`entry` is for the grant's other tools, which are served over MCP."""
     if entry:
@@ -187,7 +200,7 @@ def _give_hooks(dialect: str, command: list[str], entry: Row | None, file: Setti
 @click.option("--json", is_flag=True, hidden=True, expose_value=False)
 @as_owner
 def connect(
-    owner: Owner,
+    owner: Person,
     name: str,
     allow: tuple[str, ...],
     duration_s: int,
@@ -215,7 +228,9 @@ def connect(
     if hooks and click.get_current_context().get_parameter_source("duration_s") is ParameterSource.DEFAULT:
         duration_s = _CODING_S
     settings_file = SettingsFile(merge) if merge else None
-    workspace = owner.connection.endpoint.workspace.require()
+    workspace = owner.connection.endpoint.workspace
+    if isinstance(owner, Owner):  # A person's machine needs only a folder for the credential.
+        workspace.require()
     credential = _credential_for(workspace, name)
     offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))
     unchanged = "nothing was changed"
@@ -256,7 +271,7 @@ def connect(
         require_consent("Give this grant?", f"no consent was given, so {unchanged}")
 
     if client_id is None:
-        workspace.credentials.mkdir(mode=0o700, exist_ok=True)
+        workspace.credentials.mkdir(mode=0o700, parents=True, exist_ok=True)
         if client:  # It was revoked, so its token is worthless.
             credential.unlink()
         enrolled = owner.act("enroll", {"name": name, "credential_file": str(credential)})
@@ -267,20 +282,8 @@ def connect(
         result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
     granted = f"Granted {grant['grant_id']} until {grant['expires_at']}."
     # -P keeps the folder that the client starts in from supplying modules.
-    server, hook = (
-        [
-            sys.executable,
-            "-P",
-            "-m",
-            "broker",
-            command,
-            "--root",
-            str(workspace.root),
-            "--credential",
-            str(credential),
-        ]
-        for command in ("mcp", "hook")
-    )
+    place = [*_place(owner.connection.endpoint), "--credential", str(credential)]
+    server, hook = ([sys.executable, "-P", "-m", "broker", command, *place] for command in ("mcp", "hook"))
     if dialect is None:
         note(f"{granted} Put this in the client's configuration:")
         print_json({"mcpServers": {name: {"command": server[0], "args": server[1:]}}})

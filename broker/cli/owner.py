@@ -10,7 +10,7 @@ import click
 import msgspec
 
 from broker.admin.consent import size_in_words, time_in_words
-from broker.cli.as_person import as_owner as as_owner
+from broker.cli.as_person import as_owner
 from broker.cli.common import json_option, json_printable, note, print_json, print_table, printable
 from broker.cli.lookup import Row, fitting, pick, pick_grant, pick_operation
 from broker.cli.values import DURATION

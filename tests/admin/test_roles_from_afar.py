@@ -67,6 +67,16 @@ def test_an_operator_receives_the_credential_of_a_new_client(host, tmp_path):
         result_of(agent.call("tasks.discover"))
 
 
+def test_an_operator_connects_an_agent_on_their_own_machine(host):
+    done = afar(
+        host, "operator", "connect", "coder", "--allow", "tasks", "--on-behalf-of", "operator", "--yes"
+    )
+    assert done.returncode == 0, done.stderr
+    place = json.loads(done.stdout)["mcpServers"]["coder"]["args"][4:]
+    assert place[-1] == str(host.folder / "operator-laptop" / "credentials" / "coder.json")
+    assert run_cli("call", "tasks.discover", *place, root=host.folder / "nowhere").returncode == 0
+
+
 def test_a_long_poll_ends_with_the_role(host):
     auditor = host.person("leaving", roles=["auditor"])
     position = auditor.receipts().position
