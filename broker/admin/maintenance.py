@@ -101,6 +101,11 @@ async def maintenance(workspace: Workspace, event: str) -> AsyncIterator[tuple[S
         await store.database.durable()
 
 
+def result_salt(workspace: Workspace, client_id: str, operation_id: str) -> str:
+    with read_state(workspace) as store:
+        return store.result_salt(client_id, operation_id)
+
+
 def current_certificate(workspace: Workspace) -> x509.Certificate:
     with read_state(workspace) as store:
         return checked_certificate(workspace, store)

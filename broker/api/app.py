@@ -1,7 +1,7 @@
 """The Litestar application of the API."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -55,15 +55,16 @@ def _handler(host: Host, route: Route) -> Endpoint:
     return Endpoint(answer, _refuse)
 
 
-def _no_route(request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
+def _no_route(host: Host, request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
     path = request.scope["path"]
     if error.status_code == 405:
         refusal = Refusal("method_not_allowed", f"{path} takes only GET")
-        return Response(_error_reply(refusal), status_code=405, headers={"allow": "GET"})
-    hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
-    return Response(
-        _error_reply(Refusal("not_found", f"there is no route {quoted(path)}", hint)), status_code=404
-    )
+    else:
+        hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
+        refusal = Refusal("not_found", f"there is no route {quoted(path)}", hint)
+    host.refusals.count(request.scope, refusal)
+    headers = {"allow": "GET"} if error.status_code == 405 else {}
+    return Response(_error_reply(refusal), status_code=error.status_code, headers=headers)
 
 
 class _Api(Litestar):
@@ -102,7 +103,7 @@ def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
 
     app = _Api(
         [info, openapi_document, *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items())],
-        exception_handlers={404: _no_route, 405: _no_route},
+        exception_handlers=dict.fromkeys((404, 405), partial(_no_route, host)),
         openapi_config=None,
         logging_config=None,
     )

@@ -52,6 +52,8 @@ class Exchange(Caller):
         self._connection: Connection = scope["state"]["connection"]
         self._share: Share | None = None
         self._held: dict[Room, int] = {}
+        self._actor: Actor | None = None
+        self._is_counted = False
         self._debt_s = 0.0
         self._free, self._metering = True, False
 
@@ -77,6 +79,8 @@ class Exchange(Caller):
         except Exception as error:
             # Under another name, the error would be in a cycle with this frame, and keep the whole request.
             reply = endpoint.refuse(as_refusal(error), self.body)
+            if isinstance(error, Refusal):
+                self.refused(error)
         if reply:
             status, body = reply
             headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
@@ -111,7 +115,7 @@ class Exchange(Caller):
 
     def _open(self, actor: Actor) -> Share:
         shares, bound = self._shares, self._host.connections.requests_per_client
-        self._connection.holder = actor.id
+        self._connection.holder, self._actor = actor.id, actor
         share = shares.owners if actor.is_owner else shares.arrive(actor.id)
         if share.open_requests >= bound:
             message = f"this client already has {bound} requests open"
@@ -173,6 +177,11 @@ class Exchange(Caller):
             if self._connection.is_gone:
                 raise invalid("the connection closed before there was room for the reply")
             await share.repay()
+
+    def refused(self, refusal: Refusal) -> None:
+        if not self._is_counted:
+            self._is_counted = True
+            self._host.refusals.count(self.scope, refusal, self._actor)
 
     def _hold(self, room: Room, size: int) -> None:
         if self._share:

@@ -106,6 +106,7 @@ _STAYS: dict[str, Any] = {
     "error": {"code": None, "message": '""'},
     "detail": {
         **dict.fromkeys(("event", "extended", "client", "grant", "revoked_grants", "erasure")),
+        "configuration": None,
         "evidence": {
             **dict.fromkeys(("record_id", "experiment_id", "revision_id", "digest", "runs")),
             **dict.fromkeys(("job", "summary"), "{}"),

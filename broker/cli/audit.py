@@ -14,6 +14,7 @@ from broker.audit.findings import VerificationFailed
 from broker.audit.reading import operation_receipts
 from broker.cli.audit_feed import follow, mirror
 from broker.cli.audit_options import key_option, showing_progress
+from broker.cli.audit_result import check_result
 from broker.cli.common import counted, json_option, note, print_json, print_table, printable, root_option
 from broker.cli.record import archive_of, client_option, file_option, opened_record
 from broker.cli.values import OutputPath
@@ -51,7 +52,8 @@ def sql(
     \b
     Tables: receipts, checkpoints, policy_sets, simulation_runs
     Views:  clients, grants, grant_usage, denials_by_rule, disclosures, approvals,
-            operation_timeline, unknown_outcomes, simulation_success
+            operation_timeline, unknown_outcomes, simulation_success, outbound,
+            rule_changes, access_changes, configuration_changes, refusals
     """
     if as_json and style == "csv":
         raise click.UsageError("give --json or --format csv, not both")
@@ -257,5 +259,6 @@ def verify_proof(proof: Path, key: VerifierKey | None, workspace: Workspace) -> 
     click.echo(f"key fingerprint {key.fingerprint}\n{printable(claim.body)}")
 
 
+audit.add_command(check_result)
 audit.add_command(mirror)
 audit.add_command(follow)

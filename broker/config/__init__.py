@@ -9,7 +9,7 @@ from pydantic import AnyHttpUrl, Field, StrictBool, StrictInt, field_validator
 from broker.config.external import CodingAgent, ExternalTools
 from broker.config.models import StrictModel, validate
 from broker.config.secrets import Secret
-from broker.config.upstreams import Upstream
+from broker.config.upstreams import ResultSettings, Upstream
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal, SetupError, quoted
 from broker.domain.tools import BUILTIN_DOMAINS, Band
@@ -32,7 +32,7 @@ class HostSettings(StrictModel):
     """How clients on other machines reach the API."""
 
 
-class ToolSettings(StrictModel):
+class ToolSettings(ResultSettings):
     band: Band | None = None
     """May raise a built-in tool's band, never lower it."""
     labels: tuple[Label, ...] = ()

@@ -48,7 +48,14 @@ def _dotted(table: Any) -> Any:
 FieldType = Literal["string", "integer", "number", "boolean", "strings", "integers", "numbers", "booleans"]
 
 
-class _Treatment(StrictModel):
+class ResultSettings(StrictModel):
+    record_results: StrictBool = False
+    """Receipts hold each result as it was released, after masking. An erasure removes it."""
+    salt_results: StrictBool = False
+    """`result_sha256` is salted with a secret, so that a short result cannot be guessed from it."""
+
+
+class _Treatment(ResultSettings):
     band: Band | None = None
     """Default: the upstream's, else `elevated`."""
     writes: StrictBool | None = None
@@ -180,6 +187,11 @@ class Upstream(_Treatment):
     def origin(self) -> dict[str, Any]:
         """Which server this is, with no secret in it."""
         return self.model_dump(mode="json", include={"command", "cwd", "env", "url", "headers"})
+
+
+def result_settings(*tables: ResultSettings) -> dict[str, Any]:
+    """For a ToolSpec. A tool has what any of its tables asks for."""
+    return {key: any(getattr(table, key) for table in tables) for key in ResultSettings.model_fields}
 
 
 def url_fault(url: str, ca: Path | None) -> str | None:

@@ -36,6 +36,7 @@ class Bounds:
     refusal_burst: int = _bound(1000, "Denials that one client may cause at once; each 4 KiB counts as one")
     refusals_per_minute: int = _bound(60, "Rate at which that allowance returns")
     refusal_time_s: int = _bound(6, "Time in a minute for one client's slow calls that are not admitted")
+    refusal_summary_s: int = _bound(60, "Time between receipts that count the refused requests")
     delegation_depth: int = _bound(4, "Sub-grants below an owner's grant")
     archive_backlog: int = _bound(5_000_000, "Receipts waiting for the archive, past which calls are refused")
     wait_s: int = _bound(60, "Longest that one request waits; a longer `wait_seconds` is cut to this")

@@ -53,6 +53,22 @@ class EvidenceNote(Struct, frozen=True, kw_only=True):
     """The evidence as the runner gave it, with library versions and platform."""
 
 
+class Refused(Struct):
+    """Requests of one caller that were refused for one reason, and made no operation."""
+
+    via: str
+    """`api`, `mcp` or `workbench`."""
+    code: str
+    caller: str | None
+    """A client's id, `owner` or `person:NAME`; `others` for several; None without a valid credential."""
+    first_at: str
+    last_at: str
+    count: int = 0
+    addresses: list[str] = []
+    tools: list[str] = []
+    """The first few that they came from, and the first few unknown tools that they named."""
+
+
 class Detail(Struct, kw_only=True, omit_defaults=True):
     """What only some receipts have to say."""
 
@@ -71,6 +87,13 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     records: tuple[str, ...] = ()
     """The records that a result names."""
     result_sha256: str | None = None
+    result_salted: bool = False
+    """That digest is of the operation's secret salt, followed by the result."""
+    result: Any = None
+    """As it was released, for a tool with `record_results`."""
+    configuration: dict[str, Any] | None = None
+    """Every setting in force, by its dotted name."""
+    refused: tuple[Refused, ...] = ()
     client: Client | None = None
     """A client as it is after being enrolled or revoked."""
     person: Person | None = None

@@ -40,6 +40,10 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     """Arguments that hold a shell line."""
     external: bool = False
     """Its caller runs it, and reports the outcome."""
+    record_results: bool = False
+    """Receipts hold what was released."""
+    salt_results: bool = False
+    """`result_sha256` confirms no guess."""
 
     @property
     def domain(self) -> str:

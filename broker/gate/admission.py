@@ -119,6 +119,8 @@ class Admission:
                 definition=tool.definition,
                 present=store.presence.current_id(client_id, now) is not None,
                 outside=tool.work is not None and tool.effect == "outside",
+                record_results=tool.spec.record_results,
+                salt_results=tool.spec.salt_results,
             ),
         )
         call = self._calls.on(row, now)

@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from msgspec import json
+from msgspec import DecodeError, json
 from msgspec.structs import replace
 
 from broker.domain.bounds import SMALL_BYTES
@@ -107,8 +107,7 @@ class Releases:
         row.error = release.withheld or words or row.error
         row.has_result, row.has_reason = result is not None, row.discloses and words is not None
         if result is not None:
-            call.detail.result_sha256 = sha256(result).hexdigest()
-            call.detail.records = tuple(call.named)
+            _note_result(call, result)
 
         charges = _returns(call, outcome)
         for grant_id, cost in release.charges.items():
@@ -154,6 +153,18 @@ class Releases:
             )
             store.operations.save(row)
         return describe(store, row, error=release.withheld)
+
+
+def _note_result(call: Call, result: bytes) -> None:
+    detail, submission, salt = call.detail, call.row.submission, b""
+    if submission and submission.salt_results:
+        salt, detail.result_salted = call.store.result_salt(*call.row.key).encode(), True
+    if submission and submission.record_results:
+        try:  # Decoded, since a large one keeps its server's line breaks and escapes.
+            detail.result = json.decode(result)
+        except (ValueError, DecodeError):
+            detail.result = result.decode(errors="replace")
+    detail.result_sha256, detail.records = sha256(salt + result).hexdigest(), tuple(call.named)
 
 
 def _too_large(bound_bytes: int) -> Problem:

@@ -25,6 +25,9 @@ class Caller:
     async def wait_for_room(self, size: int) -> None:
         pass
 
+    def refused(self, refusal: Refusal) -> None:
+        """The request is answered with this, and the record is to count it."""
+
 
 CALLER: ContextVar[Caller] = ContextVar("caller", default=Caller())  # noqa: B039
 

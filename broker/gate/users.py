@@ -1,7 +1,7 @@
 """Signed user contexts: how a front end that the owner trusts says whom a call is for."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import jwt
 import msgspec
@@ -25,7 +25,7 @@ class FrontEnds:
     def __init__(self, keys: Mapping[str, tuple[str, str]], longest_s: int) -> None:
         """`keys` holds each issuer's algorithm and key. A token never chooses its own algorithm."""
         self._longest_s = longest_s
-        self._keys = {}
+        self._keys: dict[str, tuple[str, Any]] = {}
         for issuer, (algorithm, key) in keys.items():
             try:
                 if algorithm == "HS256" and len(key) < 32:
@@ -36,6 +36,11 @@ class FrontEnds:
             except (jwt.PyJWTError, ValueError, TypeError) as error:
                 message = f"the key of the front end {quoted(issuer)} does not suit {algorithm}: {error}"
                 raise SetupError("invalid_config", message) from None
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        """Each a public key, or the bytes of a shared secret."""
+        return {issuer: key for issuer, (_, key) in self._keys.items()}
 
     def user(self, token: str, client_id: str, *, may_have_expired: bool = False) -> User:
         """The token must be addressed to this very client, so another client's is of no use."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from msgspec import structs
 
 from broker.config import Config, ToolSettings, load_config
+from broker.config.upstreams import result_settings
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import BANDS, Catalog
 from broker.gate.tool import Tool
@@ -84,7 +85,8 @@ def _configured(workspace: Workspace, defined: list[Tool], tables: Mapping[str, 
         band = settings.band or spec.band
         if BANDS.index(band) < BANDS.index(spec.band):
             raise SetupError("invalid_config", f"{place} cannot lower {quoted(name)} below `{spec.band}`")
-        tools[name] = replace(tools[name], spec=structs.replace(spec, band=band, labels=settings.labels))
+        spec = structs.replace(spec, band=band, labels=settings.labels, **result_settings(settings))
+        tools[name] = replace(tools[name], spec=spec)
     return list(tools.values())
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Coroutine, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,9 @@ from broker.audit.mover import Mover
 from broker.audit.recount import Recount
 from broker.config import Config, load_config
 from broker.config.secrets import read_secret
-from broker.domain.errors import quoted
+from broker.domain.actors import HOST
+from broker.domain.errors import Refusal, quoted
+from broker.domain.receipts import Detail
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.gate.gate import Gate
@@ -29,7 +31,9 @@ from broker.gate.housekeeping import Housekeeping
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
+from broker.host.configuration import Configuration
 from broker.host.connections import Connections
+from broker.host.refusals import Refusals
 from broker.host.reloading import reload_tools_action
 from broker.host.rule_changes import RuleChanges
 from broker.lock import locked
@@ -63,7 +67,10 @@ class Host:
         self.servers = Servers(workspace, config, fixed, store.upstream_tokens)
         tools = {tool.spec.id: tool for tool in self.servers.tools()}
         policy = self._first_policy(tools.values())
-        self.gate = gate = Gate(store, clock, bounds, policy, tools, self._front_ends(), str(workspace.root))
+        front_ends = self._front_ends()
+        self.gate = gate = Gate(store, clock, bounds, policy, tools, front_ends, str(workspace.root))
+        self.configuration = Configuration(store, gate.recorder, front_ends.keys)
+        self.refusals = Refusals(store, gate.recorder, clock, bounds.refusal_summary_s)
         self.registry, self.recorder = gate.registry, gate.recorder
         self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals, gate.running.external)
         self.mover = Mover(workspace, store, gate.recorder)
@@ -85,7 +92,9 @@ class Host:
                 reload_roles_action(workspace),
                 *experiment_actions(self.tasks),
                 *self.rule_changes.actions(),
-                reload_tools_action(workspace, self.servers, self.registry, self.rule_changes.with_tools),
+                reload_tools_action(
+                    workspace, self.servers, self.registry, self.rule_changes.with_tools, self.configuration
+                ),
                 RESET_CLOCK,
                 RESET_TALLY,
                 answer_action(store),
@@ -118,6 +127,15 @@ class Host:
 
     def end_waits(self) -> None:
         self.store.signals.close()
+
+    async def record_stop(self) -> None:
+        """A `started` receipt that follows no `stopped` shows a crash, a kill or a full disk."""
+        await self.gate.running.close()
+        self.refusals.flush()
+        with suppress(Refusal):
+            with self.store.database:
+                self.recorder.append("system", detail=Detail(event="stopped"))
+            await self.store.database.durable()
 
     def _first_policy(self, tools: Iterable[Tool]) -> Policy:
         try:
@@ -177,16 +195,20 @@ async def open_host(
             await stack.enter_async_context(background(receiver.run()))
         await stack.enter_async_context(background(host.conversations.lapse_claims()))
         await stack.enter_async_context(
-            host.servers.attach(host.actions, host.registry, host.rule_changes.with_tools)
+            host.servers.attach(
+                host.actions, host.registry, host.rule_changes.with_tools, host.configuration.record
+            )
         )
         stack.push_async_callback(host.gate.running.close)
         recount = await host.count_for(host.registry.policy)
         with store.database:
             recount.finish()
+            host.configuration.record(config, HOST, "")
             host.registry.adopt(host.registry.policy, host.registry.tools, "started")
             host.roles.adopt(host.roles.authority)
             host.gate.running.recover()
         await store.database.durable()
+        stack.push_async_callback(host.record_stop)
         await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))
         stack.callback(host.end_waits)

@@ -13,6 +13,7 @@ from broker.domain.errors import SetupError
 from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.host.catalog import with_external_tools
+from broker.host.configuration import Configuration
 from broker.policy.engine import Policy
 from broker.policy.rules import InvalidPolicy
 from broker.upstream.servers import Servers, breaks_rules
@@ -37,6 +38,7 @@ def reload_tools_action(
     servers: Servers,
     registry: Registry,
     policy_for: Callable[[list[Tool]], Awaitable[Policy]],
+    configuration: Configuration,
 ) -> Action:
     async def prepare(arguments: ReloadTools) -> _Prepared:
         settings = Settings(workspace)
@@ -58,6 +60,7 @@ def reload_tools_action(
             settings.save()
         except OSError as error:
             raise SetupError("not_written", f"cannot write {error.filename}: {error.strerror}") from None
+        configuration.record(settings.config, act.actor, "external.", "coding_agent.", 'tools."coding_agent.')
         registry.adopt(policy, {tool.spec.id: tool for tool in tools}, "tools_changed")
         act.store.database.after_commit(partial(setattr, servers, "other_tools", others))
         return {"tools": [tool.spec.id for tool in others if tool.spec.external]}

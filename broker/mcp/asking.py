@@ -90,4 +90,4 @@ class Asking:
 
 
 def protocol_error(error: BrokerError, code: int = types.INVALID_PARAMS) -> MCPError:
-    return MCPError(code, str(error), results.problem(error))
+    return MCPError(code, str(error), results.counted(error))

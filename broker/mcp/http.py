@@ -2,18 +2,20 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 from urllib.parse import parse_qsl
 from uuid import UUID
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.shared.exceptions import MCPError
 from mcp.shared.inbound import x_mcp_header_map
 from msgspec import Struct, json
+from pydantic import ValidationError
 
 from broker.api.exchange import Endpoint, Exchange, Reply
 from broker.domain.decoding import convert
-from broker.domain.errors import Refusal, invalid, quoted
+from broker.domain.errors import BrokerError, Refusal, invalid, quoted
 from broker.domain.requests import Short
 from broker.host.host import Host
 from broker.mcp.agent import Agent
@@ -27,6 +29,7 @@ from broker.mcp.server import make_server
 _AGENT = "broker.agent"
 _EXCHANGE = "broker.exchange"
 _REMEMBERED_AGENTS = 1024
+_REFUSED_BY_THE_SDK = invalid("it breaks the protocol")
 _STATUS = {"wrong_host": 421, "wrong_origin": 403}
 
 
@@ -65,7 +68,7 @@ class McpEndpoint:
         del message  # The SDK parses it again.
         receive = _replaying(exchange.body.removeprefix(b"\xef\xbb\xbf"), exchange.receive)
         await self.manager.handle_request(
-            scope | {_AGENT: agent, _EXCHANGE: exchange}, receive, exchange.send
+            scope | {_AGENT: agent, _EXCHANGE: exchange}, receive, partial(_send_counting, exchange)
         )
         return None
 
@@ -107,7 +110,20 @@ def _refuse(refusal: Refusal, body: bytes) -> Reply:
 async def _metered(ctx: Context, call_next: Any) -> Any:
     """The SDK may run a handler in a task of its own."""
     assert ctx.request is not None
-    return await ctx.request.scope[_EXCHANGE].metered(call_next(ctx))
+    exchange = ctx.request.scope[_EXCHANGE]
+    try:
+        return await exchange.metered(call_next(ctx))
+    except (MCPError, ValidationError) as error:
+        if not isinstance(error.__context__, BrokerError):
+            exchange.refused(_REFUSED_BY_THE_SDK)
+        raise
+
+
+async def _send_counting(exchange: Exchange, message: Any) -> None:
+    """A 405 is how a client learns that there is no stream to listen to."""
+    if message.get("status", 200) not in (200, 202, 405):
+        exchange.refused(_REFUSED_BY_THE_SDK)
+    await exchange.send(message)
 
 
 def _agent_of(context: Context) -> Agent:

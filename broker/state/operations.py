@@ -28,6 +28,9 @@ class Submission(Struct, kw_only=True, omit_defaults=True):
     reserved_from: tuple[str, ...] = ()
     outside: bool = False
     """Its effect may have left the broker, so it must not be run again."""
+    record_results: bool = False
+    salt_results: bool = False
+    """As its tool's table asked when the call came, since the tool may be gone when it ends."""
     go_ahead: GoAhead | None = None
     """Of an external tool, once it is admitted."""
     taken_by: str | None = None

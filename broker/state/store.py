@@ -80,6 +80,10 @@ class Store:
             raise damaged(f"its setting `digest_key` is {'missing' if key is None else 'not a key'}")
         return bytes.fromhex(key)
 
+    def result_salt(self, client_id: str, operation_id: str) -> str:
+        """It opens one result's digest and no other. The message is not JSON, so no `keyed_digest` is it."""
+        return hmac.digest(self._digest_key, f"result {client_id} {operation_id}".encode(), "sha256").hex()
+
     def keyed_digest(self, value: object) -> str:
         """Equal values can be matched, but not guessed, by whoever reads the record."""
         return hmac.digest(self._digest_key, json.encode(value, order="sorted"), "sha256").hex()

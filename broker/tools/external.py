@@ -7,6 +7,7 @@ from broker.arguments.contents import Files, read_contents
 from broker.arguments.paths import resolve_arguments, tidied
 from broker.config import Config
 from broker.config.external import ExternalTool
+from broker.config.upstreams import result_settings
 from broker.domain.errors import SetupError, quoted
 from broker.domain.facts import NamedFile
 from broker.domain.tools import ToolSpec
@@ -100,6 +101,7 @@ def _tool(tool_id: str, table: ExternalTool) -> Tool:
         discloses=True,
         labels=table.labels,
         external=True,
+        **result_settings(table),
     )
     spec, arguments = treated(plain, table)
 

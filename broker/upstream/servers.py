@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from broker.admin.actions import Act, Action, Actions
 from broker.config import Config, load_config
 from broker.config.upstreams import Upstream, UpstreamTool, check_name
+from broker.domain.actors import Actor
 from broker.domain.digests import digest
 from broker.domain.errors import SetupError, quoted
 from broker.domain.tools import Catalog
@@ -81,9 +82,14 @@ class Servers:
 
     @asynccontextmanager
     async def attach(
-        self, actions: Actions, registry: Registry, policy_for: Callable[[list[Tool]], Awaitable[Policy]]
+        self,
+        actions: Actions,
+        registry: Registry,
+        policy_for: Callable[[list[Tool]], Awaitable[Policy]],
+        record_configuration: Callable[[Config, Actor, str], None],
     ) -> AsyncIterator[None]:
         self._registry, self._policy_for = registry, policy_for
+        self._record_configuration = record_configuration
         assert self._tokens
         actions.add(
             [
@@ -209,6 +215,7 @@ class Servers:
         except OSError as error:
             raise SetupError("not_written", f"cannot write {error.filename}: {error.strerror}") from None
         act.store.database.on_failure(change.undo)
+        self._record_configuration(change.settings.config, act.actor, f"upstreams.{change.name}.")
         self._registry.adopt(policy, {tool.spec.id: tool for tool in tools}, "tools_changed")
         act.store.database.after_commit(partial(self._switch, change))
 

@@ -10,7 +10,7 @@ from broker.arguments.contents import dialect_fault, load_readers, read_contents
 from broker.arguments.fields import InvalidField, with_fields
 from broker.arguments.paths import resolve_arguments
 from broker.arguments.schemas import Arguments, Shape
-from broker.config.upstreams import Upstream, UpstreamTool
+from broker.config.upstreams import Upstream, UpstreamTool, result_settings
 from broker.domain.digests import digest
 from broker.domain.errors import Refusal, SetupError, invalid, nearest, quoted
 from broker.domain.tools import CONTENT_KEYS, ToolSpec
@@ -64,6 +64,7 @@ def spec_of(domain: str, upstream: Upstream, name: str, definition: dict[str, An
         band=own.band or upstream.band or "elevated",
         writes=own.writes if own.writes is not None else upstream.writes is not False,
         discloses=True,
+        **result_settings(upstream, own),
         labels=tuple(dict.fromkeys([*upstream.labels, *own.labels])),
         **_holdings(own),
     )

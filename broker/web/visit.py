@@ -161,8 +161,14 @@ class Visit:
         if audience != "anyone" and not hmac.compare_digest(sent, self.sign_in.csrf.encode()):
             raise Refusal("forbidden", "this form is not from your session", "load the page again")
 
+    def refused(self, refusal: Refusal) -> None:
+        """For the record's count."""
+        self.host.refusals.count(self._request.scope, refusal, self._sign_in.actor if self._sign_in else None)
+
     async def explain(self, error: BrokerError) -> Reply:
         status = status_of(error)
+        if isinstance(error, Refusal):
+            self.refused(error)
         if self.from_script:
             problem = {"code": error.code, "message": error.message, "hint": error.hint}
             return Response({"error": problem}, status_code=status, media_type="application/json")

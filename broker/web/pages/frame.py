@@ -18,11 +18,16 @@ _TYPES = {"style.css": "text/css", "script.js": "text/javascript", "icon.svg": "
 _OWN_PATH = re.compile(r"(/[A-Za-z0-9-]+)+")
 
 
+async def _turn_away(visit: Visit, problem: str, then: str) -> Reply:
+    visit.refused(Refusal("unauthenticated", problem))
+    return await visit.ask_to_sign_in(problem, then)
+
+
 async def _enter(visit: Visit, link_secret: str, then: str) -> Reply:
     sign_ins, site = visit.host.sign_ins, visit.site
     base = site.new_base()
     if (secret := sign_ins.redeem(link_secret, base)) is None:
-        return await visit.ask_to_sign_in("This link was already used, or its ten minutes are over.", "/")
+        return await _turn_away(visit, "This link was already used, or its ten minutes are over.", "/")
     visit.base = base
     reply = visit.go(then if _OWN_PATH.fullmatch(then) else "/")
     # Lax, so that a webhook's link in a chat or a mail finds its reader signed in.
@@ -49,7 +54,7 @@ async def present_credential(visit: Visit) -> Reply:
     actor = visit.host.sign_ins.person_holding(token[0]) if token else None
     if actor is None:
         problem = "This is not the credential of one of this workspace's people."
-        return await visit.ask_to_sign_in(problem, visit.typed("then"))
+        return await _turn_away(visit, problem, visit.typed("then"))
     secret = secrets.token_urlsafe()
     arguments = {"link_sha256": token_digest(secret).hex()}
     request = OwnerRequest(request_id=uuid4(), action="open_workbench", arguments=arguments)
