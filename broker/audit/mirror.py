@@ -141,7 +141,7 @@ def _extend(
 
     _add_attachments(connection, host, range(start, stop))
     findings = Findings()
-    tables.check_policy_sets(connection, findings)
+    tables.check_policy_sets(connection, findings, start)
     erasures.check(connection, findings, start)
     if findings.kept:
         raise _Conflict(f"it fails at {findings.kept[0]}", note)

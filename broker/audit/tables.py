@@ -114,16 +114,21 @@ def checking_columns(connection: Connection, findings: Findings, progress: OnPro
             thread.shutdown(cancel_futures=True)
 
 
-def check_policy_sets(connection: Connection, findings: Findings) -> int:
-    """7. The policy sets are those that the receipts name, and each has its digest. Returns their number."""
+def check_policy_sets(connection: Connection, findings: Findings, start: int | None = None) -> int:
+    """7. The policy sets are those that the receipts name, and each has its digest. Returns their number.
+
+    What lies below `start` is taken as checked.
+    """
+    new = "true" if start is None else f"seq >= {start:d}"
     query = f"""
         WITH named AS (
             SELECT policy_digest AS digest, min(seq) AS first FROM receipts
-            WHERE policy_digest IS NOT NULL GROUP BY 1
+            WHERE policy_digest IS NOT NULL AND {new} GROUP BY 1
+            HAVING digest NOT IN (SELECT old.digest FROM policy_sets old WHERE NOT {new})
         ), held AS (
             SELECT digest, min(seq) AS seq, count(*) AS copies,
                 bool_and(sha256(document) IS NOT DISTINCT FROM digest) AS intact
-            FROM policy_sets GROUP BY digest
+            FROM policy_sets WHERE {new} GROUP BY digest
         )
         SELECT digest, first, CASE
             WHEN copies IS NULL THEN 'is missing'
