@@ -112,7 +112,7 @@ ROUTES = [
         "owner",
         bodies.WatchRequest,
         bodies.ReceiptPage,
-        "Watch the latest receipts",
+        "Watch receipts in summary: all after a `seq`, or else the latest, with how many were `skipped`",
         lambda host, who, request: host.watching.receipts(who, request),
         needs="watch_decisions",
     ),
