@@ -111,13 +111,13 @@ class Event:
         return arguments if complete and self._tool != "PowerShell" else arguments | {"files_complete": False}
 
     def _resolved(self, *paths: str) -> list[str]:
-        """Also with `..` taken by name, and with a last link not followed, since tools do either."""
+        """Also trimmed, with `..` taken by name, and with a last link not followed, since tools differ."""
         from broker.arguments.paths import resolve
         from broker.domain.errors import Refusal
 
         found, folder = [], Path(self._folder)
         try:
-            for path in paths:
+            for path in dict.fromkeys([*paths, *filter(None, map(str.strip, paths))]):
                 found.append(resolve(path, "path", folder))
                 by_name = folder / os.path.normpath(path)
                 if by_name.is_symlink() or ".." in Path(path).parts:

@@ -17,6 +17,8 @@ FILES = {"claude-code": ".claude/settings.local.json", "codex": ".codex/hooks.js
 
 # Codex runs the tool if Python is gone or killed, and also after a 2 that gives no reason.
 _FAIL_CLOSED = '"$@" || { [ $? = 2 ] || echo "broker: the hook could not run" >&2; exit 2; }'
+# At a turn's end, a 2 orders the agent to go on. A mistyped flag would do that for ever.
+_NEVER_2 = '"$@" || exit 1'
 _OURS = re.compile(r"\bbroker'? hook .*--credential")
 
 
@@ -32,7 +34,10 @@ def hook_settings(client: str, command: list[str]) -> Json:
         "PreToolUse": around | {"statusMessage": "Asking the broker. If this lasts, see `broker inbox`"},
         "PostToolUse": around,
         **({"PostToolUseFailure": around, "PostToolBatch": around} if client == "claude-code" else {}),
-        **{event: {"type": "command", "command": shlex.join(command)} for event in TURN_ENDS},
+        **{
+            event: {"type": "command", "command": shlex.join(["sh", "-c", _NEVER_2, "sh", *command])}
+            for event in TURN_ENDS
+        },
     }
     return {"hooks": {event: [{"hooks": [handler]}] for event, handler in handlers.items()}}
 

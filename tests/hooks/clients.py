@@ -88,7 +88,7 @@ class ClaudeCode:
     @staticmethod
     def command(url, home, project):
         program = ClaudeCode.program()
-        allowed = "Bash,Read,Write,Edit,Grep,Glob,mcp__my-coder"
+        allowed = "Bash,Read,Edit(./new.txt),Grep,Glob,mcp__my-coder"
         return [program, "--print", "Begin.", "--permission-mode", "default", "--allowedTools", allowed], {
             "ANTHROPIC_BASE_URL": url,
             "ANTHROPIC_API_KEY": "made-up",

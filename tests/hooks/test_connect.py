@@ -53,6 +53,11 @@ def test_the_settings_block_with_a_reason_when_the_hook_cannot_run(command):
     assert (done.returncode, "the hook could not run" in done.stderr) == (2, True)
 
 
+def test_a_broken_hook_never_orders_the_agent_to_go_on():
+    (handler,) = hook_settings("codex", ["sh", "-c", "exit 2"])["hooks"]["Stop"][0]["hooks"]
+    assert subprocess.run(handler["command"], shell=True).returncode == 1
+
+
 @pytest.mark.parametrize(("mark", "indent", "newline"), [("", 2, "\n"), ("\ufeff", "\t", "\r\n")])
 def test_merging_keeps_what_is_there_and_replaces_only_its_own(tmp_path, mark, indent, newline):
     (link := tmp_path / "settings.json").symlink_to(target := tmp_path / "dotfile")

@@ -54,6 +54,7 @@ def test_paths_are_resolved_on_the_agents_machine(session):
         blocked(session.before("Read", {"file_path": path}), "[no-credentials]", "hint: ask your user")
     blocked(session.shell("cat ../settings", cwd=str(project / "deep")), "no-credentials")
     blocked(session.before("Grep", {"pattern": "PASS", "glob": "**/.env"}), "no-credentials")
+    blocked(session.before("Grep", {"pattern": "PASS", "path": " .env"}), "no-credentials")
 
 
 def test_a_look_up_that_gives_up_is_not_taken_for_no_files(session):

@@ -70,34 +70,38 @@ def run(tmp_path, client, script):
 
 def test_claude_code(tmp_path):
     def script(host):
+        (host.project / f"{CARD}.pdf").touch()
         return [
             ("Write", {"file_path": f"{host.project}/new.txt", "content": "new"}),
             ("Read", {"file_path": f"{host.project}/key.txt"}),
             ("Read", {"file_path": f"{host.project}/card.txt"}),
             ("Grep", {"pattern": "card", "output_mode": "content"}),
+            ("Glob", {"pattern": "*.pdf"}),
             ClaudeCode.shell("exit 3"),
             ("mcp__my-coder__tasks_discover", {}),
         ]
 
-    (_, masked, read, searched, _, own), record = run(tmp_path, ClaudeCode, script)
-    assert ("[masked secret]" in masked, "withheld" in read, "withheld" in searched) == (True, True, True)
+    (_, masked, *withheld, _, own), record = run(tmp_path, ClaudeCode, script)
+    assert "[masked secret]" in masked
+    assert ["is withheld" in text for text in withheld] == [True] * 3
     assert "so101-reach" in own
     assert record == [
         *("shell succeeded", "shell denied", *["shell succeeded"] * 3),
-        *("write succeeded", *["read succeeded"] * 3, "shell failed", "discover succeeded"),
+        *("write succeeded", *["read succeeded"] * 4, "shell failed", "discover succeeded"),
     ]
 
 
-def test_claude_code_is_stopped_where_it_cannot_replace_a_failures_output(host, tmp_path):
+def test_a_failure_that_cannot_be_masked_ends_the_turn_and_its_unreported_calls(host, tmp_path):
     (home := tmp_path / "home").mkdir()
     connect(host, ClaudeCode)
-    script = [ClaudeCode.shell("cat key.txt; exit 1"), ClaudeCode.shell("touch later")]
-    assert converse(ClaudeCode, script, home, host.project) == []
+    refused = ("Write", {"file_path": f"{host.project}/refused-by-the-client.txt", "content": "new"})
+    script = [refused, ClaudeCode.shell("cat key.txt; exit 1"), ClaudeCode.shell("touch later")]
+    assert len(converse(ClaudeCode, script, home, host.project)) == 1
     assert not (host.project / "later").exists()
     assert [
         op.status
         for op in Client(host.workspace.credentials / "my-coder.json", root=host.root).ledger().operations
-    ] == ["failed"]
+    ] == ["failed", "unknown"]
 
 
 def test_codex(tmp_path):

@@ -56,7 +56,7 @@ when {
 }
 unless {
   context has command && !context.path_written &&
-  ["cat", "head", "tail", "ls", "grep", "rg", "jq", "wc", "diff", "test", "["].contains(context.command.program)
+  ["cat", "head", "tail", "ls", "grep", "rg", "jq", "wc", "diff", "mkdir", "test", "["].contains(context.command.program)
 };
 
 // On the owner's account, `broker approve` would let the agent approve its own calls.
