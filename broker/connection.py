@@ -1,7 +1,8 @@
 """Finds a host, verifies its certificate, and exchanges JSON with it. Never starts one."""
 
 import ssl
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,20 @@ _SLOW_ACTIONS = ("reload_policy", "reload_tools", "accept_upstream")
 
 class _Credential(msgspec.Struct):
     token: str
+
+
+class Issued(msgspec.Struct):
+    """What a credential file from `broker login` says of its host."""
+
+    url: str
+    ca: str | None = None
+
+    @classmethod
+    def read(cls, credential: str | Path) -> "Issued | None":
+        """What is wrong with a file is reported when its token is read."""
+        with suppress(OSError, UnicodeDecodeError, msgspec.DecodeError):
+            return msgspec.json.decode(expand_home(credential).read_text("utf-8-sig"), type=cls)
+        return None
 
 
 class _HostFile(msgspec.Struct):
@@ -70,6 +85,13 @@ class Endpoint:
     url: str | None = None
     ca: str | Path | None = None
     port: int | None = None
+    is_away: bool = False
+    """The host is not that of any workspace on this machine."""
+
+    def for_holder_of(self, credential: str | Path) -> "Endpoint":
+        if self.port or not (issued := Issued.read(credential)):
+            return self
+        return replace(self, url=self.url or issued.url, ca=self.ca or issued.ca, is_away=True)
 
     def address(self) -> str:
         """Read anew for each request, since a host that restarts may move."""
@@ -98,7 +120,7 @@ class Endpoint:
     def tls(self) -> ssl.SSLContext:
         """Trusts the one certificate. With a `url` alone, it trusts what the system does."""
         certificate = expand_home(self.ca or self.workspace.certificate)
-        if self.url and not self.ca and not self.workspace.certificate.exists():
+        if self.url and not self.ca and (self.is_away or not self.workspace.certificate.exists()):
             return ssl.create_default_context()
         try:
             return ssl.create_default_context(cafile=certificate)
@@ -158,7 +180,7 @@ def decode_reply(response: httpx2.Response, kind: type[T]) -> T:
 
 class Connection:
     def __init__(self, endpoint: Endpoint, credential: str | Path) -> None:
-        self.endpoint = endpoint
+        self.endpoint = endpoint.for_holder_of(credential)
         self._credential = credential
 
     @cached_property

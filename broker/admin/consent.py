@@ -1,11 +1,18 @@
 """What a grant lets its holder do and learn, in the words that the owner reads before consenting."""
 
-from collections.abc import Iterable
-from typing import Protocol
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
+from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.facts import Rule
-from broker.domain.grants import Limits
+from broker.domain.grants import MAX_COUNT, Limits, expand_tools
 
+_CALLS_PER_HOUR = 250
+_BYTES_PER_CALL = 16 << 10
+_CODING_FACTOR = 8
+"""With hooks, each read and each search is a call, and sub-agents make them side by side."""
+_RUNS = 10_000
+_TASK_DOMAINS = {"tasks", "experiments", "simulation", "evidence", "artifacts"}
 _WHAT_IS_DISCLOSED = {
     "experiments": "the experiments in the grant's reach",
     "evidence": "the results of their simulations",
@@ -20,6 +27,52 @@ class Described(Protocol):
     def domain(self) -> str: ...
     @property
     def discloses(self) -> bool: ...
+    @property
+    def id(self) -> str: ...
+    @property
+    def band(self) -> str: ...
+    @property
+    def writes(self) -> bool: ...
+
+
+D = TypeVar("D", bound=Described)
+
+
+def allowed_tools(allow: Sequence[str], known: Mapping[str, D]) -> list[D]:
+    """`files` is short for `files.*`, and `*` is every tool."""
+    domains = {tool.domain for tool in known.values()}
+    patterns = [f"{pattern}.*" if pattern in domains else pattern for pattern in allow]
+    return [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
+
+
+def proposed_limits(
+    tools: Sequence[Described], duration_s: int, calls: int | None, size: int | None, runs: int | None
+) -> Limits:
+    if calls is None:
+        calls = min(max(100, duration_s * _CALLS_PER_HOUR // 3600), 10_000)
+        calls *= _CODING_FACTOR if any(tool.domain == "coding_agent" for tool in tools) else 1
+    if size is None:
+        size = (
+            min(max(1 << 20, calls * _BYTES_PER_CALL), MAX_COUNT)
+            if any(tool.discloses for tool in tools)
+            else 0
+        )
+    if runs is None:
+        runs = _RUNS if any(tool.id == "simulation.start" for tool in tools) else 0
+    return Limits(calls, size, runs)
+
+
+def proposed_tasks(named: Sequence[str], tools: Iterable[Described], known: Collection[str]) -> list[str]:
+    for task in named:
+        if task not in known:
+            raise invalid(f"there is no task {quoted(task)}", nearest(task, known))
+    return list(named or (known if _TASK_DOMAINS & {tool.domain for tool in tools} else ()))
+
+
+def traits_in_words(tool: Described) -> str:
+    approval = {"elevated": "needs approval", "critical": "needs approval every time"}.get(tool.band)
+    traits = ["writes" if tool.writes else "reads", "discloses" if tool.discloses else None, approval]
+    return ", ".join(filter(None, traits))
 
 
 def size_in_words(count: int) -> str:

@@ -16,6 +16,7 @@ from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
 from broker.domain.times import from_text, to_text
+from broker.state.store import Store
 
 Count = Annotated[StrictInt, Field(ge=0, le=MAX_COUNT), WHOLE]
 Duration = Annotated[StrictInt, Field(ge=1, le=MAX_GRANT_S), WHOLE]
@@ -27,10 +28,14 @@ Name = Annotated[
 Names = Annotated[list[Annotated[str, Field(max_length=256)]], Field(max_length=2000)]
 
 
-class Enroll(NewCredential):
+class NewClient(StrictModel):
     name: Name
     read_only: StrictBool = False
     """The client can never call a tool that writes."""
+
+
+class Enroll(NewClient, NewCredential):
+    pass
 
 
 class GrantLimits(StrictModel):
@@ -103,17 +108,22 @@ def _known_grant(act: Act, grant_id: UUID) -> Grant:
     return grant
 
 
-def enroll(act: Act, arguments: Enroll) -> object:
-    """Make a client and write its credential file. This grants nothing."""
+def new_client(act: Act, arguments: NewClient) -> Client:
     # The same request makes the same id, so that a retry can take up the file that a crash left.
     # Who asks is part of it, or repeating another's UUID would take over their client.
     kind = "client" if act.actor.is_owner else f"client of {act.actor}"
     client_id = str(uuid5(NAMESPACE_OID, act.store.keyed_digest([kind, act.request_id])))
     client = Client(client_id=client_id, name=arguments.name, read_only=arguments.read_only)
     act.store.clients.save(client)
-    hand_over(act, Actor("client", client_id), arguments)
     act.client_id, act.detail.client = client_id, client
-    return {"client_id": client_id, "revision": client.revision}
+    return client
+
+
+def enroll(act: Act, arguments: Enroll) -> object:
+    """Make a client and write its credential file. This grants nothing."""
+    client = new_client(act, arguments)
+    hand_over(act, Actor("client", client.client_id), arguments)
+    return {"client_id": client.client_id, "revision": client.revision}
 
 
 def _resource(act: Act, name: str) -> str:
@@ -132,10 +142,23 @@ def _person(act: Act, name: str) -> str:
     return person.name
 
 
-def _give(act: Act, grant: Grant) -> dict[str, object]:
+def _give(act: Act, grant: Grant) -> Grant:
     act.store.grants.add(grant)
     act.client_id, act.grant_id, act.detail.grant = grant.client_id, grant.grant_id, grant
+    return grant
+
+
+def _given(grant: Grant) -> dict[str, object]:
     return {"grant_id": grant.grant_id, "expires_at": grant.expires_at}
+
+
+def reach_of(store: Store, old: Grant) -> tuple[str, ...]:
+    """The `resources` of a grant that takes over the records of `old`."""
+    # Every receipt repeats `resources`, so a grant that made no experiment adds nothing to them. Whatever
+    # else it made belongs to a record that they reach already.
+    scope = grant_scope(old.grant_id)
+    made_any = next(store.records.experiments_in([scope]), None) is not None
+    return (*old.resources, scope) if made_any else old.resources
 
 
 def renew(act: Act, arguments: Renew) -> object:
@@ -150,18 +173,15 @@ def renew(act: Act, arguments: Renew) -> object:
     duration_ms = from_text(old.expires_at) - from_text(old.created_at)
     if arguments.duration_seconds:
         duration_ms = arguments.duration_seconds * 1000
-    # Every receipt repeats `resources`, so a grant that made no experiment adds nothing to them. Whatever
-    # else it made belongs to a record that they reach already.
-    scope = grant_scope(old.grant_id)
-    made_any = next(store.records.experiments_in([scope]), None) is not None
     new = replace(
         old,
         grant_id=str(uuid4()),
-        resources=(*old.resources, scope) if made_any else old.resources,
+        resources=reach_of(store, old),
         created_at=act.now,
         expires_at=to_text(from_text(act.now) + duration_ms),
     )
-    result = _give(act, new)
+    result = _given(_give(act, new))
+    store.taken_grants.move(old.grant_id, new.grant_id)
     # A person's denial goes on answering the same call, so it belongs to the new grant too.
     denied = [store.operations[old.client_id, denial] for denial in store.holds.denials(old.grant_id)]
     store.holds.move(old.grant_id, new.grant_id)
@@ -208,31 +228,35 @@ def clear_seen(act: Act, arguments: OneClient) -> object:
     return {"client_id": act.client_id}
 
 
+def give_grant(act: Act, arguments: Delegate, tasks: Collection[str]) -> Grant:
+    terms = arguments.policy
+    client = known_client(act, arguments.client_id)
+    for task in terms.tasks:
+        if task not in tasks:
+            raise invalid(f"`tasks` names no task with {quoted(task)}", nearest(task, tasks))
+    grant = Grant(
+        grant_id=str(uuid4()),
+        client_id=client.client_id,
+        capabilities=expand_tools(terms.capabilities, act.gate.registry.tools),
+        tasks=tuple(dict.fromkeys(terms.tasks)),
+        resources=tuple(dict.fromkeys(_resource(act, name) for name in terms.resources)),
+        transmission=terms.transmission,
+        limits=Limits(**terms.limits.model_dump()),
+        delegates=tuple(known_client(act, delegate).client_id for delegate in terms.delegates),
+        on_behalf_of=None if terms.on_behalf_of is None else _person(act, terms.on_behalf_of),
+        require_user=terms.require_user,
+        created_at=act.now,
+        expires_at=to_text(from_text(act.now) + terms.duration_seconds * 1000),
+    )
+    if client.revoked:
+        raise Failure("revoked", f"the client {quoted(client.name)} was revoked", "enroll a new one")
+    return _give(act, grant)
+
+
 def grant_actions(tasks: Collection[str]) -> list[Action]:
     def delegate(act: Act, arguments: Delegate) -> object:
         """Give a client a finite grant."""
-        terms = arguments.policy
-        client = known_client(act, arguments.client_id)
-        for task in terms.tasks:
-            if task not in tasks:
-                raise invalid(f"`tasks` names no task with {quoted(task)}", nearest(task, tasks))
-        grant = Grant(
-            grant_id=str(uuid4()),
-            client_id=client.client_id,
-            capabilities=expand_tools(terms.capabilities, act.gate.registry.tools),
-            tasks=tuple(dict.fromkeys(terms.tasks)),
-            resources=tuple(dict.fromkeys(_resource(act, name) for name in terms.resources)),
-            transmission=terms.transmission,
-            limits=Limits(**terms.limits.model_dump()),
-            delegates=tuple(known_client(act, delegate).client_id for delegate in terms.delegates),
-            on_behalf_of=None if terms.on_behalf_of is None else _person(act, terms.on_behalf_of),
-            require_user=terms.require_user,
-            created_at=act.now,
-            expires_at=to_text(from_text(act.now) + terms.duration_seconds * 1000),
-        )
-        if client.revoked:
-            raise Failure("revoked", f"the client {quoted(client.name)} was revoked", "enroll a new one")
-        return _give(act, grant)
+        return _given(give_grant(act, arguments, tasks))
 
     return [
         Action("enroll", Enroll, enroll, private=("token_sha256",), target=targets.new_client),

@@ -18,20 +18,25 @@ from broker.config.models import StrictModel
 from broker.domain.actors import Actor, TeamRole
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import Person
+from broker.state.teams import PROVIDER_TOKENS
 from broker.workspace import Workspace
 
 Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
 Groups = Annotated[list[Name], Field(max_length=256)]
 
-_APPROVER_WORDS = ("owner", "user")
+APPROVER_WORDS = ("owner", "user")
 
 
-class AddPerson(NewCredential):
+class NewPerson(StrictModel):
     name: Name
     email: Email | None = None
     groups: Groups = []
     tenant: Annotated[str, Field(max_length=200)] = ""
     roles: list[TeamRole] = []
+
+
+class AddPerson(NewPerson, NewCredential):
+    pass
 
 
 class OnePerson(StrictModel):
@@ -65,7 +70,7 @@ class Resolve(OneOperation):
 
 def _groups(names: list[str]) -> tuple[str, ...]:
     for name in names:
-        if name in _APPROVER_WORDS:
+        if name in APPROVER_WORDS:
             raise invalid(f"a group cannot be called {quoted(name)}", "`@approval` gives it another meaning")
     return tuple(dict.fromkeys(names))
 
@@ -77,8 +82,7 @@ def known_person(act: Act, name: str) -> Person:
     return person
 
 
-def add_person(act: Act, arguments: AddPerson) -> object:
-    """Add someone who can approve, answer and be acted for, and write their credential file."""
+def new_person(act: Act, arguments: NewPerson) -> Person:
     for taken in filter(None, [arguments.name, arguments.email]):
         if act.store.people.find(taken) or taken.casefold() == "owner":
             raise Failure(
@@ -89,8 +93,14 @@ def add_person(act: Act, arguments: AddPerson) -> object:
     )
     act.store.people.save(person)
     act.store.people.set_roles(person.name, arguments.roles)
-    hand_over(act, Actor.of(person), arguments)
     act.detail.person = person
+    return person
+
+
+def add_person(act: Act, arguments: AddPerson) -> object:
+    """Add someone who can approve, answer and be acted for, and write their credential file."""
+    person = new_person(act, arguments)
+    hand_over(act, Actor.of(person), arguments)
     return person
 
 
@@ -103,10 +113,12 @@ def reissue_credential(act: Act, arguments: ReissueCredential) -> object:
 
 
 def set_groups(act: Act, arguments: SetGroups) -> object:
-    """Replace a person's groups."""
+    """Replace a person's groups. Their grants from offers that are no longer open to them end."""
     act.detail.person = replace(known_person(act, arguments.name), groups=_groups(arguments.groups))
     act.store.people.save(act.detail.person)
     act.gate.approvals.drop_votes(act.detail.person.name, act.detail.person.groups)
+    lost = act.store.taken_grants.not_offered_to(str(Actor.of(act.detail.person)), act.detail.person.groups)
+    end_grants(act, filter(None, map(act.store.grants.get, lost)))
     act.store.inbox.tell_watchers()  # Groups decide what is in a person's inbox.
     return act.detail.person
 
@@ -140,6 +152,9 @@ def remove_person(act: Act, arguments: OnePerson) -> object:
     act.store.people.remove(person.name)
     act.store.credentials.withdraw(Actor.of(person))
     revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
+    act.store.taken_grants.forget(str(Actor.of(person)))  # Whoever has the name next gets another client.
+    act.store.identities.unconfirm(person.name)
+    act.store.upstream_tokens.forget(PROVIDER_TOKENS, person.name)
     _unassign(act, person.name)
     act.gate.approvals.drop_votes(person.name, ())
     return {"revoked_grants": revoked}

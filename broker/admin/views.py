@@ -48,9 +48,9 @@ class Views:
         ]
 
     def people(self) -> list[Row]:
-        fingerprint = self._store.credentials.fingerprint
+        fingerprint, identity = self._store.credentials.fingerprint, self._store.identities.named
         return [
-            {**asdict(person), "has_credential": fingerprint(Actor.of(person)) is not None}
+            {**asdict(person), "has_credential": bool(fingerprint(Actor.of(person)) or identity(person.name))}
             for person in self._store.people.all()
         ]
 

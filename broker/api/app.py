@@ -10,7 +10,7 @@ from litestar.exceptions import HTTPException
 from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
-from broker.api import openapi
+from broker.api import oauth, openapi
 from broker.api.exchange import Endpoint, Exchange, Reply
 from broker.api.routes import ROUTES, Route
 from broker.api.shares import Shares
@@ -43,13 +43,14 @@ def _refuse(refusal: Refusal, _body: bytes) -> Reply:
 def _handler(host: Host, route: Route) -> Endpoint:
     limit_bytes = host.bounds.request_bytes + host.bounds.result_bytes * route.holds_result
 
-    def parse(body: bytes) -> object:
+    def parse(body: bytes) -> Any:
         return convert(parse_json(body, host.bounds.nesting_depth), route.request)
 
     async def answer(exchange: Exchange) -> Reply:
         if exchange.scope["method"] != "POST":
             raise Refusal("method_not_allowed", f"{route.path} takes only POST")
-        reply = await route.answer(host, *await exchange.read(route.role, parse, limit_bytes))
+        who, request = await exchange.read(route.role, parse, limit_bytes)
+        reply = await route.answer(host, who, host.gate.confined(who, request) if who.grant_id else request)
         return reply.http_status if isinstance(reply, Operation) else 200, json.encode(reply)
 
     return Endpoint(answer, _refuse)
@@ -91,6 +92,8 @@ def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
         return handle
 
     calls = {route.path: served(_handler(host, route)) for route in ROUTES}
+    if mcp and (host.config.offers or host.config.sign_in):
+        mcp = mcp._replace(challenge=partial(oauth.challenge, host))
     calls |= {"/mcp": served(mcp)} if mcp else {}
 
     @get("/v1/info")
@@ -102,7 +105,12 @@ def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
         return description()
 
     app = _Api(
-        [info, openapi_document, *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items())],
+        [
+            info,
+            openapi_document,
+            *(oauth.oauth_routes(host) if host.authorization.origins else ()),
+            *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items()),
+        ],
         exception_handlers=dict.fromkeys((404, 405), partial(_no_route, host)),
         openapi_config=None,
         logging_config=None,

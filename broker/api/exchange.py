@@ -15,6 +15,7 @@ from broker.api.shares import Room, Share, Shares
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import SMALL_BYTES
 from broker.domain.errors import Refusal, invalid
+from broker.domain.tokens import Audience
 from broker.gate.gate import as_refusal
 from broker.gate.throttle import CALLER, Caller
 from broker.host.connections import Connection
@@ -26,7 +27,6 @@ Reply = tuple[int, bytes]
 
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 _EXTRA_HEADERS = {
-    401: [(b"www-authenticate", b"Bearer")],
     405: [(b"allow", b"POST")],
     429: [(b"retry-after", b"1")],
     503: [(b"retry-after", b"1")],
@@ -42,6 +42,9 @@ class Endpoint(NamedTuple):
     """Begins with `Exchange.read`. It gives None if it has sent the reply itself."""
     refuse: Callable[[Refusal, bytes], Reply]
     """Is given as much of the body as was read."""
+    audience: Audience = "api"
+    challenge: Callable[[Any], bytes] = lambda scope: b"Bearer"
+    """The `WWW-Authenticate` of a 401."""
 
 
 class Exchange(Caller):
@@ -55,10 +58,11 @@ class Exchange(Caller):
         self._actor: Actor | None = None
         self._is_counted = False
         self._debt_s = 0.0
+        self._audience: Audience = "api"
         self._free, self._metering = True, False
 
     async def serve(self, endpoint: Endpoint) -> None:
-        token = CALLER.set(self)
+        token, self._audience = CALLER.set(self), endpoint.audience
         try:
             await self.metered(self._serve(endpoint))
         except asyncio.CancelledError:
@@ -84,6 +88,8 @@ class Exchange(Caller):
         if reply:
             status, body = reply
             headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
+            if status == 401:
+                headers.append((b"www-authenticate", endpoint.challenge(self.scope)))
             send = self.send if len(body) > SMALL_BYTES else self._send
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
@@ -91,7 +97,7 @@ class Exchange(Caller):
     async def read(self, role: Role, parse: Callable[[bytes], T], limit_bytes: int = 0) -> tuple[Actor, T]:
         gate, (token, size) = self._host.gate, _token_and_size(self.scope)
         limit_bytes = limit_bytes or gate.bounds.request_bytes
-        share = self._open(gate.authenticate(token, role))
+        share = self._open(gate.authenticate(token, role, self._audience))
         if share.must_wait():
             await share.turn()
         is_small = size is not None and size <= _SMALL_BODY_BYTES and size <= limit_bytes
@@ -100,7 +106,7 @@ class Exchange(Caller):
         else:
             self.body = await self._read_body(share, size, limit_bytes)
             await share.turn()
-        actor = gate.authenticate(token, role)  # A body can outlast its credential.
+        actor = gate.authenticate(token, role, self._audience)  # A body can outlast its credential.
         started = monotonic()
         try:
             parsed = parse(self.body)

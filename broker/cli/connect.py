@@ -11,7 +11,14 @@ import click
 import msgspec
 from click.core import ParameterSource
 
-from broker.admin.consent import disclosure, time_in_words
+from broker.admin.consent import (
+    allowed_tools,
+    disclosure,
+    proposed_limits,
+    proposed_tasks,
+    time_in_words,
+    traits_in_words,
+)
 from broker.admin.dialects import DIALECTS
 from broker.cli.as_person import as_owner
 from broker.cli.common import note, print_json, require_consent
@@ -22,44 +29,24 @@ from broker.cli.values import DURATION, SIZE
 from broker.client import Owner, Person, result_of
 from broker.connection import Endpoint
 from broker.domain.errors import invalid, nearest, quoted
-from broker.domain.grants import MAX_COUNT, Limits, expand_tools, grant_scope
+from broker.domain.grants import MAX_COUNT, Limits, grant_scope
 from broker.domain.requests import ToolDescription
 from broker.hooks.settings import FILES, SettingsFile, hook_settings
 from broker.workspace import Workspace, expand_home
 
-_CALLS_PER_HOUR = 250
-_BYTES_PER_CALL = 16 << 10
 _CODING_S = 8 * 3600
-_CODING_FACTOR = 8
-"""With hooks, each read and each search is a call, and sub-agents make them side by side."""
-_RUNS = 10_000
 _LONGEST_STEM = 200
 _COUNT = click.IntRange(0, MAX_COUNT)
-_TASK_DOMAINS = {"tasks", "experiments", "simulation", "evidence", "artifacts"}
 
 
 def _split(values: tuple[str, ...]) -> list[str]:
     return [name for value in values for name in value.replace(",", " ").split()]
 
 
-def _propose(
-    tools: list[ToolDescription], duration_s: int, calls: int | None, size: int | None, runs: int | None
-) -> Limits:
-    if calls is None:
-        calls = min(max(100, duration_s * _CALLS_PER_HOUR // 3600), 10_000)
-        calls *= _CODING_FACTOR if any(tool.domain == "coding_agent" for tool in tools) else 1
-    if size is None:
-        size = max(1 << 20, calls * _BYTES_PER_CALL) if any(tool.discloses for tool in tools) else 0
-    if runs is None:
-        runs = _RUNS if any(tool.id == "simulation.start" for tool in tools) else 0
-    return Limits(calls, size, runs)
-
-
 def _tools(allow: tuple[str, ...], offer: Row, workspace: Workspace) -> list[ToolDescription]:
-    """`files` is short for `files.*`, and `*` is every tool."""
     known = {tool.id: tool for tool in msgspec.convert(offer["tools"], list[ToolDescription])}
     domains = {tool.domain for tool in known.values()}
-    patterns = [f"{pattern}.*" if pattern in domains else pattern for pattern in _split(allow)]
+    patterns = _split(allow)
     if not patterns:
         raise invalid("--allow names no tool", nearest("", (f"{domain}.*" for domain in domains)))
     if unknown := {pattern.partition(".")[0] for pattern in patterns} - domains - {"*"}:
@@ -68,14 +55,7 @@ def _tools(allow: tuple[str, ...], offer: Row, workspace: Workspace) -> list[Too
         for name in sorted(unknown & load_config(workspace).upstreams.keys()):
             message = f"the upstream {quoted(name)} has no accepted tools"
             raise invalid(message, f"run `broker upstream accept {name}` first")
-    return [known[tool] for tool in (known if "*" in patterns else expand_tools(patterns, known))]
-
-
-def _tasks(named: tuple[str, ...], tools: list[ToolDescription], offer: Row) -> list[str]:
-    for task in _split(named):
-        if task not in offer["tasks"]:
-            raise invalid(f"there is no task {quoted(task)}", nearest(task, offer["tasks"]))
-    return _split(named) or (offer["tasks"] if _TASK_DOMAINS & {tool.domain for tool in tools} else [])
+    return allowed_tools(patterns, known)
 
 
 def _require_known(resources: list[str], person: str | None, listed: Row) -> None:
@@ -118,9 +98,7 @@ def _reach(grant: Row) -> list[str]:
 def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], limits: Limits) -> list[str]:
     lines = [f"For {time_in_words(policy['duration_seconds'])}, {quoted(name)} may call:"]
     for tool in tools:
-        approval = {"elevated": "needs approval", "critical": "needs approval every time"}.get(tool.band)
-        traits = ["writes" if tool.writes else "reads", "discloses" if tool.discloses else None, approval]
-        lines.append(f"  {tool.id:<36} {', '.join(filter(None, traits))}")
+        lines.append(f"  {tool.id:<36} {traits_in_words(tool)}")
     lines.append(
         f"Limits: {limits.tool_calls:,} calls (--calls), {limits.transmission_bytes:,} bytes (--bytes),"
         f" {limits.simulation_runs:,} simulation runs (--runs)."
@@ -251,10 +229,10 @@ def connect(
         g for g in listed["grants"] if g["client_id"] == client_id and not (g["revoked"] or g["parent_id"])
     ]
     kept = [resource for grant in earlier for resource in _reach(grant)]
-    limits = _propose(tools, duration_s, calls, size, runs)
+    limits = proposed_limits(tools, duration_s, calls, size, runs)
     policy = {
         "capabilities": [tool.id for tool in tools],
-        "tasks": _tasks(tasks, tools, offer),
+        "tasks": proposed_tasks(_split(tasks), tools, offer["tasks"]),
         "resources": _split(resources),
         "duration_seconds": duration_s,
         "transmission": limits.transmission_bytes > 0,

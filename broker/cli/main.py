@@ -39,6 +39,11 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "owner": ("requests:owner", "Send any owner's request from a JSON file."),
     },
     "Decide as a person": {
+        "login": (
+            "login:login",
+            "Sign in to a team's host, and write a credential for your agent or yourself.",
+        ),
+        "logout": ("login:logout", "Revoke a credential from `broker login`, and remove its file."),
         "inbox": ("inbox:inbox", "List or watch what waits for you."),
         "approve": ("inbox:approve", "Approve a waiting call."),
         "deny": ("inbox:deny", "Deny a waiting call."),

@@ -14,7 +14,7 @@ from msgspec import json
 from broker.api.app import make_app
 from broker.config import load_config
 from broker.host.connections import raise_file_limit
-from broker.host.exposure import LOOPBACK, addresses
+from broker.host.exposure import LOOPBACK, addresses, origins
 from broker.host.host import Host, open_host
 from broker.host.listening import bind_remembered, listening
 from broker.ops import logs
@@ -45,6 +45,10 @@ async def serving(host: Host, port: int | None = None, http_mcp: bool = False) -
             from broker.mcp.http import mcp_endpoint  # The SDK takes over a second to import.
 
             mcp = await stack.enter_async_context(mcp_endpoint(host, port))
+        if http_mcp or host.config.offers or host.config.sign_in:
+            host.authorization.origins, host.authorization.serves_mcp = origins(settings, port), http_mcp
+        if host.config.offers and settings.url and not host.config.workbench.public_url:
+            log.warning("people on other machines cannot take offers until `workbench.public_url` is set")
         app = await stack.enter_async_context(observed(host, make_app(host, mcp)))
         await stack.enter_async_context(serve_workbench(host))
         for listener, tls in listeners.items():

@@ -1,29 +1,20 @@
 """`broker upstream login` and `logout`."""
 
-import os
-import select
-import sys
-import threading
-import time
-import webbrowser
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
 
 import click
 
 from broker.cli.as_person import as_owner, is_at_workspace
+from broker.cli.browser import visit
 from broker.cli.common import note
 from broker.cli.upstream_editor import UpstreamEditor, editor_for, open_editor
 from broker.client import Person
-from broker.domain.errors import SetupError, quoted
+from broker.domain.errors import quoted
 from broker.upstream.pins import read_pins
 from broker.upstream.settings import Settings, configured
 from broker.workspace import Workspace
-
-_PATIENCE_S = 600
 
 
 @click.command()
@@ -57,7 +48,7 @@ def log_in(workspace: Workspace, name: str, *, browser: bool = True) -> None:
 def _log_in(opened: Callable[[], AbstractContextManager[UpstreamEditor]], name: str, browser: bool) -> None:
     with opened() as editor:
         url = editor.account("start_upstream_login", name=name)["url"]
-    callback_url = _visit(url, browser=browser)
+    callback_url = visit(url, browser=browser)
     with opened() as editor:
         scopes = editor.account("finish_upstream_login", name=name, callback_url=callback_url)["scopes"]
     note(f"logged in to {quoted(name)}" + (f", with the scopes {' '.join(scopes)}" if scopes else ""))
@@ -73,67 +64,3 @@ def logout(owner: Person, name: str) -> None:
     note(
         f"logged out of {quoted(name)}; its authorization server revoked {'the' if revoked else 'no'} tokens"
     )
-
-
-def _visit(url: str, *, browser: bool) -> str:
-    """The address at which the browser ends: caught on loopback or pasted, whichever comes first."""
-    asked = parse_qs(url.rpartition("#")[2].partition("?")[2])
-    arrived: list[str] = []
-
-    def offer(address: str) -> bool:
-        if is_ours := parse_qs(address.partition("?")[2].partition("#")[0]).get("state") == asked["state"]:
-            arrived.append(address)
-        return is_ours
-
-    with _listening(asked["redirect_uri"][0], offer):
-        note("Open this address in a browser, and log in:")
-        click.echo(url)
-        note("If the last page does not load, paste its address here.")
-        # Without a terminal no one may be watching, and a text browser would take the terminal over.
-        if browser and sys.stderr.isatty() and _has_display():
-            threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
-        # Polled and unbuffered, so that what is typed later is left for the next question.
-        with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as keyboard:
-            inputs, deadline = [keyboard], time.monotonic() + _PATIENCE_S
-            while not arrived and time.monotonic() < deadline:
-                if not select.select(inputs, [], [], 0.1)[0]:
-                    continue
-                if not (line := keyboard.readline()):
-                    inputs = []
-                elif (text := line.decode(errors="replace").strip().strip("'\"")) and not offer(text):
-                    note("That is not where this login ended. Paste the whole address, with its `state=`.")
-    if not arrived:
-        raise SetupError("login_failed", "nobody logged in for ten minutes", "run the command again")
-    return arrived[0]
-
-
-def _has_display() -> bool:
-    return sys.platform == "darwin" or not {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}.isdisjoint(os.environ)
-
-
-@contextmanager
-def _listening(redirect_uri: str, offer: Callable[[str], bool]) -> Iterator[None]:
-    """If the port is taken, or the address is not this machine's, pasting still works."""
-    target, server = urlsplit(redirect_uri), None
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            is_ours = offer(f"http://{target.netloc}{self.path}")
-            self.send_response(200 if is_ours else 404)
-            self.send_header("content-type", "text/plain")
-            self.end_headers()
-            self.wfile.write(b"You can close this page, and return to the terminal." if is_ours else b"")
-
-        def log_message(self, *_: object) -> None:
-            pass
-
-    if target.scheme == "http" and target.hostname in ("127.0.0.1", "localhost"):
-        with suppress(OSError):
-            server = ThreadingHTTPServer(("127.0.0.1", target.port or 80), Handler)
-            threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-    try:
-        yield
-    finally:
-        if server:
-            server.shutdown()
-            server.server_close()

@@ -39,7 +39,7 @@ def open_workbench(endpoint: Endpoint, only_print: bool, credential: Path | None
     # The host records an action's arguments and result, so it is told only the secret's digest.
     secret = secrets.token_urlsafe(32)
     opened = _ask(endpoint, credential, {"link_sha256": token_digest(secret).hex(), "person": person})
-    from_elsewhere = bool(endpoint.url or person)
+    from_elsewhere = bool(person or (endpoint.for_holder_of(credential) if credential else endpoint).url)
     if from_elsewhere and not opened["public_url"]:
         note("This link works only on the host's machine. For others, set `public_url` under [workbench].")
     link = f"{(from_elsewhere and opened['public_url']) or opened['url']}/sign-in/{secret}"

@@ -9,6 +9,7 @@ from pydantic import AnyHttpUrl, Field, StrictBool, StrictInt, field_validator
 from broker.config.external import CodingAgent, ExternalTools
 from broker.config.models import StrictModel, validate
 from broker.config.secrets import Secret
+from broker.config.teams import OAuthSettings, Offer, SignInSettings
 from broker.config.upstreams import ResultSettings, Upstream
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal, SetupError, quoted
@@ -130,6 +131,9 @@ class Config(StrictModel):
     """The `broker.tools` entry points to load."""
     front_ends: dict[str, FrontEnd] = {}
     roles: RoleSettings = RoleSettings()
+    sign_in: SignInSettings | None = None
+    offers: dict[Label, Offer] = {}
+    oauth: OAuthSettings = OAuthSettings()
     webhooks: list[Webhook] = []
     workbench: WorkbenchSettings = WorkbenchSettings()
     telemetry: TelemetrySettings = TelemetrySettings()

@@ -18,6 +18,8 @@ class Actor(Struct, frozen=True):
     """A client's id or a person's name."""
     person: Person | None = None
     """For a person: their groups and tenant, as they were when this was read."""
+    grant_id: str | None = None
+    """For a client with an OAuth token: the only grant that it reaches."""
 
     @classmethod
     def of(cls, person: Person) -> "Actor":

@@ -42,6 +42,7 @@ class Bounds:
     wait_s: int = _bound(60, "Longest that one request waits; a longer `wait_seconds` is cut to this")
     approval_wait_s: int = _bound(24 * 3600, "How long a call, question or task waits for a person")
     denial_memory_s: int = _bound(3600, "How long a person's denial answers the same call")
+    sign_ins_per_minute: int = _bound(120, "Sign-ins from one address; also OAuth registrations and tokens")
     user_context_s: int = _bound(900, "Longest lifetime of a signed user context")
     result_retention_s: int = _bound(7 * 24 * 3600, "How long a finished operation's result can be read")
     conversation_retention_s: int = _bound(30 * 24 * 3600, "How long an event of a conversation can be read")

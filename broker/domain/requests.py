@@ -80,6 +80,7 @@ class LedgerRequest(Request, kw_only=True):
     unreported_under: Annotated[UUID, Meta(description="Only this grant's open external calls")] | None = None
     waiting: Annotated[bool, Meta(description="Only the operations that wait for a person")] = False
     operation_id: Annotated[UUID, Meta(description="Only the one that answers this UUID")] | None = None
+    grant_id: Annotated[UUID, Meta(description="Only those under this grant")] | None = None
     user_context: OneUsers | None = None
 
 

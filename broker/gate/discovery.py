@@ -112,6 +112,8 @@ def readiness(
 def ledger(store: Store, client_id: str, request: LedgerRequest, user: User | None) -> Ledger:
     """Statuses only: results and error texts are disclosure, and come through `inspect`."""
     rows = (row for row in _listed(store, client_id, request) if user is None or user.same_as(row.user))
+    if request.grant_id:
+        rows = (row for row in rows if row.grant_id == str(request.grant_id))
     entries = []
     for row in islice(rows, request.limit):
         assert row.status is not None

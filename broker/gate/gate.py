@@ -31,7 +31,8 @@ from broker.domain.requests import (
     ToolPage,
 )
 from broker.domain.times import later
-from broker.gate import discovery
+from broker.domain.tokens import Audience
+from broker.gate import access, discovery
 from broker.gate.admission import Admission
 from broker.gate.approvals import Approvals
 from broker.gate.call import Calls
@@ -104,8 +105,9 @@ class Gate:
         )
         self.approvals = Approvals(calls, registry, recorder, releases, self._admission, self.running)
 
-    def authenticate(self, token: str, role: Role) -> Actor:
-        actor = self._store.credentials.holder(token)
+    def authenticate(self, token: str, role: Role, audience: Audience = "api") -> Actor:
+        store = self._store
+        actor = store.credentials.holder(token) or access.holder_of(store, token, audience, self.clock.now())
         if actor is None or actor.role != role:
             raise Refusal(
                 "unauthenticated",
@@ -114,6 +116,10 @@ class Gate:
                 " one that was revoked or reissued no longer works",
             )
         return actor
+
+    def confined(self, client: Actor, request: access.R) -> access.R:
+        """Every transport passes a client's request through this first."""
+        return access.confined(self._store, client, request)
 
     async def execute(
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None

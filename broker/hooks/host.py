@@ -70,8 +70,11 @@ class Host:
     def _find(self) -> tuple[str, Path | None]:
         """The host's URL, and the certificate to trust. None is what the system trusts."""
         ca = Path(self._ca).expanduser() if self._ca else None
-        if self._url:
-            return self._url, ca
+        issued = json.loads(
+            Path(self._credential).expanduser().read_bytes()
+        )  # `broker login` names the host.
+        if url := self._url or issued.get("url"):
+            return url, ca or issued.get("ca")
         if not self._root:
             from broker.workspace import Workspace  # Slow, so `connect` names the root.
 

@@ -48,6 +48,14 @@ def addresses(workspace: Workspace, settings: HostSettings) -> dict[str, ssl.SSL
     return {str(listen): local} if shared else {str(listen): public, LOOPBACK: local}
 
 
+def origins(settings: HostSettings, port: int) -> list[str]:
+    """The API's addresses. The one for other machines is first."""
+    places = [(LOOPBACK, port), ("localhost", port)]
+    if url := settings.url:
+        places.insert(0, (url.host or "", url.port or 443))
+    return [f"https://{name}:{port}".lower().removesuffix(":443") for name, port in places]
+
+
 def public_workbench(workspace: Workspace, settings: WorkbenchSettings) -> ssl.SSLContext | None:
     """The TLS context for the Workbench's `public_url`, if it has one."""
     place, url = f"{workspace.config}: ", settings.public_url

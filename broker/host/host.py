@@ -10,6 +10,7 @@ from broker.admin import maintenance
 from broker.admin.actions import Action, Actions
 from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.grants import grant_actions
+from broker.admin.implied import Implied
 from broker.admin.oversight import oversight_actions
 from broker.admin.people import PEOPLE_ACTIONS, reload_roles_action
 from broker.admin.roles import Authority, Roles
@@ -38,15 +39,21 @@ from broker.host.reloading import reload_tools_action
 from broker.host.rule_changes import RuleChanges
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
+from broker.people.attempts import Attempts
+from broker.people.authorization import Authorization
 from broker.people.conversations import Conversations
+from broker.people.members import Members
 from broker.people.messages import CONVERSATION_ACTIONS
+from broker.people.offers import Offers
 from broker.people.sign_ins import SignIns
 from broker.people.webhooks import RetryWebhooks, Webhooks
 from broker.policy.engine import Policy, load_policy
 from broker.policy.rules import InvalidPolicy
 from broker.simulation.runner import Runner
 from broker.state.store import Store
+from broker.state.teams import PROVIDER_TOKENS
 from broker.tools.experiments import experiment_actions
+from broker.upstream.accounts import Account
 from broker.upstream.servers import Servers
 from broker.workspace import Workspace
 
@@ -83,6 +90,18 @@ class Host:
         store.inbox.on_closed.append(partial(post_if_unhandled, self.conversations))
         self.rule_changes = RuleChanges(workspace, store, gate.registry, self.catalog, self.count_for)
         self.roles = Roles(gate, store, Authority(workspace, config.roles))
+        self.attempts, implied = Attempts(clock, bounds.sign_ins_per_minute), Implied(gate, store, self.roles)
+        self.members = Members(
+            workspace,
+            config.sign_in,
+            store,
+            clock,
+            implied,
+            self.sign_ins,
+            partial(Account, store.upstream_tokens, workspace, PROVIDER_TOKENS),
+        )
+        self.offers = Offers(config.offers, self.tasks, gate, store, implied)
+        self.authorization = Authorization(config, store, clock, self.offers, implied, self.attempts)
         self.actions = Actions(gate, store, self.roles)
         self.actions.add(
             [
@@ -118,6 +137,7 @@ class Host:
             "webhooks": self.webhooks.health(),
             "upstreams": self.servers.health(),
             **self.roles.health(),
+            **({"sign_in": {"problem": self.members.problem}} if self.config.sign_in else {}),
         }
 
     @property
@@ -211,5 +231,6 @@ async def open_host(
         stack.push_async_callback(host.record_stop)
         await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))
+        await stack.enter_async_context(background(host.members.run()))
         stack.callback(host.end_waits)
         yield host

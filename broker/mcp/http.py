@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import parse_qsl
 from uuid import UUID
@@ -14,9 +14,11 @@ from msgspec import Struct, json
 from pydantic import ValidationError
 
 from broker.api.exchange import Endpoint, Exchange, Reply
+from broker.domain.actors import Actor
 from broker.domain.decoding import convert
 from broker.domain.errors import BrokerError, Refusal, invalid, quoted
 from broker.domain.requests import Short
+from broker.host.exposure import origins
 from broker.host.host import Host
 from broker.mcp.agent import Agent
 from broker.mcp.asking import Context
@@ -43,7 +45,7 @@ class McpEndpoint:
         self._gate = host.gate
         self._authorities = _authorities(host, port)
         self._origins = {b"https://" + authority for authority in self._authorities}
-        self._backend = cache(lambda client_id: LocalBackend(host.gate, client_id))
+        self._backend = lru_cache(_REMEMBERED_AGENTS)(partial(LocalBackend, host.gate))
         self._agent = lru_cache(_REMEMBERED_AGENTS)(self._new_agent)
         self._mirroring: tuple[str, dict[str, dict[str, Any]]] = ("", {})
         server = make_server(_agent_of)
@@ -61,8 +63,8 @@ class McpEndpoint:
         client, message = await exchange.read(
             "client", lambda body: parse_message(body, depth) if scope["method"] == "POST" else {}
         )
-        agent = self._agent(client.id, scope["query_string"])
-        await self._backend(client.id).keep_presence()
+        agent = self._agent(client, scope["query_string"])
+        await self._backend(client).keep_presence()
         if call := plain_call(scope["headers"], message, self._mirroring_schema):
             return await call.answer(agent, self._server_info, exchange.send)
         del message  # The SDK parses it again.
@@ -81,13 +83,13 @@ class McpEndpoint:
         if any(name == b"origin" and value.lower() not in self._origins for name, value in scope["headers"]):
             raise Refusal("wrong_origin", "requests from another origin are refused")
 
-    def _new_agent(self, client_id: str, query: bytes) -> Agent:
+    def _new_agent(self, client: Actor, query: bytes) -> Agent:
         fields: dict[str, str] = {}
         for name, value in parse_qsl(query.decode("latin-1"), keep_blank_values=True):
             if fields.setdefault(name, value) != value:
                 raise invalid(f"the URL gives {quoted(name)} twice", "give it once")
         chosen = convert(fields, _Query, "query")
-        return Agent(self._backend(client_id), chosen.grant, chosen.domain)
+        return Agent(self._backend(client), chosen.grant, chosen.domain)
 
     def _mirroring_schema(self, name: str) -> dict[str, Any] | None:
         """The schema of a tool that mirrors arguments in headers, for the SDK to check that the two agree."""
@@ -133,11 +135,8 @@ def _agent_of(context: Context) -> Agent:
 
 
 def _authorities(host: Host, port: int) -> set[bytes]:
-    places = [("127.0.0.1", port), ("localhost", port)]
-    if url := host.config.host.url:
-        places.append((url.host or "", url.port or 443))
-    names = [f"{name}:{port}" for name, port in places] + [name for name, port in places if port == 443]
-    return {name.lower().encode() for name in names}
+    names = [origin.removeprefix("https://") for origin in origins(host.config.host, port)]
+    return {name.encode() for name in [*names, *(f"{name}:443" for name in names)]}
 
 
 def _replaying(body: bytes, receive: Any) -> Any:
@@ -153,4 +152,4 @@ def _replaying(body: bytes, receive: Any) -> Any:
 async def mcp_endpoint(host: Host, port: int) -> AsyncIterator[Endpoint]:
     endpoint = McpEndpoint(host, port)
     async with endpoint.manager.run():
-        yield Endpoint(endpoint.answer, _refuse)
+        yield Endpoint(endpoint.answer, _refuse, "mcp")

@@ -6,9 +6,11 @@ from typing import Any, Literal
 import msgspec
 
 from broker.domain import requests as bodies
+from broker.domain.actors import Actor
 from broker.domain.bounds import BULK_BYTES, HEARTBEAT_S
 from broker.domain.errors import Refusal
 from broker.domain.operations import Operation
+from broker.gate.access import R
 from broker.gate.gate import Gate
 from broker.mcp.backend import WATCH_S, Bulky
 
@@ -17,10 +19,13 @@ _PRESENT = bodies.PresenceRequest(active=True, connection="mcp-http")
 
 
 class LocalBackend:
-    def __init__(self, gate: Gate, client_id: str) -> None:
+    def __init__(self, gate: Gate, client: Actor) -> None:
         self._gate = gate
-        self._client_id = client_id
+        self._client, self._client_id = client, client.id
         self._beat_at_ms = 0
+
+    def _confined(self, request: R) -> R:
+        return self._gate.confined(self._client, request) if self._client.grant_id else request
 
     async def keep_presence(self) -> None:
         """A heartbeat is a commit, so it is not spent on every request."""
@@ -33,25 +38,27 @@ class LocalBackend:
                 self._beat_at_ms = 0
 
     async def live_grants(self) -> list[str]:
+        if self._client.grant_id:
+            return [self._client.grant_id]
         return await self._gate.live_grants(self._client_id, _GRANTS_NAMED)
 
     async def readiness(self, request: bodies.ReadinessRequest) -> bodies.Readiness:
-        return await self._gate.readiness(self._client_id, request)
+        return await self._gate.readiness(self._client_id, self._confined(request))
 
     async def discover(self, request: bodies.DiscoverRequest) -> bodies.ToolPage:
-        return await self._gate.discover(self._client_id, request)
+        return await self._gate.discover(self._client_id, self._confined(request))
 
     async def execute(self, request: bodies.ExecuteRequest) -> Operation:
-        return _decoded(await self._gate.execute(self._client_id, request))
+        return _decoded(await self._gate.execute(self._client_id, self._confined(request)))
 
     async def inspect(self, request: bodies.InspectRequest) -> Operation:
-        return _decoded(await self._gate.inspect(self._client_id, request))
+        return _decoded(await self._gate.inspect(self._client_id, self._confined(request)))
 
     async def cancel(self, request: bodies.CancelRequest) -> Operation:
-        return _decoded(await self._gate.cancel(self._client_id, request))
+        return _decoded(await self._gate.cancel(self._client_id, self._confined(request)))
 
     async def ledger(self, request: bodies.LedgerRequest) -> bodies.Ledger:
-        return await self._gate.ledger(self._client_id, request)
+        return await self._gate.ledger(self._client_id, self._confined(request))
 
     async def pause(self) -> bool:
         return await self._gate.wait_for_tools(WATCH_S)

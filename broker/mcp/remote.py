@@ -50,7 +50,7 @@ async def carry_trace(ctx: ServerRequestContext[Any, Any], call_next: CallNext) 
 
 class RemoteBackend:
     def __init__(self, endpoint: Endpoint, credential: Path) -> None:
-        self._endpoint = endpoint
+        self._endpoint = endpoint.for_holder_of(credential)
         self._credential = credential
         self._http: httpx2.AsyncClient | None = None
         self._token: str | None = None

@@ -11,15 +11,17 @@ from broker.domain.inbox import is_user
 from broker.domain.tokens import token_digest
 from broker.state.database import Database
 from broker.state.memo import Memo
+from broker.state.passes import Passes
 from broker.state.signals import PRESENCE
 
 
 class Credentials:
     """Only digests are stored."""
 
-    def __init__(self, database: Database, people: "People") -> None:
+    def __init__(self, database: Database, people: "People", passes: Passes) -> None:
         self._execute = database.execute
         self._people = people
+        self._passes = passes
         self._holders = Memo(database, self._load)
 
     def issue(self, actor: Actor, token: str) -> None:
@@ -34,6 +36,8 @@ class Credentials:
         self._execute(query, (digest, actor.role, actor.id))
 
     def withdraw(self, actor: Actor) -> None:
+        """Their links, sessions and OAuth tokens go too."""
+        self._passes.end_those_of(actor)
         self._execute("DELETE FROM credentials WHERE role = ? AND subject = ?", (actor.role, actor.id))
         self._holders.clear()
 
@@ -45,6 +49,10 @@ class Credentials:
         query = "SELECT role, subject FROM credentials WHERE token_sha256 = ?"
         row = self._execute(query, (digest,)).fetchone()
         return Actor(*row) if row else None
+
+    def any_of(self, actor: Actor, now: str) -> bool:
+        query = "SELECT 1 FROM passes WHERE role = ? AND subject = ? AND ends_at > ?"
+        return bool(self.fingerprint(actor) or self._execute(query, (actor.role, actor.id, now)).fetchone())
 
     def fingerprint(self, actor: Actor) -> bytes | None:
         """Changes when the credential does, so that whatever rests on the old one can end."""

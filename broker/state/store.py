@@ -19,8 +19,10 @@ from broker.state.inbox import Holds, Inbox, StandingApprovals
 from broker.state.journal import Journal, Settings, damaged
 from broker.state.operations import Operations
 from broker.state.parties import Clients, Credentials, People, Presences
+from broker.state.passes import Passes
 from broker.state.records import Records
 from broker.state.tallies import Tallies
+from broker.state.teams import Identities, TakenGrants
 from broker.state.upstream_tokens import UpstreamTokens
 from broker.workspace import Workspace
 
@@ -30,6 +32,8 @@ _TIMERS = (
     ("sessions", "updated_at"),
     ("session_events", "kept_from"),
     ("webhook_queue", "due_at"),
+    ("identities", "confirmed_at"),
+    ("taken_grants", "taken_at"),
 )
 
 
@@ -44,7 +48,10 @@ class Store:
         self.journal = Journal(database)
         self.clients = Clients(database)
         self.people = People(database)
-        self.credentials = Credentials(database, self.people)
+        self.passes = Passes(database)
+        self.credentials = Credentials(database, self.people, self.passes)
+        self.identities = Identities(database)
+        self.taken_grants = TakenGrants(database)
         self.presence = Presences(database)
         self.grants = Grants(database, self.clients)
         self.seen = Seen(database)
@@ -93,6 +100,7 @@ class Store:
         for table, column in _TIMERS:
             self.database.execute(f"UPDATE {table} SET {column} = ? WHERE {column} > ?", (now, now))
         self.presence.forget()
+        self.passes.end_all()
 
     def close(self) -> None:
         self.database.close()

@@ -8,7 +8,7 @@ from uuid import uuid4
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from broker.admin.consent import size_in_words, time_in_words
+from broker.admin.consent import size_in_words, time_in_words, traits_in_words
 from broker.domain.times import from_text
 from broker.web.fields import fields_of
 
@@ -89,6 +89,7 @@ def make_environment() -> Environment:
     environment.globals |= {"new_id": uuid4, "zip": zip}
     environment.filters |= {
         "columns": _columns,
+        "duration": time_in_words,
         "fields": fields_of,
         "figure": "{:,}".format,
         "json": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent),
@@ -99,6 +100,7 @@ def make_environment() -> Environment:
         "size": size_in_words,
         "sprawls": _sprawls,
         "tone": lambda word: _TONE_OF.get(word, "plain"),
+        "traits": traits_in_words,
         "until": _until,
         "who": lambda actor: actor.removeprefix("person:"),
     }

@@ -5,12 +5,13 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+POLICY_FOR_LEAVING = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
+    " base-uri 'none'; frame-ancestors 'none'"
+)
+"""Browsers hold a form's redirects to `form-action` too, and the consent page's lead to the application."""
 _HEADERS = [
-    (
-        b"content-security-policy",
-        b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
-        b" form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
-    ),
+    (b"content-security-policy", f"{POLICY_FOR_LEAVING}; form-action 'self'".encode()),
     (b"x-content-type-options", b"nosniff"),
     (b"x-frame-options", b"DENY"),
     (b"referrer-policy", b"same-origin"),
@@ -44,7 +45,8 @@ class Site:
         async def guard(scope: Any, receive: Any, send: Any) -> None:
             async def send_with_headers(message: Any) -> None:
                 if message["type"] == "http.response.start":
-                    message["headers"] = [*message["headers"], *_HEADERS]
+                    own = {name for name, _ in message["headers"]}
+                    message["headers"] = [*message["headers"], *(h for h in _HEADERS if h[0] not in own)]
                 await send(message)
 
             headers = {name: value.decode("latin-1") for name, value in scope["headers"]}

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Literal, TypeVar
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 from uuid import UUID
 
 import msgspec
@@ -72,6 +72,8 @@ class Visit:
         self.query = request.query_params
         self.form: MultiDict[str] = MultiDict()
         self._request = request
+        self.cookies = request.cookies
+        self.address = request.client and request.client.host
         secret = request.cookies.get(self.site.cookie, "")
         self._sign_in: SignIn | None = self.host.sign_ins.find(secret, self.base)
 
@@ -118,7 +120,7 @@ class Visit:
     def go(self, path: str, notice: str | None = None, tone: str = "good") -> Reply:
         if notice:
             self.sign_in.notice = tone, notice
-        return Response(b"", status_code=303, headers={"location": self.base + path}, media_type="text/plain")
+        return leave(self.base + path)
 
     async def show(self, template: str, *, status_code: int = 200, **values: object) -> Reply:
         sign_in, actor, notice = self.sign_in, self.actor, None
@@ -178,13 +180,23 @@ class Visit:
             if refusal.code != "unauthenticated":
                 return Response(str(refusal), status_code=refusal.http_status, media_type="text/plain")
             if self._request.method == "GET":
-                return await self.ask_to_sign_in(None, self.path)
+                query = self._request.scope["query_string"].decode("latin-1")
+                is_consent = self.path == "/authorize"
+                then = f"{self.path}?{quote(query, safe='%&=+')}" if is_consent else self.path
+                # On loopback the page's script may yet find a session, under its secret path.
+                if is_consent and self.site.public and self.host.members.settings:
+                    return leave(f"/sign-in/provider?then={quote(then, safe='')}")
+                return await self.ask_to_sign_in(None, then)
             unsent = None if self._sign_in else "Your session had ended, so nothing was done."
             return await self.ask_to_sign_in(unsent, "/")
 
-    async def ask_to_sign_in(self, problem: str | None, then: str) -> Reply:
-        values = {"problem": problem, "then": then, "public": self.site.public}
-        return await self.show_to_anyone("sign-in.html", status_code=401, **values)
+    async def ask_to_sign_in(self, problem: str | None, then: str, status_code: int = 401) -> Reply:
+        values = {"problem": problem, "then": then, "site": self.site, "provider": self.host.members.settings}
+        return await self.show_to_anyone("sign-in.html", status_code=status_code, **values)
+
+
+def leave(location: str) -> Reply:
+    return Response(b"", status_code=303, headers={"location": location}, media_type="text/plain")
 
 
 def status_of(error: BrokerError) -> int:

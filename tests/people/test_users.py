@@ -12,7 +12,6 @@ from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from broker.domain.requests import LedgerRequest, WatchRequest
 from broker.gate.users import FrontEnds
-from broker.people.sign_ins import Pass
 from tests.people.support import QUESTION, TOOLS, in_the_record, inbox, receipts_of, refused, signed
 
 pytestmark = pytest.mark.anyio
@@ -157,8 +156,9 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     assert host.gate.authenticate(read_token(old), "person").id == "gil"
 
     sessions = host.host.sign_ins
-    sign_in = Pass(gil := Actor("person", "gil"), host.store.credentials.fingerprint(gil), 2**62)
-    assert sessions.stands(sign_in)
+    with host.store.database:
+        cookie = sessions.open(Actor("person", "gil"), "")
+    assert sessions.find(cookie, "")
 
     arguments = {"name": "Gil@example.com", "credential_file": new}
     with refused("invalid_request"):
@@ -167,7 +167,7 @@ async def test_a_reissued_credential_ends_the_old_one_and_nothing_else(host):
     assert (first.result, again) == (added, first)
     with refused("unauthenticated"):
         host.gate.authenticate(read_token(old), "person")
-    assert not sessions.stands(sign_in)
+    assert not sessions.find(cookie, "")
     assert host.gate.authenticate(read_token(new), "person").id == "gil"
     (receipt,) = (r for r in host.receipts if r.operation_id == str(request_id))
     assert (receipt.tool, receipt.detail.by, receipt.detail.person.name) == (

@@ -40,9 +40,9 @@ async def test_links_and_sessions_expire(tmp_path):
         local.host.actions.add([sessions.action("http://127.0.0.1:1", None)])
         for secret in ("early", "late"):
             await local.act("open_workbench", link_sha256=token_digest(secret).hex())
-        cookie = sessions.redeem("early", "/w/a")
+        cookie = await sessions.redeem("early", "/w/a")
         local.time.advance(LINK_S + 1)
-        assert sessions.redeem("late", "/w/b") is None
+        assert await sessions.redeem("late", "/w/b") is None
         assert sessions.find(cookie, "/w/a")
         assert sessions.find(cookie, "/w/b") is None
         local.time.advance(3600 - LINK_S)

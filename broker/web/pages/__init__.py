@@ -5,6 +5,7 @@ from litestar.handlers import HTTPRouteHandler
 from broker.web.pages import (
     activity,
     connect,
+    consent,
     conversation,
     experiments,
     frame,
@@ -16,7 +17,18 @@ from broker.web.pages import (
 
 ROUTES = [
     value
-    for module in (frame, overview, connect, inbox, conversation, activity, policies, experiments, help)
+    for module in (
+        frame,
+        overview,
+        connect,
+        consent,
+        inbox,
+        conversation,
+        activity,
+        policies,
+        experiments,
+        help,
+    )
     for value in vars(module).values()
     if isinstance(value, HTTPRouteHandler)
 ]

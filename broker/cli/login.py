@@ -1,0 +1,128 @@
+"""`broker login` and `logout`: OAuth with a host, for the command line, the Python client and hooks."""
+
+import secrets
+import shlex
+import socket
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import click
+import httpx2
+import msgspec
+from platformdirs import user_config_path
+
+from broker.cli.browser import visit
+from broker.cli.common import note, root_option
+from broker.cli.endpoint import FILE
+from broker.cli.values import OutputPath
+from broker.connection import Endpoint, Issued, read_token
+from broker.domain.errors import Refusal, invalid, quoted
+from broker.domain.tokens import challenge_of
+from broker.workspace import Workspace, expand_home, write_private
+
+_KEPT = ("role", "id", "grant_id", "expires_at")
+
+
+def _ask(endpoint: Endpoint, path: str, **body: Any) -> dict[str, Any]:
+    try:
+        with httpx2.Client(verify=endpoint.tls, timeout=30, trust_env=False) as http:
+            response = http.request("POST" if body else "GET", endpoint.address() + path, **body)
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        raise endpoint.explain(error) from None
+    if response.status_code == 404:
+        message = f"the host at {quoted(endpoint.url)} signs nobody in"
+        raise Refusal("not_found", message, "check the URL; the owner adds `[offers.NAME]` or `[sign_in]`")
+    try:
+        reply = msgspec.json.decode(response.content, type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise invalid(f"the reply of {quoted(endpoint.url)} is not a broker's", "check the URL") from None
+    if response.is_error:
+        raise _refused(reply)
+    return reply
+
+
+def _refused(answer: dict[str, Any]) -> Refusal:
+    return Refusal(
+        "login_failed", f"the login failed: {answer.get('error_description') or answer.get('error')}"
+    )
+
+
+def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, Any]:
+    server = _ask(endpoint, "/.well-known/oauth-authorization-server")
+    if not str(server.get("authorization_endpoint")).startswith(("https://", "http://127.0.0.1:")):
+        raise invalid(f"the reply of {quoted(endpoint.url)} is not a broker's", "check the URL")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        redirect_uri = f"http://127.0.0.1:{free.getsockname()[1]}/callback"
+    application = {"client_name": "broker login", "redirect_uris": [redirect_uri]}
+    client_id, verifier = (
+        _ask(endpoint, "/oauth/register", json=application)["client_id"],
+        secrets.token_hex(),
+    )
+    both = {"client_id": client_id, "redirect_uri": redirect_uri, "resource": endpoint.address()}
+    asked = both | {"response_type": "code", "state": secrets.token_urlsafe()}
+    asked |= {"code_challenge": challenge_of(verifier), "code_challenge_method": "S256"}
+    asked |= {"scope": "person"} if as_person else {}
+    ended_at = visit(f"{server['authorization_endpoint']}?{urlencode(asked)}", browser=browser)
+    answer = dict(parse_qsl(urlsplit(ended_at).query))
+    if answer.get("iss") != server.get("issuer"):
+        raise Refusal("login_failed", f"the answer comes from another issuer, {quoted(answer.get('iss'))}")
+    if "code" not in answer:
+        raise _refused(answer)
+    exchange = {"grant_type": "authorization_code", "code": answer["code"], "code_verifier": verifier}
+    return _ask(endpoint, "/oauth/token", data=both | exchange)
+
+
+@click.command()
+@click.argument("url")
+@click.option("--person", "as_person", is_flag=True, help="Get your own credential, and not an agent's.")
+@click.option(
+    "--output", "-o", type=OutputPath(dir_okay=False), help="The file. Default: one in your settings folder."
+)
+@click.option("--ca", type=FILE, help="The certificate to trust. Default: what the system trusts.")
+@click.option("--browser/--no-browser", default=True, help="Whether to open a browser on this machine.")
+@root_option
+def login(
+    workspace: Workspace, url: str, as_person: bool, output: Path | None, ca: Path | None, browser: bool
+) -> None:
+    """Sign in to the host at URL, take a grant from one of its offers, and write a credential file.
+
+    The file names the host, so `--credential FILE` is all that other commands need. With --person it is
+    your own, for `inbox`, `approve` and your roles' commands; keep that one from your agent.
+    """
+    url = url.strip().rstrip("/").removesuffix("/mcp")
+    url = Endpoint(workspace, url if "://" in url else f"https://{url}").address()
+    place = urlsplit(url)
+    if not ca and place.hostname in ("127.0.0.1", "localhost") and workspace.certificate.exists():
+        ca = workspace.certificate
+    trusted = ca and str(expand_home(ca).absolute())
+    if output is None:
+        folder = user_config_path("broker") / "logins"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        output = folder / f"{place.netloc.replace(':', '_')}-{'person' if as_person else 'agent'}.json"
+    output = expand_home(output).absolute()
+    if not output.parent.is_dir():
+        raise invalid(f"there is no folder {quoted(output.parent, 400)}")
+    if output.exists() and not Issued.read(output):
+        raise invalid(f"{quoted(output, 400)} exists, and is not from `broker login`", "name another with -o")
+
+    tokens = _tokens(Endpoint(workspace, url, trusted, is_away=True), as_person=as_person, browser=browser)
+    fields = {"token": tokens["access_token"], "url": url, "ca": trusted} | {k: tokens.get(k) for k in _KEPT}
+    content = msgspec.json.encode({name: value for name, value in fields.items() if value})
+    write_private(output, msgspec.json.format(content) + b"\n")
+    uses = ["inbox"] if as_person else ["discover", "mcp", "hook"]
+    note(f"Logged in until {tokens.get('expires_at')}. Use it like this:")
+    note("\n".join(f"  broker {command} --credential {shlex.quote(str(output))}" for command in uses))
+
+
+@click.command()
+@click.option("--credential", type=FILE, required=True, help="The file that `broker login` wrote.")
+@root_option
+def logout(workspace: Workspace, credential: Path) -> None:
+    """Revoke a credential from `broker login`, and remove its file. Its grant stays until it expires."""
+    token = read_token(credential)
+    if not Issued.read(credential):
+        raise invalid(f"{quoted(credential, 400)} is not from `broker login`", "the owner revokes others")
+    _ask(Endpoint(workspace).for_holder_of(credential), "/oauth/revoke", data={"token": token})
+    expand_home(credential).unlink()
+    note("Logged out.")
