@@ -16,6 +16,7 @@ NAMES = [
     "scanning",
     "tallies",
     "audit",
+    "erasure",
     "mirror",
     "waiting",
     "neighbours",

@@ -22,7 +22,7 @@ _UNHURRIED = httpx2.Timeout(90, connect=5, read=None)
 """Longer than the host holds a request."""
 
 
-_SLOW_ACTIONS = ("reload_policy", "reload_tools", "accept_upstream")
+_SLOW_ACTIONS = ("erase", "reload_policy", "reload_tools", "accept_upstream")
 
 
 class _Credential(msgspec.Struct):
@@ -193,7 +193,7 @@ class Connection:
         return httpx2.Client(verify=self.endpoint.tls, headers=headers, timeout=_TIMEOUT, trust_env=False)
 
     def post(self, path: str, body: Any, kind: type[T]) -> T:
-        # Counting a new tally from the whole record, or proving guarantees, can take any time.
+        # Counting a new tally from the whole record, proving guarantees or erasing can take any time.
         is_slow = isinstance(body, dict) and body.get("action") in _SLOW_ACTIONS
         url = self.endpoint.address() + path
         try:

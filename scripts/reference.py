@@ -115,7 +115,10 @@ def _sections(host: Host) -> Iterator[str]:
     yield "## Settings\n\nKeys of `broker.toml` in the workspace, read when the host starts.\n"
     yield _field_table(Config.model_json_schema(), "Key")
     yield "## Bounds\n\nKeys of `[bounds]` in `broker.toml`.\n"
-    rows = ([f"`{f.name}`", f"{f.default:,}", f.metadata["description"]] for f in fields(Bounds))
+    rows = (
+        [f"`{f.name}`", f"{f.default:,}" if f.default else "None", f.metadata["description"]]
+        for f in fields(Bounds)
+    )
     yield _table(["Key", "Default", "Meaning"], rows)
     yield "## Commands\n\nEvery command takes `--root`, and `--help` explains its flags.\n"
     context = click.Context(command_line, info_name="broker")

@@ -57,6 +57,10 @@ class Action:
     owner's in one queue and people's in another, so that no answer waits behind a slow upstream."""
     private: tuple[str, ...] = ()
     """Arguments that receipts hold only as keyed digests."""
+    unrecorded: tuple[str, ...] = ()
+    """Arguments that leave no trace at all, not even in the request's fingerprint."""
+    finish: Callable[[], Awaitable[None]] | None = None
+    """Slow work after the transaction, which the reply waits for. A repeated request does it again."""
     only_looks: bool = False
     """It changes nothing and shows no result, so while the disk takes no receipt it is answered without."""
     target: Callable[[Act, Any], Target] = lambda act, arguments: WHOLE_WORKSPACE
@@ -65,6 +69,9 @@ class Action:
     @property
     def description(self) -> str:
         return " ".join((inspect.getdoc(self.handler) or "").split())
+
+    def recorded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {name: "(not recorded)" for name in self.unrecorded if arguments.get(name)}
 
 
 class NoArguments(StrictModel):
@@ -96,8 +103,8 @@ class Actions:
 
     async def perform(self, actor: Actor, request: OwnerRequest) -> Operation:
         store, key = self._store, (str(actor), str(request.request_id))
-        identity, _ = fingerprint(request.action, request.arguments)
         action = self._permitted(actor, request)
+        identity, _ = fingerprint(request.action, action.recorded(request.arguments))
         async with AsyncExitStack() as stack:
             prepared = None
             if store.operations.get(key) is None:
@@ -117,7 +124,7 @@ class Actions:
                         operation = self._run(
                             self._act(actor, request, prepared), action, arguments, request, identity
                         )
-                    elif row.fingerprint == identity:
+                    elif store.is_repeat(row, row.fingerprint, identity):
                         operation = with_result(store, row)
                     else:
                         raise conflict(key[1])
@@ -126,6 +133,8 @@ class Actions:
                 if refusal.code != "unavailable" or not action.only_looks:
                     raise
                 return self._unrecorded(self._act(actor, request), action, request)
+        if action.finish:
+            await action.finish()
         return operation
 
     def _permitted(self, actor: Actor, request: OwnerRequest) -> Action:
@@ -211,7 +220,7 @@ class Actions:
         if act.detail.arguments is None:
             act.detail.arguments = {
                 name: store.keyed_digest(value) if name in action.private else value
-                for name, value in request.arguments.items()
+                for name, value in action.recorded(request.arguments).items()
             }
         row.receipt = self._gate.recorder.append(
             "owner",

@@ -27,8 +27,11 @@ _JOB_RECEIPTS = 1000
 _decode = msgspec.json.Decoder(Receipt).decode
 
 
-def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> tuple[int, int]:
-    """For a record that has passed the other steps. Counts the decisions made again, and the masked ones."""
+def check_deeply(connection: Connection, findings: Findings, progress: OnProgress) -> tuple[int, int, int]:
+    """For a record that has passed the other steps.
+
+    Counts the decisions made again, the masked ones, and those with a tally that rests on erased receipts.
+    """
     size = record_size(connection)
     workers = min(usable_cores(), _MAX_WORKERS) if size >= WORKERS_FROM_RECEIPTS else 1
     document = lru_cache(16)(lambda digest: policy_document(connection, digest))
@@ -71,7 +74,7 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
                     collect(leaving=2 * workers)
                 progress("Deciding again", done, size)
         collect(leaving=0)
-    return decisions - masked, masked
+    return decisions - masked, masked, tallies.unchecked
 
 
 def _read(seq: int, body: str, findings: Findings) -> Receipt | None:

@@ -42,7 +42,7 @@ def digest(connection: Connection, spans: Spans) -> str:
         FROM receipts WHERE seq >= ? AND seq < ? AND {_among(connection, spans)}
     """
     total = sha256()
-    for first in range(spans[0][0], spans[-1][1], _RECEIPTS_AT_ONCE):
+    for first in range(spans[0][0], spans[-1][1], _RECEIPTS_AT_ONCE) if spans else ():
         total.update(one_row(connection, query, first, first + _RECEIPTS_AT_ONCE)[0] or b"")
     return total.hexdigest()
 
@@ -58,7 +58,7 @@ def _erasures(connection: Connection, start: int) -> Iterator[tuple[int, Erasure
         except msgspec.DecodeError:
             detail = None
         erasure = detail.erasure if detail else None
-        ends = [0, *chain(*erasure.seqs), end] if erasure and erasure.seqs else []
+        ends = [0, *chain(*erasure.seqs), end] if erasure else []
         yield seq, erasure if ends and ends == sorted(ends) else None
 
 
@@ -162,7 +162,7 @@ def check(connection: Connection, findings: Findings, start: int = 0) -> int:
         erasures[seq] = erasure
         if digest(connection, erasure.seqs) != erasure.digest:
             message = f"what stays of the receipts that receipt {seq} erased was changed"
-            findings.add(Step.ERASURES, message, range(erasure.seqs[0][0], erasure.seqs[-1][1]))
+            findings.add(Step.ERASURES, message, seq)
     listed = _among(connection, _spans(erasures))
     blanked = "FROM receipts WHERE seq >= ? AND remnant IS NOT NULL"
     query = f"SELECT seq {blanked} AND NOT {listed} ORDER BY seq LIMIT ?"

@@ -53,9 +53,11 @@ class Mover:
             await asyncio.sleep(_INTERVAL_S)
             await self.move()
 
-    async def move(self) -> None:
+    async def move(self) -> str | None:
+        """Says what kept receipts from the archive, if anything did."""
         async with self._moving:
             await self._move()
+            return self._problem
 
     async def _move(self) -> None:
         store, problem = self._store, None

@@ -55,6 +55,9 @@ class Quorums:
         for rule_id in receipt.rules:
             votes, rule = by_rule[rule_id], self._rule(self._digest, rule_id)
             votes.quorum = rule.quorum if rule else 0
+            if not self._roster.is_whole:  # Then only their number can be checked.
+                votes.members |= {name: Person(name=name) for name in voter}
+                continue
             people = filter(None, map(self._roster.get, [*votes.members, *voter]))
             votes.members = {one.name: one for one in people if rule and rule.approver in one.groups}
 

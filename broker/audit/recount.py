@@ -13,10 +13,10 @@ from broker.audit.mover import Mover
 from broker.audit.reading import WAIT_S, seq_ranges
 from broker.domain.errors import SetupError
 from broker.domain.receipts import Receipt
-from broker.policy.counting import Counting
+from broker.policy.counting import CLOCK_RESET, Counting
 from broker.policy.engine import Policy
 from broker.policy.tallies import Tally, covers
-from broker.review.counters import Roster
+from broker.review.counters import Roster, is_erased_change_of_people
 from broker.state.store import Store
 from broker.workspace import Workspace
 
@@ -51,6 +51,24 @@ def counted_bodies(
         yield [body for (body,) in connection.execute(query, (first, end, tools)).fetchall()], end
 
 
+def blind_until(policy: Policy, tally: Tally, receipt: Receipt) -> str:
+    """Until when the record cannot give a tally's values, if this receipt was erased. `~` is for good."""
+    if not (receipt.erased and receipt.tool):
+        return ""
+    if receipt.kind == "owner":
+        is_reset = receipt.tool == "reset_tally" or (receipt.detail and receipt.detail.event == CLOCK_RESET)
+        return "~" if is_reset or ("user" in tally.per_names and is_erased_change_of_people(receipt)) else ""
+    selectors, action = (*tally.tools, *tally.reset_by), policy.actions.get(receipt.tool)
+    by_label = any(name.startswith("label:") for name in selectors)
+    if not (receipt.decision == "allow" or receipt.kind == "outcome" or receipt.transmitted_bytes):
+        return ""
+    if not (by_label or covers(selectors, receipt.tool, action.groups if action else ())):
+        return ""
+    if tally.counts == "succeeded" and tally.reset_by:  # It decided whether calls that end later count.
+        return "~"
+    return tally.ends_at(receipt.recorded_at) or "~"
+
+
 class Recount:
     """Await `catch_up`. Then, with no await between, call `finish` in the unit that adopts the policy."""
 
@@ -59,7 +77,8 @@ class Recount:
         self.policy = policy
         in_force = store.tallies.in_force()
         self._new = [tally for tally in policy.tallies.values() if tally.definition not in in_force]
-        self._roster = Roster()
+        self._roster = Roster(store.people.all() if self._new else ())
+        self._blind_until = {tally.name: "" for tally in self._new}
         self._position = 0
 
     async def catch_up(self) -> None:
@@ -102,6 +121,17 @@ class Recount:
     def _follow(self, receipt: Receipt) -> None:
         self._roster.follow(receipt)
         self._counting.follow(receipt)
+        for tally in self._new if receipt.erased and receipt.decision == "allow" else ():
+            until = blind_until(self.policy, tally, receipt)
+            self._blind_until[tally.name] = max(self._blind_until[tally.name], until)
+
+    def notes(self, now: str) -> list[str]:
+        """One for each new tally that starts too low."""
+        return [
+            f"the tally `{name}` starts without the calls that were erased, which it cannot count"
+            for name, until in self._blind_until.items()
+            if until > now
+        ]
 
     async def _follow_in_turns(self, bodies: list[str]) -> None:
         database, left = self._store.database, bodies[::-1]

@@ -1,6 +1,6 @@
 """Step 11 of verification: the tallies, added up again from the receipts, against what Cedar was told."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import msgspec
 from duckdb import DuckDBPyConnection as Connection
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from broker.audit.decisions import is_masked_denial, policy_of
 from broker.audit.findings import Findings, Step
-from broker.audit.recount import counted_bodies
+from broker.audit.recount import blind_until, counted_bodies
 from broker.domain.errors import quoted
 from broker.domain.facts import ChainedGrant, Facts
 from broker.domain.receipts import Receipt
@@ -37,6 +37,10 @@ class Tallies:
         self._counting: Counting | None = None
         self._counters: dict[str, MemoryCounter] = {}
         """By the digest of their definition."""
+        self._policy: Policy | None = None
+        self._blind_until: dict[str, str] = {}
+        """By the same digest: until when its values rest on erased receipts."""
+        self.unchecked = 0
 
     def adopt(self, digest: str, seq: int) -> None:
         """As in the host, a tally goes on if its definition stays, and else starts from the record."""
@@ -44,7 +48,7 @@ class Tallies:
         if TALLIES not in document:  # Then its rules need not be parsed.
             self._counting, self._counters = None, {}
             return
-        policy = policy_of(document)
+        policy = self._policy = policy_of(document)
         new = [tally for tally in policy.tallies.values() if tally.definition not in self._counters]
         known = self._counters | self._count_from_start(policy, new, seq)
         self._counters = {tally.definition: known[tally.definition] for tally in policy.tallies.values()}
@@ -62,25 +66,38 @@ class Tallies:
                     continue  # Step 9 has reported it.
                 roster.follow(receipt)
                 counting.follow(receipt)
+                self._note_erased(policy, tallies, receipt)
         return {tally.definition: counters[tally.name] for tally in tallies}
 
+    def _note_erased(self, policy: Policy, tallies: Iterable[Tally], receipt: Receipt) -> None:
+        for tally in tallies if receipt.erased else ():
+            known = self._blind_until.get(tally.definition, "")
+            self._blind_until[tally.definition] = max(known, blind_until(policy, tally, receipt))
+
     def add(self, receipt: Receipt) -> None:
-        if self._counting is None:
+        if self._counting is None or self._policy is None:
             return
+        self._note_erased(self._policy, self._policy.tallies.values(), receipt)
         if receipt.facts and receipt.policy_digest != self._digest:
             self._fault(receipt, "was not decided under the policy set in force")
         elif receipt.facts and not is_masked_denial(receipt):
-            self._check(receipt, receipt.facts, self._counting)
+            self._check(receipt, receipt.facts, self._policy, self._counting)
         self._counting.follow(receipt)
         if receipt.seq % _SWEEP_RECEIPTS == 0 and receipt.facts:
             for counter in self._counters.values():
                 counter.sweep(receipt.facts.now)
 
-    def _check(self, receipt: Receipt, facts: Facts, counting: Counting) -> None:
+    def _check(self, receipt: Receipt, facts: Facts, policy: Policy, counting: Counting) -> None:
         blank = replace(facts, chain=tuple(ChainedGrant(g.grant, g.used) for g in facts.chain), faults=())
         true = counting.read(blank, f"{receipt.client_id}/{receipt.operation_id}")
+        blind = {
+            name
+            for name in (true.chain[0].tally if true.chain else ())
+            if facts.now < self._blind_until.get(policy.tallies[name].definition, "")
+        }
+        self.unchecked += bool(blind)
         for told, link in zip(facts.chain, true.chain, strict=True):
-            for name in sorted(told.tally.keys() | link.tally.keys()) if told.tally != link.tally else ():
+            for name in sorted({*told.tally, *link.tally} - blind) if told.tally != link.tally else ():
                 if (recorded := told.tally.get(name, "absent")) != (value := link.tally.get(name, "absent")):
                     self._fault(
                         receipt,

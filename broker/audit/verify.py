@@ -39,6 +39,8 @@ class Report:
     """How many were decided again; None unless the verification was deep."""
     masked_denials: int = 0
     """How many could not be, because sensitive text was masked in their facts."""
+    unchecked_tallies: int = 0
+    """How many decisions read a tally that rests on erased receipts."""
     erased: int = 0
     """How many receipts have only a remnant."""
     key: VerifierKey
@@ -112,11 +114,11 @@ def _run_steps(
     findings.raise_if_any()
 
     # 9 to 12. What the host signed is also right: Cedar decides alike, and all the sums add up.
-    decisions, masked_denials = None, 0
+    decisions, masked_denials, unchecked_tallies = None, 0, 0
     if deep:
         from broker.audit.deep import check_deeply  # Only this needs Cedar.
 
-        decisions, masked_denials = check_deeply(connection, findings, progress)
+        decisions, masked_denials, unchecked_tallies = check_deeply(connection, findings, progress)
         findings.raise_if_any()
 
     return Report(
@@ -130,6 +132,7 @@ def _run_steps(
         decisions=decisions,
         masked_denials=masked_denials,
         erased=erased,
+        unchecked_tallies=unchecked_tallies,
         key=key,
     )
 

@@ -12,6 +12,7 @@ from broker.audit import verify as verification
 from broker.audit.checkpoints import VerifierKey, read_notes, read_verifier_key
 from broker.audit.findings import VerificationFailed
 from broker.audit.reading import operation_receipts
+from broker.cli.audit_erase import erase
 from broker.cli.audit_feed import follow, mirror
 from broker.cli.audit_options import key_option, showing_progress
 from broker.cli.audit_result import check_result
@@ -28,6 +29,9 @@ _OTHER_FORMATS = {".csv", ".tsv", ".json", ".jsonl", ".xlsx", ".sqlite"}
 @click.group()
 def audit() -> None:
     """Query, export and verify the record, whether the host runs or not."""
+
+
+audit.add_command(erase)
 
 
 class _QueryCommand(click.Command):
@@ -146,6 +150,11 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
     if report.masked_denials:
         denials = counted(report.masked_denials, "denied call")
         click.echo(f"not decided again, because sensitive text is masked in the record: {denials}")
+    if report.erased:
+        click.echo(f"erased, each as a later receipt says: {counted(report.erased, 'receipt')}")
+    if report.unchecked_tallies:
+        values = counted(report.unchecked_tallies, "decision")
+        click.echo(f"a tally was not added up again, because it rests on erased receipts: {values}")
     click.echo(f"root {root}\nkey fingerprint {report.key.fingerprint}")
 
 

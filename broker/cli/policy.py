@@ -250,6 +250,8 @@ def reload(owner: Person, as_json: bool) -> None:
     digest = operation.result["policy_digest"]
     if not as_json:
         say(f"reloaded: digest {digest}, receipt {operation.receipt.seq}")
+    for line in operation.result.get("notes", ()):
+        note(line)
     changed = None
     try:
         if digest != operation.result["previous_digest"]:

@@ -15,7 +15,7 @@ SHORTEST_ID = 4
 """A command takes this many characters, or more, as the start of an id."""
 
 
-def _bound(default: int, meaning: str) -> Any:
+def _bound(default: int | None, meaning: str) -> Any:
     return field(default=default, metadata={"description": meaning, "gt": 0, "le": 10**9, "strict": True})
 
 
@@ -46,3 +46,4 @@ class Bounds:
     user_context_s: int = _bound(900, "Longest lifetime of a signed user context")
     result_retention_s: int = _bound(7 * 24 * 3600, "How long a finished operation's result can be read")
     conversation_retention_s: int = _bound(30 * 24 * 3600, "How long an event of a conversation can be read")
+    retention_days: int | None = _bound(None, "Age at which receipts are erased; left out, they never are")

@@ -76,9 +76,9 @@ class Admission:
         identity, size = fingerprint(request.tool, request.arguments, request.expected_revision)
         if known := store.operations.find((client_id, request_id)):
             row, first_identity = known
-            if first_identity != identity:
+            if not store.is_repeat(row, first_identity, identity):
                 raise conflict(request_id)
-            if request.user_context:
+            if request.user_context and not row.erased:
                 signed = self._front_ends.user(request.user_context, client_id, may_have_expired=True)
                 if not signed.same_as(row.user):
                     raise conflict(request_id)

@@ -1,6 +1,7 @@
 """A running broker, less its transports."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Coroutine, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any
 from broker.admin import maintenance
 from broker.admin.actions import Action, Actions
 from broker.admin.clock import RESET_CLOCK, clock_health
+from broker.admin.erasure import Eraser
 from broker.admin.grants import grant_actions
 from broker.admin.implied import Implied
 from broker.admin.oversight import oversight_actions
@@ -57,6 +59,8 @@ from broker.upstream.accounts import Account
 from broker.upstream.servers import Servers
 from broker.workspace import Workspace
 
+log = logging.getLogger(__name__)
+
 
 class Host:
     def __init__(
@@ -81,6 +85,7 @@ class Host:
         self.registry, self.recorder = gate.registry, gate.recorder
         self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals, gate.running.external)
         self.mover = Mover(workspace, store, gate.recorder)
+        self.eraser = Eraser(workspace, store, gate.recorder, self.mover, clock, gate.running.stop)
         self.views = Views(store, clock)
         self.feed = Feed(workspace, self.mover, gate.recorder)
         self.watching = Watching(store, self.views, gate.recorder, self.feed, bounds.wait_s)
@@ -116,6 +121,7 @@ class Host:
                 ),
                 RESET_CLOCK,
                 RESET_TALLY,
+                self.eraser.action,
                 answer_action(store),
                 *CONVERSATION_ACTIONS,
                 Action("retry_webhooks", RetryWebhooks, self.webhooks.retry),
@@ -129,6 +135,7 @@ class Host:
         """What the owner's `status` shows."""
         return {
             "archive": self.mover.health(),
+            "erasure": self.eraser.health(),
             "state": {"problem": self.fault},
             "clock": clock_health(self.clock),
             "policy_digest": self.registry.policy.digest,
@@ -220,10 +227,13 @@ async def open_host(
             )
         )
         stack.push_async_callback(host.gate.running.close)
+        await host.eraser.blank_state()
         recount = await host.count_for(host.registry.policy)
         with store.database:
             recount.finish()
             host.configuration.record(config, HOST, "")
+            for note in recount.notes(host.clock.now()):
+                log.warning("%s", note)
             host.registry.adopt(host.registry.policy, host.registry.tools, "started")
             host.roles.adopt(host.roles.authority)
             host.gate.running.recover()
@@ -232,5 +242,6 @@ async def open_host(
         await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))
         await stack.enter_async_context(background(host.members.run()))
+        await stack.enter_async_context(background(host.eraser.run(config.bounds.retention_days)))
         stack.callback(host.end_waits)
         yield host

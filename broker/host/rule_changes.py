@@ -88,7 +88,7 @@ class RuleChanges:
             "policy_digest": policy.digest,
             "previous_digest": previous.digest,
             "rules": len(policy.rules),
-        }
+        } | ({"notes": notes} if (notes := recount.notes(act.now)) else {})
 
     def _use(self, guarantees: dict[str, str], last: tuple[Policy, Policy, Catalog] | None) -> None:
         self._guarantees, self._last = guarantees, last

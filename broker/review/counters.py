@@ -4,12 +4,19 @@ It shares nothing with the sums in the state, so `verify --deep` checks those.
 """
 
 from collections import defaultdict, deque
+from collections.abc import Iterable
 from itertools import islice
 
 from broker.domain.grants import Person, User
 from broker.domain.inbox import is_user
 from broker.domain.receipts import Receipt
 from broker.domain.tallies import Amount, Claim, Key
+
+_CHANGES_OF_PEOPLE = ("add_person", "set_groups", "remove_person")
+
+
+def is_erased_change_of_people(receipt: Receipt) -> bool:
+    return bool(receipt.erased) and receipt.kind == "owner" and receipt.tool in _CHANGES_OF_PEOPLE
 
 
 class MemoryCounter:
@@ -90,10 +97,15 @@ class MemoryCounter:
 class Roster:
     """The workspace's people, as they were at each point of the record."""
 
-    def __init__(self) -> None:
+    def __init__(self, present: Iterable[Person] = ()) -> None:
+        """The `present` people stand in for those whose receipts were erased."""
         self._people: dict[str, Person] = {}
+        self._present = {person.name: person for person in present}
+        self.is_whole = True
 
     def follow(self, receipt: Receipt) -> None:
+        if is_erased_change_of_people(receipt):
+            self._people, self.is_whole = self._present | self._people, False
         if receipt.kind != "owner" or receipt.status != "succeeded" or not (detail := receipt.detail):
             return
         if receipt.tool == "remove_person":

@@ -41,6 +41,7 @@ class Decided(Struct):
     policy_digest: str | None = None
     facts: Facts | None = None
     detail: _Detail | None = None
+    erased: str | None = None
 
 
 class RecordedSet(NamedTuple):

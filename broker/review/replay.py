@@ -160,7 +160,9 @@ def judge_each(judge: Judge, bodies: Iterable[str], follower: Follower | None) -
             continue
         facts, decision = receipt.facts, None
         was = receipt.release if facts and facts.action == "release" else receipt.decision
-        if was and (facts is None or receipt.version > RECEIPT_VERSION):
+        if was and receipt.erased:
+            yield "the receipt was erased"
+        elif was and (facts is None or receipt.version > RECEIPT_VERSION):
             yield "the receipt holds no facts that this release reads"
         elif was and facts:
             facts = judge.refitted(facts)

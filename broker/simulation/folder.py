@@ -67,6 +67,15 @@ class Folder:
     def job(self) -> Job:
         return self._origin().job
 
+    def experiment_name(self) -> str:
+        return self.job().experiment.name if self._origin_file.is_file() else ""
+
+    def drop_experiment_name(self) -> None:
+        if self.experiment_name():
+            origin = self._origin()
+            origin.job.experiment.name = ""
+            _write(self._origin_file, msgspec.json.encode(origin))
+
     def finished(self) -> list[range]:
         names = (path.stem.partition("-") for path in self._chunks.glob("*.msgpack"))
         return sorted((range(int(first), int(end)) for first, _, end in names), key=lambda span: span.start)

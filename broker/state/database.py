@@ -200,6 +200,20 @@ class Database:
             waiter.set_result(None)
         return True
 
+    def compact(self) -> None:
+        """Leaves no deleted byte in the file, once `empty_log` has succeeded. Nothing else runs meanwhile."""
+        self._between_transactions(sqlite.compact)
+
+    def empty_log(self) -> bool:
+        return bool(self._between_transactions(sqlite.empty_log))
+
+    def _between_transactions(self, step: Callable[[sqlite.Connection], object]) -> object:
+        self.commit()
+        try:
+            return step(self._connection)
+        except StateError as error:
+            raise unavailable(error) from error
+
     def close(self) -> None:
         self.commit()
         self._connection.close()

@@ -61,6 +61,8 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
     labels: tuple[str, ...] = ()
     """An admitted call's labels. Each disclosure adds them to `seen` again, in case it was cleared."""
     withholding_recorded: bool = False
+    erased: bool = False
+    """Its user, result and error are gone, and its fingerprint is keyed, so that it confirms no guess."""
     submission: Submission | None = None
 
     @property

@@ -54,6 +54,13 @@ class Records:
             )
         return record
 
+    def drop_name(self, revision_id: str) -> None:
+        """For an erasure, which is the one change there is. The name is a revision's only free text."""
+        revision = self[revision_id]
+        revision.body["name"] = ""
+        self._execute("UPDATE records SET data = ? WHERE record_id = ?", (json.encode(revision), revision_id))
+        self._named.clear()
+
     def get(self, record_id: str | None) -> Record | None:
         row = self._execute("SELECT data FROM records WHERE record_id = ?", (record_id,)).fetchone()
         return _decode(row[0]) if row else None

@@ -112,6 +112,20 @@ def copy(path: Path, target: Path) -> None:
         raise SetupError("cannot_copy", f"cannot copy {path} to {target}: {error}") from None
 
 
+def compact(connection: Connection) -> None:
+    """Writes every page anew. `secure_delete` misses the copies of rows that splitting a page leaves."""
+    connection.execute("PRAGMA temp_store = FILE")
+    try:
+        connection.execute("VACUUM")
+    finally:
+        connection.execute("PRAGMA temp_store = MEMORY")
+
+
+def empty_log(connection: Connection) -> bool:
+    """False while a reader still needs the WAL."""
+    return not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+
+
 def check_integrity(path: Path, hint: str) -> None:
     with closing(connect(path, read_only=True)) as connection:
         try:
@@ -150,11 +164,24 @@ SELECT json_group_object(rule, hits) FROM (SELECT value AS rule, count(*) AS hit
     UNION ALL SELECT value FROM outbox, json_each(body, '$.shadow') WHERE seq >= :start
 ) GROUP BY value)
 """
+POSITIONS = """
+SELECT json_group_array(position) FROM json_each(:keys) CROSS JOIN operations
+ON client_id = json_extract(value, '$[0]') AND operation_id = json_extract(value, '$[1]')
+"""
 _LINE_TESTS = {
     "rule": """EXISTS (SELECT 1 FROM json_each(body, '$.rules') WHERE value = :rule
         UNION ALL SELECT 1 FROM json_each(body, '$.shadow') WHERE value = :rule)""",
     "day": "substr(json_extract(body, '$.recorded_at'), 1, 10) = :day",
 }
+
+
+def candidates(table: str, keys: str, columns: list[str], words: list[list[str]]) -> tuple[str, list[str]]:
+    """A query for the keys and text of each row with all the words of one list, or with an escaped letter."""
+    text = " || ' ' || ".join(f"coalesce(CAST({column} AS TEXT), '')" for column in columns)
+    tests = [" AND ".join(["TRUE", *["text LIKE ?"] * len(group)]) for group in words]
+    where = " OR ".join([*tests, r"text GLOB '*\u00[3-7]*'"])
+    query = f"SELECT {keys}, CAST(text AS BLOB) FROM (SELECT *, {text} AS text FROM {table}) WHERE {where}"
+    return query, [f"%{word}%" for group in words for word in group]
 
 
 def lines_query(fields: Iterable[str]) -> str:

@@ -17,7 +17,7 @@ from broker.state.grants import Grants, Seen
 from broker.state.high_water import HighWater, check_not_rewound
 from broker.state.inbox import Holds, Inbox, StandingApprovals
 from broker.state.journal import Journal, Settings, damaged
-from broker.state.operations import Operations
+from broker.state.operations import OperationRow, Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.passes import Passes
 from broker.state.records import Records
@@ -94,6 +94,10 @@ class Store:
     def keyed_digest(self, value: object) -> str:
         """Equal values can be matched, but not guessed, by whoever reads the record."""
         return hmac.digest(self._digest_key, json.encode(value, order="sorted"), "sha256").hex()
+
+    def is_repeat(self, row: OperationRow, stored: str, sent: str) -> bool:
+        """Whether a request with the fingerprint `sent` is the one that `row` answered."""
+        return stored == (self.keyed_digest(sent) if row.erased else sent)
 
     def rewind(self, now: str) -> None:
         """Brings forward what waits for a time that a wrong clock had put far ahead."""

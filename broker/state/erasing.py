@@ -1,0 +1,192 @@
+"""The state's part of an erasure: finding what it holds of someone, and blanking that."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from broker.domain.operations import Problem
+from broker.state import sqlite
+from broker.state.database import placeholders
+from broker.state.operations import Key, OperationRow
+from broker.state.store import Store
+
+_UNFINISHED = "erasing"
+_OPERATIONS_AT_ONCE = 200
+_ERASED = Problem(
+    code="erased",
+    message="the owner has erased this operation's arguments and result",
+    hint="the status is true, and this request UUID will never run again",
+)
+_KEPT_BY_THE_OWNER = {"clients": "data", "grants": "data", "people": "data", "presence": "connection"}
+
+Holds = Callable[[bytes], object]
+Rows = list[tuple[Any, ...]]
+
+
+class Traces(Struct, kw_only=True):
+    """Rows by their keys. Of these, only an operation has receipts."""
+
+    operations: list[Key] = []
+    sessions: Rows = []
+    events: Rows = []
+    webhook_messages: Rows = []
+    standing_approvals: Rows = []
+    revisions: Rows = []
+
+
+class Unfinished(Struct, frozen=True):
+    """What is left to do of the erasures up to receipt `seq`. The files are compacted after all else."""
+
+    seq: int
+    operations: tuple[tuple[int, int], ...] = ()
+    """Ranges of positions."""
+    folders: tuple[str, ...] = ()
+    """Of evidence, whose job names an experiment."""
+
+
+def plain_words(text: str) -> list[str]:
+    """Parts that are spelled alike in every form of the text."""
+    return re.findall("[A-Za-z0-9]+", unicodedata.normalize("NFC", text))[:8]
+
+
+class Search:
+    """It blocks, on a connection of its own, and never makes the host wait."""
+
+    def __init__(self, state: Path) -> None:
+        self._connection = sqlite.connect(state, read_only=True)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _rows(self, table: str, keys: str, columns: str, holds: Holds, texts: Iterable[str]) -> Rows:
+        """The database passes over the rows that lack the plain words of every one of `texts`."""
+        words = list(map(plain_words, texts))
+        query, parameters = sqlite.candidates(table, keys, columns.split(", "), words)
+        return [tuple(key) for *key, text in self._connection.execute(query, parameters) if holds(text)]
+
+    def holding(self, holds: Holds, texts: list[str]) -> Traces:
+        def rows(table: str, keys: str, columns: str = "data") -> Rows:
+            return self._rows(table, keys, columns, holds, texts)
+
+        standing = "(SELECT *, 'user:' || user_key AS data FROM standing_approvals)"
+        revisions = self._connection.execute("SELECT record_id, data FROM records WHERE kind = 'revision'")
+        return Traces(
+            operations=[(c, o) for c, o in rows("operations", "client_id, operation_id", "data, result")],
+            sessions=rows("sessions", "session_id"),
+            events=rows("session_events", "session_id, seq"),
+            webhook_messages=rows("webhook_queue", "message_id", "body"),
+            standing_approvals=rows(standing, "user_key"),
+            revisions=[
+                (key,) for key, data in revisions if holds(json.decode(data)["body"]["name"].encode())
+            ],
+        )
+
+    def older_than(self, instant: str) -> Traces:
+        def rows(query: str) -> Rows:
+            return self._connection.execute(query, {"instant": instant}).fetchall()
+
+        messages = self._connection.execute("SELECT message_id, body FROM webhook_queue")
+        return Traces(
+            sessions=rows("SELECT session_id FROM sessions WHERE updated_at < :instant AND holder IS NULL"),
+            events=rows("SELECT session_id, seq FROM session_events WHERE kept_from < :instant"),
+            webhook_messages=[(key,) for key, body in messages if json.decode(body)["timestamp"] < instant],
+            standing_approvals=rows(
+                "SELECT user_key FROM standing_approvals JOIN grants USING (grant_id)"
+                " GROUP BY user_key HAVING max(expires_at) < :instant"
+            ),
+        )
+
+    def stays_in(self, holds: Holds, texts: list[str]) -> list[str]:
+        """The tables that hold the text, and that no erasure touches."""
+        tables = _KEPT_BY_THE_OWNER.items()
+        return [
+            f"the state's {name}" for name, column in tables if self._rows(name, "1", column, holds, texts)
+        ]
+
+    def positions(self, batches: Iterable[str]) -> tuple[tuple[int, int], ...]:
+        """As ranges, of the operations in these JSON arrays of keys."""
+        spans: list[tuple[int, int]] = []
+        for keys in batches:
+            (found,) = self._connection.execute(sqlite.POSITIONS, {"keys": keys}).fetchone()
+            for position in sorted(json.decode(found)):
+                start = spans.pop()[0] if spans and spans[-1][1] == position else position
+                spans.append((start, position + 1))
+        return tuple(spans)
+
+
+def searching(state: Path) -> closing[Search]:
+    return closing(Search(state))
+
+
+def unfinished(store: Store) -> Unfinished | None:
+    text = store.settings.get(_UNFINISHED)
+    return json.decode(text, type=Unfinished) if text else None
+
+
+def set_unfinished(store: Store, left: Unfinished | None) -> None:
+    store.settings.set(_UNFINISHED, json.encode(left).decode() if left else "")
+
+
+def erase(store: Store, traces: Traces, left: Unfinished) -> None:
+    """In the unit of the `erased` receipt. Operations can be too many for one, so they follow from `left`."""
+    each = store.database.execute_many
+    each("DELETE FROM session_events WHERE session_id = ? AND seq = ?", traces.events)
+    each("DELETE FROM session_events WHERE session_id = ?", traces.sessions)
+    each("DELETE FROM sessions WHERE session_id = ?", traces.sessions)
+    each("DELETE FROM standing_approvals WHERE user_key = ?", traces.standing_approvals)
+    each(
+        "UPDATE webhook_endpoints SET queued = queued - 1"
+        " WHERE endpoint = (SELECT endpoint FROM webhook_queue WHERE message_id = ?)",
+        traces.webhook_messages,
+    )
+    each("DELETE FROM webhook_queue WHERE message_id = ?", traces.webhook_messages)
+    for (record_id,) in traces.revisions:
+        store.records.drop_name(record_id)
+    earlier = unfinished(store) or Unfinished(0)
+    set_unfinished(
+        store, Unfinished(left.seq, earlier.operations + left.operations, earlier.folders + left.folders)
+    )
+
+
+def batches(left: Unfinished) -> Iterator[list[int]]:
+    positions = (position for span in left.operations for position in range(*span))
+    while batch := list(islice(positions, _OPERATIONS_AT_ONCE)):
+        yield batch
+
+
+def blank_operations(store: Store, positions: list[int]) -> None:
+    """A row stays, so that its UUID is never run again. Doing this twice changes nothing."""
+    execute = store.database.execute
+    query = f"SELECT position, data FROM operations WHERE position IN ({placeholders(positions)})"
+    for position, data in execute(query, positions).fetchall():
+        if (row := json.decode(data, type=OperationRow)).erased:
+            continue
+        blank = replace(
+            row,
+            erased=True,
+            fingerprint=store.keyed_digest(row.fingerprint),
+            error=_ERASED,
+            user=None,
+            resources=(),
+            discloses=False,
+            has_result=False,
+            has_reason=False,
+        )
+        execute(
+            "UPDATE operations SET data = ?, result = NULL WHERE position = ?", (json.encode(blank), position)
+        )
+        if row.status == "denied":
+            execute(
+                "DELETE FROM holds WHERE grant_id = ? AND operation_id = ?", (row.grant_id, row.operation_id)
+            )
+        execute(
+            "UPDATE aliases SET fingerprint = ? WHERE client_id = ? AND operation_id = ?",
+            (blank.fingerprint, *row.key),
+        )
