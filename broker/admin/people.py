@@ -1,6 +1,7 @@
 """Adding and removing people, and their decisions on waiting calls."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -13,7 +14,7 @@ from broker.admin.credentials import CredentialFile, NewCredential, hand_over, i
 from broker.admin.grants import Name as Name
 from broker.admin.grants import end_grants
 from broker.admin.roles import Authority
-from broker.config import load_config
+from broker.config import Config, load_config
 from broker.config.models import StrictModel
 from broker.domain.actors import Actor, TeamRole
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
@@ -131,7 +132,9 @@ def set_roles(act: Act, arguments: SetRoles) -> object:
     return {"name": person.name, "roles": act.roles.of(person)}
 
 
-def reload_roles_action(workspace: Workspace) -> Action:
+def reload_roles_action(
+    workspace: Workspace, record_configuration: Callable[[Config, Actor, str], None]
+) -> Action:
     async def prepare(_: NoArguments) -> Authority:
         return await asyncio.to_thread(lambda: Authority(workspace, load_config(workspace).roles))
 
@@ -139,6 +142,7 @@ def reload_roles_action(workspace: Workspace) -> Action:
         """Take up `[roles]` of broker.toml, and the rules in `roles/`. A fault changes nothing."""
         if act.prepared.problem:
             raise act.prepared.problem
+        record_configuration(Config(roles=act.prepared.settings), act.actor, "roles.")
         act.roles.adopt(act.prepared)
         return {"files": list(act.prepared.own)}
 

@@ -28,8 +28,8 @@ RECORDED = "configuration_recorded"
 
 _URL = re.compile(r"([a-z][\w+.-]*://)([^/?#\\\s]*@)?([\w.:\[\]-]+)([/?#][^@]*)?", re.IGNORECASE)
 _PLAIN_URL_PATH = re.compile(r"(/([a-z]{0,8}|v[\d.]{1,4}))*")
-_PATH = re.compile(r"(~|\.{0,2})/[\w./@+-]*|\.")
-_OPTION = re.compile(r"-[A-Za-z]|--[a-z][a-z-]*")
+_PATH = re.compile(r"(~|\.{0,2})/[\w./@+-]*|\.|[\w./-]+\.(py|[cm]?js|jar|sh|json|toml|ya?ml|db)")
+_OPTION = re.compile(r"-[A-Za-z]|--[a-z][a-z-]*|run|dlx|serve|stdio|mcp")
 _NAMED = re.compile(r"([A-Za-z_-][\w-]*)(=(?=[^=])|: )(.*)", re.DOTALL)
 _BEFORE_A_PROGRAM = re.compile(r"(.*/)?(npx|bunx|uvx|node|python[\d.]*)|run|dlx|-[imy]|--(yes|from|rm)|^")
 _PROGRAM = re.compile(r"[\w@./:=+-]+")

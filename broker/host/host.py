@@ -113,7 +113,7 @@ class Host:
                 *grant_actions(self.tasks),
                 *oversight_actions(self.actions, self.views, self.tasks, self.health),
                 *PEOPLE_ACTIONS,
-                reload_roles_action(workspace),
+                reload_roles_action(workspace, self.configuration.record),
                 *experiment_actions(self.tasks),
                 *self.rule_changes.actions(),
                 reload_tools_action(

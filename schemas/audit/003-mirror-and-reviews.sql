@@ -6,18 +6,29 @@ COMMENT ON COLUMN receipts.result_sha256 IS 'The digest of the result, in hex; u
 -- What a review asks. These views also read bodies and policy sets, with DuckDB's JSON functions.
 
 CREATE VIEW rule_changes AS
-WITH adopted AS (
+WITH role_sets AS (
+    SELECT seq, recorded_at, event, json_extract(body, '$.detail.arguments.files') AS texts
+    FROM receipts WHERE event = 'roles_loaded' AND body IS NOT NULL
+), adopted AS (
     SELECT seq, recorded_at, event, policy_digest, lag(policy_digest) OVER (ORDER BY seq) AS previous_digest
     FROM receipts
     WHERE kind = 'system' AND policy_digest IS NOT NULL AND release IS NULL
+    UNION ALL
+    SELECT seq, recorded_at, event, sha256(texts), coalesce(lag(sha256(texts)) OVER (ORDER BY seq), '') FROM role_sets
 ), changed AS (
     -- An action's receipt comes after those that it caused.
-    SELECT adopted.*, CASE WHEN adopted.event = 'started' THEN 'host' ELSE acts.actor END AS actor
-    FROM adopted ASOF LEFT JOIN (SELECT seq, actor FROM receipts WHERE kind = 'owner') AS acts ON adopted.seq < acts.seq
+    SELECT adopted.*, CASE
+        WHEN event = 'started' OR (event = 'roles_loaded' AND NOT coalesce(tool = 'reload_roles' AND acts.seq = adopted.seq + 1, false))
+        THEN 'host' ELSE actor
+    END AS actor
+    FROM adopted ASOF LEFT JOIN (SELECT seq, actor, tool FROM receipts WHERE kind = 'owner') AS acts ON adopted.seq < acts.seq
     WHERE policy_digest IS DISTINCT FROM previous_digest
 ), files AS (
     SELECT digest, unnest(map_keys(texts)) AS file, unnest(map_values(texts)) AS text
-    FROM (SELECT digest, CAST(json_extract(document, '$.files') AS MAP(VARCHAR, VARCHAR)) AS texts FROM policy_sets)
+    FROM (
+        SELECT digest, CAST(texts AS MAP(VARCHAR, VARCHAR)) AS texts
+        FROM (SELECT digest, json_extract(document, '$.files') AS texts FROM policy_sets UNION SELECT sha256(texts), texts FROM role_sets)
+    )
 ), sources AS (
     -- With the comments gone, a rule ends at a semicolon that is outside a string.
     SELECT digest, file, unnest(regexp_extract_all(
@@ -42,14 +53,15 @@ SELECT
     seq, recorded_at, actor, event, rule,
     CASE WHEN earlier.text IS NULL THEN 'added' WHEN later.text IS NULL THEN 'removed' ELSE 'changed' END AS change,
     coalesce(later.file, earlier.file) AS file,
-    earlier.text AS before, later.text AS after, policy_digest, previous_digest
+    earlier.text AS before, later.text AS after,
+    previous_digest IS NULL AS is_first, CASE WHEN event <> 'roles_loaded' THEN policy_digest END AS policy_digest
 FROM earlier FULL JOIN later USING (seq, rule) JOIN changed USING (seq)
 WHERE earlier.words IS DISTINCT FROM later.words
 ORDER BY seq, rule;
 COMMENT ON VIEW rule_changes IS 'Each rule that was added, removed or changed, other than in its comments or layout: when, by whom, and its text. tallies.toml and patterns.toml each count as one.';
 
 CREATE VIEW access_changes AS
-WITH acts AS (
+WITH acts AS NOT MATERIALIZED (
     SELECT *, grant_terms IS NOT NULL AND len(revoked_grants) > 0 AS renews
     FROM receipts
     WHERE kind <> 'call' AND error_code IS NULL
@@ -85,19 +97,23 @@ WITH acts AS (
             WHEN 'add_person' THEN 'person_added'
             WHEN 'remove_person' THEN 'person_removed'
             WHEN 'reissue_credential' THEN 'credential_reissued'
+            WHEN 'set_groups' THEN 'groups_set'
+            WHEN 'set_roles' THEN 'roles_set'
             ELSE 'person_changed'
         END AS change,
         coalesce(json_extract_string(body, '$.detail.person.name'), json_extract_string(body, '$.detail.arguments.name')) AS person,
-        json_extract(body, '$.detail.person') AS person_terms
+        CAST(json_extract(body, '$.detail.person.groups') AS VARCHAR[]) AS groups,
+        CAST(json_extract(body, '$.detail.arguments.roles') AS VARCHAR[]) AS roles
     FROM acts
     WHERE kind IN ('owner', 'system') AND (
-        tool IN ('add_person', 'remove_person', 'reissue_credential', 'set_groups') OR json_exists(body, '$.detail.person')
+        tool IN ('add_person', 'remove_person', 'reissue_credential', 'set_groups', 'set_roles')
+        OR json_exists(body, '$.detail.person')
     )
 )
 SELECT
     changes.seq, recorded_at, actor, change, tool,
     clients.client_id, clients.name AS client, grant_id, parent_id, replaces, capabilities, expires_at,
-    coalesce(person, on_behalf_of) AS person, person_terms
+    coalesce(person, on_behalf_of) AS person, groups, roles
 FROM changes
 LEFT JOIN grants USING (grant_id)
 LEFT JOIN clients ON clients.client_id = coalesce(changes.client_id, grants.client_id)

@@ -7,10 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker.audit.reading import open_record
+from broker.audit import erasures
+from broker.audit.reading import open_record, policy_document
 from broker.audit.verify import verify
 from broker.client import result_of
 from broker.domain.errors import Refusal
+from broker.domain.receipts import ERASED, Detail, Erasure
+from broker.policy.engine import Policy
 from broker.shipped import DOCS
 from broker.workspace import Workspace
 from tests.audit.scribe import query
@@ -30,6 +33,7 @@ band = "standard"
 record_results = true
 [external.mail.purge]
 """
+ROLES = '[roles]\nauditor = ["finance"]\n'
 SEND = '== Action::"mail.send"'
 RIVALS = forbid('context has email && context.email.domain == "rival.test"', SEND, "rivals")
 STEADY = forbid('context.input.to == "a; // b"', SEND, "steady", '@message("not @id(\\"this\\"); \\\\")')
@@ -79,11 +83,17 @@ def told(tmp_path_factory):
 
         renewed = host.act("renew", grant_id=support.grant_id)["grant_id"]
         host.act("set_groups", name="alice", groups=[])
+        host.act("set_roles", name="alice", roles=["auditor"])
+        host.workspace.roles.mkdir()
+        (host.workspace.roles / "own.cedar").write_text('@id("frozen") forbid (principal, action, resource);')
+        host.workspace.config.write_text(MAIL + first.table("crm") + ROLES)
+        host.act("reload_roles")
         host.act("remove_person", name="alice")
         host.act("revoke", client_id=intern, expected_revision=1)
-        host.workspace.config.write_text(MAIL + second.table("crm"))
+        host.workspace.config.write_text(MAIL + second.table("crm") + ROLES)
         accept(host)
         host.stop()
+        (host.workspace.roles / "own.cedar").unlink()
         host.start().kill()
         host.start()
     return SimpleNamespace(
@@ -108,12 +118,19 @@ def test_each_question_of_the_guide_has_its_right_answer(told):
         ("sub_granted", "client", "intern", "alice", ["crm.act"]),
         ("ended_by_renewal", "owner", "intern", "alice", ["crm.act"]),
         ("renewed", "owner", "support", "alice", tools),
-        ("person_changed", "owner", None, "alice", None),
+        ("groups_set", "owner", None, "alice", None),
+        ("roles_set", "owner", None, "alice", None),
         ("person_removed", "owner", None, "alice", None),
         ("revoked", "owner", "support", "alice", tools),
         ("client_revoked", "owner", "intern", None, None),
     ]
-    assert rules == [("owner", "added", "mask"), ("owner", "removed", "old"), ("owner", "changed", "rivals")]
+    assert rules == [
+        ("owner", "added", "mask"),
+        ("owner", "removed", "old"),
+        ("owner", "changed", "rivals"),
+        ("owner", "added", "frozen"),
+        ("host", "removed", "frozen"),
+    ]
     ((actor, setting, *commands),) = upstreams
     assert (actor, setting) == ("owner", "upstreams.crm.command")
     assert [json.loads(command) for command in commands] == [server.command for server in told.servers]
@@ -141,12 +158,16 @@ def test_a_renewal_names_the_grant_that_it_replaces(told):
     assert query(told.workspace, renewals) == [told.grants]
 
 
-def test_the_view_cuts_files_into_the_rules_that_cedar_reads(told):
-    from broker.audit.reading import policy_document
-    from broker.policy.engine import Policy
+def test_roles_show_whether_given_by_name_or_by_group(told):
+    by_name = "SELECT person, roles FROM access_changes WHERE change = 'roles_set'"
+    by_group = "SELECT actor, setting, after FROM configuration_changes WHERE setting LIKE 'roles%'"
+    assert query(told.workspace, by_name) == [("alice", ["auditor"])]
+    assert query(told.workspace, by_group) == [("owner", "roles.auditor", '["finance"]')]
 
+
+def test_the_view_cuts_files_into_the_rules_that_cedar_reads(told):
     with open_record(told.workspace) as record:
-        first = "SELECT rule, file, policy_digest FROM rule_changes WHERE previous_digest IS NULL"
+        first = "SELECT rule, file, policy_digest FROM rule_changes WHERE is_first"
         rows = record.execute(first).fetchall()
         policy = Policy.from_document(policy_document(record, rows[0][2]))
     assert sorted(row[:2] for row in rows) == sorted((rule.id, rule.file) for rule in policy.rules)
@@ -166,12 +187,9 @@ def test_only_admitted_calls_went_out_and_each_place_is_named_once(told):
 
 @pytest.mark.anyio
 async def test_the_changes_outlive_an_erasure_of_everything(told, tmp_path):
-    from broker.audit import erasures
-    from broker.domain.receipts import ERASED, Detail, Erasure
-
     workspace = Workspace(shutil.copytree(told.workspace.root, tmp_path / "workspace"))
     kept = [
-        "SELECT seq, rule, change, after FROM rule_changes",
+        "SELECT seq, rule, change, after FROM rule_changes WHERE policy_digest IS NOT NULL",
         "SELECT seq, change, client, grant_id FROM access_changes",
         "SELECT seq, setting, before, after FROM configuration_changes",
         "SELECT seq, destination FROM outbound WHERE kind = 'upstream' ORDER BY seq",

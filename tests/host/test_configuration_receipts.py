@@ -18,6 +18,8 @@ SHOWN = [
     "-y",
     "@acme/server@1.2",
     "/srv/data",
+    "run",
+    "main.py",
     "--region",
     "eu",
     "--port=80",
