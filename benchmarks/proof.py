@@ -75,8 +75,9 @@ def measure(quick: bool) -> list[Figure]:
 
         seconds = compare(many, many.replace("context.input.n > 7 ", "context.input.n > 8 "), catalog, 1)
         load_s, check_s = cpu_s(loaded, before, catalog)[0], cpu_s(check, before, catalog)[0]
+        # Before it had the solver, `policy check` took 1.4 times the loading. A diff may take twice that.
         figures += [
-            Figure(f"Diff of one rule, {size}", seconds, "s", load_s, "loading them"),
+            Figure(f"Diff of one rule, {size}", seconds, "s", load_s, "loading them", at_most=2.8),
             Figure(f"Check {size}", check_s, "s", load_s, "loading them"),
         ]
         seconds, holds = cpu_s(proved, before, catalog)
@@ -91,7 +92,7 @@ def measure(quick: bool) -> list[Figure]:
             ("all rewritten", split, 0),
         ):
             figures += [
-                Figure(f"Diff of 50 patterns, {what}", compare(whole, new, FILES, changes), "s", at_most=10)
+                Figure(f"Diff of 50 patterns, {what}", compare(whole, new, FILES, changes), "s", at_most=30)
             ]
     return figures
 

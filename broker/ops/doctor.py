@@ -33,6 +33,8 @@ from broker.ops.permissions import permission_faults
 from broker.ops.telemetry import check_telemetry
 from broker.policy.engine import load_policy
 from broker.review.check import check as review_rules
+from broker.review.proof.files import read_guarantees
+from broker.review.proof.guarantees import prove
 from broker.simulation.results import RUNS_JSONL
 from broker.state.database import StateError
 from broker.state.sqlite import check_integrity
@@ -257,6 +259,10 @@ class _Doctor:
             yield report(f"{finding.place}: {finding.message}", finding.hint or "see `broker policy check`")
         if any(finding.severity == "error" for finding in review.findings):
             return
+        if guarantees := read_guarantees(folder):
+            for result in prove(load_policy(folder, self._catalog), guarantees, self._catalog).failures:
+                message = f"the guarantee `{result.id}` is {result.status}, so no host takes up these rules"
+                yield failed(f"{result.file}:{result.line}: {message}", "see `broker policy prove`")
         running = self._health.get("policy_digest")
         if running and running != load_policy(folder, self._catalog).digest:
             message = "the host decides by other rules or tools than the files now give"

@@ -74,7 +74,7 @@ def rehearse(
 
 
 def _fitted(call: ImaginedCall, policy: Policy) -> ImaginedCall:
-    scans = call.tool in policy.actions and policy.refuses_unscannable(call.action, call.tool)
+    scans = "text" in call.unreadable and policy.refuses_unscannable(call.action, call.tool)
     known = {
         "tally": {name: value for name, value in call.tally.items() if name in policy.tallies},
         "found": tuple(kind for kind in call.found if kind in (*BUILT_IN_KINDS, *policy.patterns)),

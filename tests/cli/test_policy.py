@@ -193,6 +193,8 @@ def test_the_guides_commands_work(host):
             command, _, output = step.partition(" > ")
             done = broker(*shlex.split(command)[1:])
             assert done.exit_code == 0, (step, done.output)
+            if " reload" in step or " diff" in step:
+                assert "newly gated: " in done.output
             if output:
                 Path(output).write_text(done.stdout)
         elif step:

@@ -239,6 +239,13 @@ def test_a_running_host_adds_its_own_account(workspace):
         assert "and in force" in doctor(workspace)[1]
 
 
+def test_a_guarantee_that_would_stop_the_host_is_found(workspace):
+    (workspace.policies / "guarantees").mkdir(mode=0o700)
+    write(workspace.policies / "guarantees" / "a.cedar", '@id("all") forbid (principal, action, resource);')
+    ((*_, text),) = faults(workspace)
+    assert "the guarantee `all` is broken" in text
+
+
 @pytest.mark.parametrize("lost", ["evidence", "evidence/*", "evidence/*/runs.jsonl"])
 def test_lost_evidence_is_found(tmp_path, lost):
     workspace = Stored(RELEASES / "0.1.0", tmp_path).take_over().workspace

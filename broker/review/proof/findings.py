@@ -37,6 +37,7 @@ class Analysis:
     def __init__(self, policy: Policy, catalog: Catalog, solver: Solver) -> None:
         self._policy, self._solver = policy, solver
         self._scene = lru_cache(maxsize=1024)(self._make_scene)
+        self._places, self._situation = lru_cache(1)(self._find_places), lru_cache(None)(policy.situation)
         self._tools = {tool.id: tool for tool in catalog.tools}
         self._covered: set[SourceRule] = set()
 
@@ -104,11 +105,14 @@ class Analysis:
         return None
 
     def _scenes(self, rule: SourceRule) -> Iterator[_Scene]:
+        return (self._scene(*place) for place in self._places(rule))
+
+    def _find_places(self, rule: SourceRule) -> list[tuple[str, str]]:
         is_named = rule.scope is not None and rule.scope <= self._tools.keys()
-        for action in ("call",) if rule.label or is_named else ("call", RELEASE):
-            for tool in sorted(rule.scope or ()) if is_named else self._tools:
-                if residues([rule], self._policy.situation(action, tool)):
-                    yield self._scene(action, tool)
+        tools = sorted(rule.scope or ()) if is_named else self._tools
+        actions = ("call",) if rule.label or is_named else ("call", RELEASE)
+        places = ((action, tool) for action in actions for tool in tools)
+        return [place for place in places if residues([rule], self._situation(*place))]
 
     def _make_scene(self, action: str, name: str) -> _Scene:
         call = Call(self._tools[name], action)

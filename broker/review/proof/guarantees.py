@@ -105,7 +105,7 @@ class _Prover:
 
     def _failures(self, guarantee: SourceRule) -> Iterator[Result]:
         # Fewer forbids allow more. These few mostly suffice, and are alike for most tools.
-        read = set(reads(guarantee.condition))
+        read = set(reads(guarantee.condition)) - {("action",)}
         general = [
             rule
             for rule in self._policy.rules

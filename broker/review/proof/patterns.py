@@ -72,6 +72,7 @@ def _automaton(pieces: tuple[str, ...]) -> tuple[dict[str, int], int, int]:
     return moves, loops, position
 
 
+@lru_cache(maxsize=2**16)
 def fits(pattern: Pattern, text: str) -> bool:
     state = 1
     for character in text:
@@ -82,17 +83,18 @@ def fits(pattern: Pattern, text: str) -> bool:
 def find_text(demands: Sequence[Demand]) -> str | list[Demand]:
     """A short text that meets all the demands, or else some of them that no text meets, none in excess."""
     heeded: list[Demand] = []
-    while (text := _search(heeded)) is not None:
+    while (text := _search(tuple(heeded))) is not None:
         if not (unmet := next((each for each in demands if fits(each[0], text) != each[1]), None)):
             return text
         heeded.append(unmet)
     for demand in heeded[:-1]:
-        if _search(others := [each for each in heeded if each != demand]) is None:
+        if _search(tuple(others := [each for each in heeded if each != demand])) is None:
             heeded = others
     return heeded
 
 
-def _search(demands: list[Demand]) -> str | None:
+@lru_cache(maxsize=2**12)
+def _search(demands: tuple[Demand, ...]) -> str | None:
     characters = list(_characters([pattern for pattern, _ in demands]))
     start, order = (1,) * len(demands), count(1)
     queue, reached = [(0, 0, "", start)], {start}

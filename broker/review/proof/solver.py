@@ -11,7 +11,7 @@ from msgspec import json
 from broker.review.proof.problem import Answer, Problem, Query
 from broker.review.proof.terms import FALSE
 
-QUERY_S = 10.0
+QUERY_S = 30.0
 TOTAL_S = 300.0
 MEMORY_BYTES = 2 * 2**30
 

@@ -242,11 +242,12 @@ class _Evaluation:
         if holder.kind != "entity":
             record = _record(holder, "Record")
             return record.field(name) if name in record.names else (FALSE, None)
-        # No two of the entities that exist have an attribute of one name.
-        for existing, attributes in self._request.attributes:
-            if name in attributes.names:
-                has, value = attributes.field(name)
-                return all_of(equal(holder, existing), has), value
+        holders = [each for each in self._request.attributes if name in each[1].names]
+        if holders[1:]:
+            raise Untranslatable(f"both the principal and the resource have `{name}`")
+        for existing, attributes in holders:
+            has, value = attributes.field(name)
+            return all_of(equal(holder, existing), has), value
         return FALSE, None
 
     def _is_in(self, member: Record, groups: Value) -> Term:

@@ -1,8 +1,8 @@
 """One set of rules on a call of variables: what engine.py and counting.py do, as terms."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cached_property
-from itertools import product
+from functools import cached_property, lru_cache
+from itertools import product, takewhile
 from typing import NamedTuple
 
 from msgspec import json
@@ -11,7 +11,7 @@ from broker.arguments.cedar_types import Type
 from broker.domain.grants import MAX_COUNT
 from broker.policy import expressions
 from broker.policy.engine import Policy
-from broker.policy.expressions import Expr, Situation, reads, simplify
+from broker.policy.expressions import Expr, Situation, may_fail, path_of, reads, simplify
 from broker.policy.patterns import BUILT_IN_KINDS
 from broker.policy.rules import SourceRule
 from broker.policy.schema import RELEASE
@@ -66,8 +66,20 @@ class Verdict(NamedTuple):
 
 
 def residues(rules: Sequence[SourceRule], situation: Situation) -> list[Residue]:
-    left = ((rule, simplify(rule.condition, situation.oracle)) for rule in rules if rule.covers(situation))
+    covering = (
+        rule for rule in rules if rule.covers(situation) and _only_tool(rule) in (None, situation.tool)
+    )
+    left = ((rule, simplify(rule.condition, situation.oracle)) for rule in covering)
     return [(rule, condition) for rule, condition in left if condition != expressions.FALSE]
+
+
+@lru_cache(maxsize=8192)
+def _only_tool(rule: SourceRule) -> str | None:
+    """Rules on releases all have one head, and mostly start by naming their tool."""
+    for part in takewhile(lambda each: not may_fail(each), expressions.terms("&&", rule.condition)):
+        if "==" in part and path_of(part["=="]["left"]) == ("context", "tool"):
+            return name if isinstance(name := part["=="]["right"].get("Value"), str) else None
+    return None
 
 
 def approval_test(rule: SourceRule) -> Expr:

@@ -40,6 +40,7 @@ class _Search:
         while not (command := self._parser.nextCommand()).isNull():
             if complaint := command.invoke(self._solver, self._parser.getSymbolManager()):
                 raise _Undecided(complaint)
+        self._subjects = list(dict.fromkeys(subject for _, subject in problem.tests))
         self._deadline = 0.0
         self._found = Answer("impossible")
         self._distances: dict[str, int] = {}
@@ -51,18 +52,15 @@ class _Search:
         wishes = [f"(= {each.name} {each.usual})" for each in variables]
         wishes += [f"(not (pattern{index} {text}))" for index, text in self.problem.tests]
         kept = list(wishes)
-        while True:
-            if not self._check([query.goal]):
-                return Answer("impossible")
-            while kept and not self._check([query.goal, *kept]):
+        if not self._check([query.goal]):
+            return Answer("impossible")
+        while not (found := self._check([query.goal, *kept])) or not self._take_model():
+            if not found:
                 conflict = set(self._solver.getUnsatAssumptions())
-                kept.remove(
-                    next((each for each in reversed(kept) if self._switch(each) in conflict), kept[-1])
-                )
-                if not kept:
-                    self._check([query.goal])
-            if self._take_model():
-                break
+                wish = next((each for each in reversed(kept) if self._switch(each) in conflict), None)
+                if wish is None and not self._check([query.goal]):
+                    return Answer("impossible")
+                kept.remove(wish or kept[-1])
         if not query.wants_example:
             return Answer("possible")
         with suppress(_Undecided):  # The example is then only less tidy.
@@ -133,11 +131,10 @@ class _Search:
         problem, lessons = self.problem, []
         values = {each.name: self._value(each.name) for each in problem.variables}
         tested: dict[int, dict[Demand, str]] = {values[v.name]: {} for v in problem.variables if v.is_text}
-        subjects: dict[int, str] = {}
+        codes = {subject: self._value(subject) for subject in self._subjects}
         for index, subject in problem.tests:
-            subjects[code := self._value(subject)] = subject
             demand = problem.patterns[index], self._value(f"(pattern{index} {subject})")
-            tested.setdefault(code, {})[demand] = f"pattern{index}"
+            tested.setdefault(codes[subject], {})[demand] = f"pattern{index}"
         known = dict(enumerate(problem.texts, 1))
         texts: dict[int, str] = {}
         for code, demands in tested.items():
@@ -149,16 +146,22 @@ class _Search:
                 taken: dict[Demand, int] = {(Glob((text,)), False): other for other, text in known.items()}
                 found = find_text([*demands, *taken])
                 if isinstance(found, str):
+                    if lessons:
+                        continue
                     others: list[Demand] = [(Glob((text,)), False) for text in ("", *texts.values())]
                     distinct = find_text([*demands, *taken, *others])
                     texts[code] = distinct if isinstance(distinct, str) else found
                     continue
-                subject, conflict = subjects[code], []
-                for demand in found:
-                    test = f"({demands[demand]} {subject})" if demand in demands else ""
-                    test = test or f"(= {subject} {taken[demand]})"
-                    conflict.append(test if demand[1] else negated(test))
-                lessons.append(negated(all_of(*conflict)))
+                for subject in self._subjects:  # The lesson holds for any text.
+                    conflict = []
+                    for demand in found:
+                        test = (
+                            f"({demands[demand]} {subject})"
+                            if demand in demands
+                            else f"(= {subject} {taken[demand]})"
+                        )
+                        conflict.append(test if demand[1] else negated(test))
+                    lessons.append(negated(all_of(*conflict)))
         if not lessons:
             unusual = frozenset(each.name for each in problem.variables if self._is_unusual(each))
             numbers = (each for each in problem.variables if each.steps)
