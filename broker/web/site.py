@@ -5,6 +5,9 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from broker.domain.errors import Refusal
+from broker.host.refusals import Refusals
+
 POLICY_FOR_LEAVING = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self';"
     " base-uri 'none'; frame-ancestors 'none'"
@@ -38,7 +41,7 @@ class Site:
         """
         return "" if self.public else f"/w/{secrets.token_hex(12)}"
 
-    def guarded(self, app: Any) -> Any:
+    def guarded(self, app: Any, refusals: Refusals) -> Any:
         scheme, _, authority = self.url.partition("://")
         authorities = {authority, authority if self.public else authority.replace("127.0.0.1", "localhost")}
 
@@ -49,22 +52,22 @@ class Site:
                     message["headers"] = [*message["headers"], *(h for h in _HEADERS if h[0] not in own)]
                 await send(message)
 
+            async def refuse(status: int, code: str, reason: str) -> None:
+                refusals.count(scope | {"state": {"site": self}}, Refusal(code, reason))
+                plain = [(b"content-type", b"text/plain; charset=utf-8")]
+                await send_with_headers({"type": "http.response.start", "status": status, "headers": plain})
+                await send({"type": "http.response.body", "body": reason.encode()})
+
             headers = {name: value.decode("latin-1") for name, value in scope["headers"]}
             named = headers.get(b"host", "").lower()
             if named not in authorities:
-                return await _refuse(send_with_headers, 400, f"The Workbench answers only at {self.url}")
+                return await refuse(400, "wrong_host", f"The Workbench answers only at {self.url}")
             own_origin = f"{scheme}://{named}"
             if scope["method"] != "GET" and headers.get(b"origin", own_origin) != own_origin:
-                return await _refuse(send_with_headers, 403, "The Workbench takes forms only from itself.")
+                return await refuse(403, "wrong_origin", "The Workbench takes forms only from itself.")
             base = match[0] if (match := _PRIVATE_BASE.match(scope["path"])) and not self.public else ""
             inner = {"path": scope["path"][len(base) :] or "/", "state": {"site": self, "base": base}}
             await app(scope | inner, receive, send_with_headers)
             return None
 
         return guard
-
-
-async def _refuse(send: Any, status: int, reason: str) -> None:
-    headers = [(b"content-type", b"text/plain; charset=utf-8")]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": reason.encode()})

@@ -40,6 +40,8 @@ def test_every_way_in_counts_each_refusal_once_and_keeps_none_of_the_callers_tex
             pages.request("GET", path)
             response = pages.getresponse()
             assert (response.status, bool(response.read())) == (status, True)
+        pages.request("POST", "/sign-in", headers={"origin": "http://hush.test"})
+        assert pages.getresponse().status == 403
         pages.close()
     rows = host.sql("SELECT via, code, client, requests, tools, addresses FROM refusals ORDER BY ALL")
     assert [row.pop("addresses") for row in rows] == [["127.0.0.1"]] * len(rows)
@@ -52,6 +54,7 @@ def test_every_way_in_counts_each_refusal_once_and_keeps_none_of_the_callers_tex
         ("mcp", "unauthenticated", None, 1, []),
         ("mcp", "unknown_tool", "agent", 4, ["no_such"]),
         ("workbench", "unauthenticated", None, 2, []),
+        ("workbench", "wrong_origin", None, 1, []),
     ]
     assert host.sql("SELECT body FROM receipts WHERE regexp_matches(body, 'hush|brk_')") == []
 
