@@ -140,6 +140,8 @@ def stays_in(connection: Connection, pattern: str) -> list[str]:
         "the record's clients and grants": terms.format("to_json(client_terms), to_json(grant_terms)")
         + " WHERE client_terms IS NOT NULL OR grant_terms IS NOT NULL",
         "the record's names of tools": "SELECT DISTINCT tool AS text FROM receipts",
+        "the record's configuration": "SELECT coalesce(body, remnant) ->> '$.detail.configuration' AS text"
+        " FROM receipts WHERE event = 'configured'",
         "the record's policy sets": "SELECT document AS text FROM policy_sets",
     }
     query = "SELECT count(*) FROM ({}) WHERE regexp_matches(text, ?)"

@@ -42,12 +42,16 @@ async def serve_workbench(host: Host) -> AsyncIterator[None]:
         port = host.config.workbench.port
         listener = stack.enter_context(bind_remembered(host, "workbench_port", "127.0.0.1", port))
         local = Site(f"http://127.0.0.1:{listener.getsockname()[1]}", public=False)
-        await stack.enter_async_context(listening(local.guarded(app, host.refusals), listener, None, host.connections))
+        await stack.enter_async_context(
+            listening(local.guarded(app, host.refusals), listener, None, host.connections)
+        )
         public_url = None
         if public := _public(host):
             site, tls, listener = public
             await stack.enter_async_context(
-                listening(site.guarded(app, host.refusals), stack.enter_context(listener), tls, host.connections)
+                listening(
+                    site.guarded(app, host.refusals), stack.enter_context(listener), tls, host.connections
+                )
             )
             public_url = site.url
         host.actions.add([host.sign_ins.action(local.url, public_url)])

@@ -64,7 +64,7 @@ CREATE VIEW access_changes AS
 WITH acts AS NOT MATERIALIZED (
     SELECT *, grant_terms IS NOT NULL AND len(revoked_grants) > 0 AS renews
     FROM receipts
-    WHERE kind <> 'call' AND error_code IS NULL
+    WHERE kind <> 'call'
 ), changes AS (
     SELECT
         seq, recorded_at, actor, tool,
@@ -86,8 +86,8 @@ WITH acts AS NOT MATERIALIZED (
         unnest(CASE WHEN renews THEN revoked_grants[2:] ELSE revoked_grants END) AS grant_id
     FROM acts WHERE len(revoked_grants) > 0
     UNION ALL BY NAME
-    SELECT seq, recorded_at, actor, tool, 'approval_extended' AS change, grant_id
-    FROM acts WHERE extended
+    SELECT seq, recorded_at, actor, tool, CASE WHEN extended THEN 'approval_extended' ELSE 'consented' END AS change, grant_id
+    FROM acts WHERE extended OR (tool = 'consent' AND status = 'succeeded')
     UNION ALL BY NAME
     SELECT seq, recorded_at, 'host' AS actor, event AS change FROM acts WHERE event = 'owner_credential_issued'
     UNION ALL BY NAME
@@ -99,16 +99,13 @@ WITH acts AS NOT MATERIALIZED (
             WHEN 'reissue_credential' THEN 'credential_reissued'
             WHEN 'set_groups' THEN 'groups_set'
             WHEN 'set_roles' THEN 'roles_set'
-            ELSE 'person_changed'
+            WHEN 'end_sign_in' THEN 'sign_in_ended'
         END AS change,
         coalesce(json_extract_string(body, '$.detail.person.name'), json_extract_string(body, '$.detail.arguments.name')) AS person,
         CAST(json_extract(body, '$.detail.person.groups') AS VARCHAR[]) AS groups,
         CAST(json_extract(body, '$.detail.arguments.roles') AS VARCHAR[]) AS roles
     FROM acts
-    WHERE kind IN ('owner', 'system') AND (
-        tool IN ('add_person', 'remove_person', 'reissue_credential', 'set_groups', 'set_roles')
-        OR json_exists(body, '$.detail.person')
-    )
+    WHERE kind = 'owner' AND status = 'succeeded' AND change IS NOT NULL
 )
 SELECT
     changes.seq, recorded_at, actor, change, tool,

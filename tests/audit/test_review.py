@@ -7,12 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from broker.audit import erasures
 from broker.audit.reading import open_record, policy_document
 from broker.audit.verify import verify
 from broker.client import result_of
 from broker.domain.errors import Refusal
-from broker.domain.receipts import ERASED, Detail, Erasure
 from broker.policy.engine import Policy
 from broker.shipped import DOCS
 from broker.workspace import Workspace
@@ -196,12 +194,12 @@ async def test_the_changes_outlive_an_erasure_of_everything(told, tmp_path):
     ]
     with open_record(workspace) as record:
         before = [record.execute(question).fetchall() for question in kept]
-        seqs = ((0, record.execute("SELECT count(*) FROM receipts").fetchone()[0]),)
-        erasure = Erasure(seqs, erasures.digest(record, seqs))
     async with local_host(tmp_path) as host:
-        with host.store.database:
-            host.recorder.append("system", detail=Detail(event=ERASED, erasure=erasure))
-    assert verify(workspace).size > seqs[0][1]
+        report = await host.act("erase", match=str(told.servers[0].folder), reason="asked", dry_run=True)
+        assert "the record's configuration" in str(report)
+        await host.pass_time(1)
+        await host.act("erase", before=host.clock.now(), reason="old")
+    verify(workspace)
     with open_record(workspace) as record:
         assert [record.execute(question).fetchall() for question in kept] == before
         answers = [record.execute(question).fetchall() for question in QUESTIONS]

@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from broker.audit.verify import verify
 from broker.cli.main import main
+from tests.admin.test_erasure import holders
 from tests.audit.scribe import query
 from tests.gate.bank import forbid
 from tests.harness import local_host
@@ -33,6 +34,18 @@ async def test_only_what_a_tool_that_asks_for_it_released_is_recorded(tmp_path):
         ("plain.act", None),
         ("tasks.discover", tasks),
     ]
+    verify(host.workspace, deep=True)
+
+
+async def test_an_erasure_finds_text_that_only_a_recorded_result_holds(tmp_path):
+    config = '[external.crm.find]\nband = "standard"\nrecord_results = true'
+    async with local_host(tmp_path, config=config) as host:
+        agent = await host.agent(["crm.*"])
+        await agent.report(await agent.call("crm.find"), result={"street": "Rue Léon"})
+        await host.host.mover.move()
+        assert "receipts" in holders(host.workspace.root, "Rue Léon")
+        await host.act("erase", match="rue léon", reason="asked")
+    assert holders(host.workspace.root, "Rue Léon") == set()
     verify(host.workspace, deep=True)
 
 
