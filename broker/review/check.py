@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.domain.errors import nearest, quoted
 from broker.domain.tools import Catalog
@@ -65,9 +66,11 @@ def check(folder: Path | None, catalog: Catalog) -> Review:
             if rule.id and not rule.shipped and (rule.file, rule.id) not in faulty:
                 advice = list(advice_on(rule, rules, catalog, vocabulary))
                 findings += [*linter.lint(rule, is_blamed=any(f.severity != "note" for f in advice)), *advice]
+        if policy and guarantees:
+            stated, mistakes = parse_guarantees(guarantees, policy)
+            findings += mistakes or [note for each in stated for note in linter.vacuous(each)]
     if policy:
         findings += [*_replaced_guards(policy, catalog), *advice_on_tallies(policy)]
-        findings += parse_guarantees(guarantees, policy)[1] if guarantees else []
     return Review(len(rules), sorted(findings, key=lambda finding: (finding.file, finding.line)))
 
 
@@ -117,6 +120,12 @@ class _Linter:
         if rule.scope and all(self._vocabulary.members[name] == [PLACEHOLDER] for name in rule.scope):
             message = f"no tool is in {quoted(min(rule.scope))} yet, so the rule applies to nothing"
             yield rule.finding("warning", message, "the owner sets bands and labels in broker.toml", "action")
+
+    def vacuous(self, guarantee: SourceRule) -> Iterator[Finding]:
+        """One that can never apply is proved under any rules."""
+        if not self._can_apply(guarantee):
+            never = self._never(guarantee, self._literals(guarantee).mistakes(guarantee.condition))
+            yield replace(never, severity="note")
 
     def _never(self, rule: SourceRule, unknown: list[Mistake]) -> Finding:
         if unknown:

@@ -223,6 +223,8 @@ def test_guarantees_are_validated_and_are_not_stray_files(tmp_path):
     assert findings(tmp_path, {"guarantees/a.cedar": forbid("true")}) == []
     (finding,) = findings(tmp_path, {"guarantees/a.cedar": forbid("context.input.amuont > 1")})
     assert (finding.severity, finding.place) == ("error", "guarantees/a.cedar:3")
+    (finding,) = findings(tmp_path, {"guarantees/a.cedar": forbid('context.seen.contains("privat")')})
+    assert (finding.severity, finding.hint) == ("note", "did you mean `private`?")
 
 
 def test_a_file_that_is_not_loaded_is_pointed_out(tmp_path):

@@ -193,6 +193,8 @@ class Items:
                 self._relate_domain(terms["address"], terms["domain"])
             if {"host", "ip"} <= parts.keys():
                 self._relate_ip(terms["host"], self._call.flag(*item.key, "ip"), parts["ip"])
+            if item.kind == "url" and terms:
+                self._relate_url(self._call.facts.get((*INPUT, *(item.argument or ())), (None,))[0], terms)
             if "line" in terms:
                 self._relate_words(terms["line"], terms.get("program"), parts.get("arguments"))
 
@@ -220,6 +222,18 @@ class Items:
             elif len(each.pieces) == 1 and ":" not in written:
                 with suppress(ValueError):
                     self._script.assume(implies(is_it, all_of(has_ip, equal(ip, address(written)))))
+
+    def _relate_url(self, text: Value | None, parts: dict[str, Term]) -> None:
+        """Where rules match a URL's text as well as its parts, an example is a plain URL that has both."""
+        if not isinstance(text, Scalar) or len(self._globs_on(text.term)) == len(self._script.codes):
+            return
+        matches, statable = self._script.matches, self._call.statable
+        statable.append(any_of(*(matches(text.term, glob(f"{name}://*/*")) for name in ("https", "http"))))
+        statable += [negated(matches(text.term, glob(form))) for form in ("*///*", "*:*:*", "*./*", "*/.*")]
+        for name, before, after in (("scheme", "", "://*"), ("host", "*://", "/*"), ("path", "*://*", "")):
+            for each in self._globs_on(parts[name]) if name in parts else ():
+                written = glob(before + "*".join(each.pieces) + after)
+                statable.append(same(matches(parts[name], each), matches(text.term, written)))
 
     def _relate_words(self, line: Term, program: Term | None, arguments: Value | None) -> None:
         def has(*forms: tuple[str, ...]) -> Term:

@@ -129,6 +129,11 @@ CHANGES = {
         on("web.fetch", f'{HOST} like "*.a.org"'),
         {ALLOWED},
     ),
+    "a URL's text for its host": (
+        on("web.fetch", '!(context.input.url like "https://a.org*")'),
+        on("web.fetch", f'!({HOST} == "a.org")'),
+        {ALLOWED, DENIED},
+    ),
     "an address": ("", on("web.fetch", "context has url.ip && context.url.ip.isLoopback()"), {DENIED}),
     "a port": (
         "",
