@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 from msgspec import Raw, json
 
@@ -11,6 +11,7 @@ from broker.audit.feed import Feed
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal
 from broker.domain.feed import RecordPage, RecordRequest
+from broker.domain.proposals import Proposal
 from broker.domain.receipts import Receipt
 from broker.domain.requests import InboxPage, ReceiptLine, ReceiptPage, WatchRequest
 from broker.gate.recorder import Recorder
@@ -22,12 +23,19 @@ _RECENT_RECEIPTS = 2000
 
 class Watching:
     def __init__(
-        self, store: Store, views: Views, recorder: Recorder, feed: Feed, longest_wait_s: float
+        self,
+        store: Store,
+        views: Views,
+        recorder: Recorder,
+        feed: Feed,
+        proposals_for: Callable[[Actor], list[Proposal]],
+        longest_wait_s: float,
     ) -> None:
         self._store = store
         self._views = views
         self._recorder = recorder
         self._feed = feed
+        self._proposals_for = proposals_for
         self._longest_wait_s = longest_wait_s
         self._recent: deque[ReceiptLine] = deque(maxlen=_RECENT_RECEIPTS)
         recorder.listeners.append(self._remember)
@@ -49,7 +57,7 @@ class Watching:
         store = self._store
         wait_s = request.wait_seconds if request.after == store.inbox.position else 0
         current = await self._still(actor, self.pause(wait_s, INBOX))
-        page = InboxPage(self._views.inbox(current), store.inbox.position)
+        page = InboxPage(self._views.inbox(current), store.inbox.position, self._proposals_for(current))
         await store.database.durable()
         return page
 

@@ -11,11 +11,13 @@ import msgspec
 from broker.cli.as_person import as_person, typed
 from broker.cli.common import json_option, json_printable, note, print_json, printable
 from broker.cli.items import show_item
+from broker.cli.proposals import decide, show_proposal
 from broker.client import Person, result_of
 from broker.domain.bounds import Bounds
 from broker.domain.decoding import parse_json
 from broker.domain.errors import BrokerError, Refusal, invalid, quoted
 from broker.domain.inbox import Item
+from broker.domain.proposals import Proposal
 from broker.web.fields import fields_of
 
 _WATCH_S = 30
@@ -25,27 +27,41 @@ _client_option = click.option("--client", metavar="CLIENT", help="Only this clie
 _reason_option = click.option("--reason", type=typed, metavar="TEXT", help="Goes into the receipt.")
 
 
-def _waiting(person: Person, client: str | None) -> list[Item]:
-    items = person.inbox().items
+def _waiting(person: Person, client: str | None) -> list[Item | Proposal]:
+    page = person.inbox()
     if client is None:
-        return list(items)
-    return [item for item in items if item.client_id.startswith(client.lower()) or item.client_name == client]
+        return [*page.proposals, *page.items]
+    return [i for i in page.items if i.client_id.startswith(client.lower()) or i.client_name == client]
+
+
+def _id(item: Item | Proposal) -> str:
+    return item.operation_id if isinstance(item, Item) else item.proposal_id
+
+
+def _show(item: Item | Proposal, *, whole: bool = False) -> None:
+    if isinstance(item, Item):
+        show_item(item, whole=whole)
+    else:
+        show_proposal(item, whole=whole)
 
 
 def _from(client: str | None) -> str:
     return f" from {quoted(client)}" if client else ""
 
 
-def _find(person: Person, wanted: str, client: str | None) -> Item:
+def _find(person: Person, wanted: str, client: str | None) -> Item | Proposal:
     start = wanted.strip().lower()
-    found = [item for item in _waiting(person, client) if start and item.operation_id.startswith(start)]
+    found = [item for item in _waiting(person, client) if start and _id(item).startswith(start)]
     if not found:
         message = f"nothing that waits for you{_from(client)} has the id {quoted(wanted)}"
         raise Refusal(
             "unknown_operation", message, "it may be settled already; `broker inbox` lists what waits"
         )
     if len(found) > 1:
-        choices = "; ".join(f"{item.operation_id} --client {item.client_id}" for item in found[:5])
+        choices = "; ".join(
+            _id(item) + (f" --client {item.client_id}" if isinstance(item, Item) else "")
+            for item in found[:5]
+        )
         raise invalid(f"{quoted(wanted)} fits {len(found)} items", f"name one: {choices}")
     return found[0]
 
@@ -73,20 +89,21 @@ def _settle(
 
 
 def _watch(person: Person, as_json: bool) -> None:
-    def tell(event: str, item: Item) -> None:
+    def tell(event: str, item: Item | Proposal) -> None:
         if as_json:
             click.echo(json_printable(msgspec.json.encode({"event": event, "item": item}).decode()))
         elif event == "waiting":
-            show_item(item)
+            _show(item)
         else:
-            click.echo(f"{item.kind} {item.operation_id} no longer waits for you\n")
+            click.echo(f"{item.kind} {_id(item)} no longer waits for you\n")
 
-    shown: dict[tuple[str, ...], Item] = {}
-    waiting: dict[tuple[str, ...], Item]
+    shown: dict[tuple[str, ...], Item | Proposal] = {}
+    waiting: dict[tuple[str, ...], Item | Proposal]
     page, connected = person.inbox(), True
     note("Watching the inbox. Ctrl-C ends it.")
     while True:
         waiting = {(item.client_id, item.operation_id, item.kind): item for item in page.items}
+        waiting |= {(each.proposal_id,): each for each in page.proposals if each.assessment}
         for event, these, others in (("gone", shown, waiting), ("waiting", waiting, shown)):
             for key, item in these.items():
                 if key not in others:
@@ -122,7 +139,7 @@ def inbox(person: Person, operation: str | None, watch: bool, client: str | None
         print_json(items[0] if operation else items)
         return
     for item in items:
-        show_item(item, whole=bool(operation))
+        _show(item, whole=bool(operation))
     if not items:
         click.echo(printable(f"Nothing waits for you{_from(client)}."))
     elif not operation:
@@ -139,12 +156,15 @@ def inbox(person: Person, operation: str | None, watch: bool, client: str | None
 def approve(
     person: Person, operation: str, extend: bool, reason: str | None, client: str | None, as_json: bool
 ) -> None:
-    """Approve a waiting call. OPERATION is its id, or the start of it."""
+    """Approve a waiting call, or proposed rules. OPERATION is its id, or the start of it."""
     item = _find(person, operation, client)
     # Agents choose their ids, so one could have swapped its call for another that starts the same.
-    if operation.strip().lower() != item.operation_id and sys.stdin.isatty() and not as_json:
-        show_item(item, whole=True)
-        click.confirm("Approve this call?", abort=True)
+    if operation.strip().lower() != _id(item) and sys.stdin.isatty() and not as_json:
+        _show(item, whole=True)
+        click.confirm(f"Approve this {'call' if isinstance(item, Item) else item.kind}?", abort=True)
+    if isinstance(item, Proposal):
+        decide(person, "approve_rules", item, reason, as_json)
+        return
     _settle(person, "resolve", item, "Approved", as_json, decision="approve", reason=reason, extend=extend)
 
 
@@ -155,8 +175,11 @@ def approve(
 @json_option
 @as_person
 def deny(person: Person, operation: str, reason: str | None, client: str | None, as_json: bool) -> None:
-    """Deny a waiting call, or decline a question or task. OPERATION is its id, or the start of it."""
+    """Deny a waiting call, or decline a question, task or proposal. OPERATION is its id, or its start."""
     item = _find(person, operation, client)
+    if isinstance(item, Proposal):
+        decide(person, "reject_rules", item, reason, as_json)
+        return
     done = "Denied" if item.kind == "approval" else "Declined"
     _settle(person, "resolve", item, done, as_json, decision="deny", reason=reason)
 
@@ -218,6 +241,8 @@ def answer(
     if (choice is None) == (text is None):
         raise click.UsageError("give either a CHOICE or --text")
     item = _find(person, operation, client)
+    if isinstance(item, Proposal):
+        raise invalid("this is a proposal of rules, not a question or task", "use `approve` or `deny`")
     chosen = {"action" if item.kind == "task" else "option_id": choice}
     done = "Handled" if item.kind == "task" else "Answered"
     _settle(person, "answer", item, done, as_json, text=text, data=_form_data(item, data, fields), **chosen)

@@ -15,6 +15,7 @@ from broker.cli.policy_proof import diff, prove
 from broker.cli.policy_replay import replay
 from broker.cli.policy_tallies import tallies
 from broker.cli.proof_reports import print_diff
+from broker.cli.proposals import propose, pull, rollback
 from broker.cli.values import OutputPath
 from broker.client import Person, result_of
 from broker.domain.errors import BrokerError, invalid, nearest, quoted
@@ -41,7 +42,7 @@ _LOOK = {"error": "red", "fault": "red", "alarm": "red", "warning": "yellow", "n
 _LABEL = {"error": "error", "fault": "error", "alarm": "WARNING", "warning": "warning", "note": "note"}
 
 
-@click.group(commands=[diff, explain, prove, replay, tallies])
+@click.group(commands=[diff, explain, propose, prove, pull, replay, rollback, tallies])
 def policy() -> None:
     """Check, test, explain, compare, prove, replay and reload the rules."""
 

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from broker.domain.grants import Limits
 from broker.domain.inbox import Item
 from broker.domain.operations import Status
+from broker.domain.proposals import Proposal
 from broker.domain.tokens import TOKEN
 from broker.domain.tools import Band
 
@@ -159,9 +160,10 @@ class Ledger(Struct, frozen=True):
     operations: list[LedgerEntry]
 
 
-class InboxPage(Struct, frozen=True):
+class InboxPage(Struct, frozen=True, omit_defaults=True):
     items: list[Item]
     position: int
+    proposals: list[Proposal] = []
 
 
 class ReceiptLine(Struct, frozen=True):

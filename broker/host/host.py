@@ -37,8 +37,9 @@ from broker.host.catalog import catalog_of, fixed_tools, load_tasks
 from broker.host.configuration import Configuration
 from broker.host.connections import Connections
 from broker.host.refusals import Refusals
+from broker.host.proposals import Proposals
 from broker.host.reloading import reload_tools_action
-from broker.host.rule_changes import RuleChanges
+from broker.host.rule_changes import RuleChanges, finish_writing
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
 from broker.people.attempts import Attempts
@@ -88,7 +89,6 @@ class Host:
         self.eraser = Eraser(workspace, store, gate.recorder, self.mover, clock, gate.running.stop)
         self.views = Views(store, clock)
         self.feed = Feed(workspace, self.mover, gate.recorder)
-        self.watching = Watching(store, self.views, gate.recorder, self.feed, bounds.wait_s)
         self.conversations = Conversations(store, bounds, clock.now)
         self.sign_ins = SignIns(store, clock, config.workbench.session_s)
         self.webhooks = Webhooks(workspace, config, store, clock)
@@ -107,6 +107,10 @@ class Host:
         )
         self.offers = Offers(config.offers, self.tasks, gate, store, implied)
         self.authorization = Authorization(config, store, clock, self.offers, implied, self.attempts)
+        self.proposals = Proposals(workspace, store, gate.registry, self.roles, self.rule_changes)
+        self.watching = Watching(
+            store, self.views, gate.recorder, self.feed, self.proposals.shown_to, bounds.wait_s
+        )
         self.actions = Actions(gate, store, self.roles)
         self.actions.add(
             [
@@ -119,6 +123,7 @@ class Host:
                 reload_tools_action(
                     workspace, self.servers, self.registry, self.rule_changes.with_tools, self.configuration
                 ),
+                *self.proposals.actions(),
                 RESET_CLOCK,
                 RESET_TALLY,
                 self.eraser.action,
@@ -145,6 +150,7 @@ class Host:
             "upstreams": self.servers.health(),
             **self.roles.health(),
             **({"sign_in": {"problem": self.members.problem}} if self.config.sign_in else {}),
+            **self.rule_changes.health(),
         }
 
     @property
@@ -209,6 +215,7 @@ async def open_host(
         store = stack.enter_context(closing(Store(workspace.state)))
         with store.opening():
             maintenance.check_identity(workspace, store)
+            finish_writing(workspace, store)
             host = Host(workspace, config, store, clock or Clock(), extra_tools)
             await host.mover.prepare()
 
@@ -235,6 +242,7 @@ async def open_host(
             for note in recount.notes(host.clock.now()):
                 log.warning("%s", note)
             host.registry.adopt(host.registry.policy, host.registry.tools, "started")
+            store.rule_sets.put_in_force(host.rule_changes.files)
             host.roles.adopt(host.roles.authority)
             host.gate.running.recover()
         await store.database.durable()
@@ -243,5 +251,6 @@ async def open_host(
         await stack.enter_async_context(background(host.housekeeping.run()))
         await stack.enter_async_context(background(host.members.run()))
         await stack.enter_async_context(background(host.eraser.run(config.bounds.retention_days)))
+        await stack.enter_async_context(background(host.proposals.assess_each()))
         stack.callback(host.end_waits)
         yield host

@@ -21,6 +21,7 @@ from broker.state.operations import OperationRow, Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.passes import Passes
 from broker.state.records import Records
+from broker.state.rules import Proposals, RuleSets
 from broker.state.tallies import Tallies
 from broker.state.teams import Identities, TakenGrants
 from broker.state.upstream_tokens import UpstreamTokens
@@ -62,6 +63,8 @@ class Store:
         self.records = Records(database)
         self.sessions = Sessions(database)
         self.upstream_tokens = UpstreamTokens(database)
+        self.rule_sets = RuleSets(self.settings)
+        self.proposals = Proposals(database)
         self.tallies = Tallies(database, self.keyed_digest)
 
     @contextmanager

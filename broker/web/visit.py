@@ -126,7 +126,8 @@ class Visit:
         sign_in, actor, notice = self.sign_in, self.actor, None
         if "live" not in self.query:
             notice, sign_in.notice = sign_in.notice, None
-        frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": self.views.waiting(actor)}
+        waiting = self.views.waiting(actor) + self.host.proposals.count_for(actor)
+        frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": waiting}
         values["reach"] = self.host.roles.reach(actor)
         return await self.show_to_anyone(template, status_code=status_code, **frame, **values)
 

@@ -53,6 +53,7 @@ async def inbox(visit: Visit) -> Reply:
     return await visit.show(
         "inbox.html",
         cards=[_card(visit, item) for item in items[offset:end]],
+        proposals=[] if offset else visit.host.proposals.shown_to(visit.actor),
         position=position,
         offset=offset,
         next_offset=end if end < len(items) else None,
@@ -63,6 +64,18 @@ async def inbox(visit: Visit) -> Reply:
 async def one_item(visit: Visit) -> Reply:
     items, _ = await _waiting(visit)
     return await visit.show("item.html", card=_card(visit, _named(visit, items)), sent=None, error=None)
+
+
+@page("/proposals/{id:str}", "signed in", "POST")
+async def decide_proposal(visit: Visit) -> Reply:
+    arguments = {"proposal_id": visit.segment("id"), "reason": visit.typed("reason") or None}
+    if visit.typed("decision") != "approve":
+        await visit.act("reject_rules", **arguments)
+        return visit.go("/inbox", "Rejected the proposal. The rules are unchanged.")
+    digest = (await visit.act("approve_rules", **arguments))["policy_digest"]
+    return visit.go(
+        "/inbox", f"The rules `{digest[:12]}` are in force. `broker policy rollback` undoes that."
+    )
 
 
 def _chosen(visit: Visit, name: str, offered: list[dict[str, Any]]) -> dict[str, Any]:
