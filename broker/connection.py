@@ -22,7 +22,14 @@ _UNHURRIED = httpx2.Timeout(90, connect=5, read=None)
 """Longer than the host holds a request."""
 
 
-_SLOW_ACTIONS = ("erase", "reload_policy", "approve_rules", "roll_back_rules", "reload_tools", "accept_upstream")
+_SLOW_ACTIONS = (
+    "erase",
+    "reload_policy",
+    "approve_rules",
+    "roll_back_rules",
+    "reload_tools",
+    "accept_upstream",
+)
 
 
 class _Credential(msgspec.Struct):

@@ -65,8 +65,6 @@ class Action:
     """It changes nothing and shows no result, so while the disk takes no receipt it is answered without."""
     target: Callable[[Act, Any], Target] = lambda act, arguments: WHOLE_WORKSPACE
     """The resource that those rules see."""
-    afterwards: Callable[[], Awaitable[None]] | None = None
-    """Slow work once the action is on disk, and before the next one's turn. It must not raise."""
 
     @property
     def description(self) -> str:
@@ -131,8 +129,6 @@ class Actions:
                     else:
                         raise conflict(key[1])
                 await store.database.durable()
-                if action.afterwards and prepared is not None:
-                    await action.afterwards()
             except Refusal as refusal:
                 if refusal.code != "unavailable" or not action.only_looks:
                     raise

@@ -61,6 +61,7 @@ class Account(Target, frozen=True):
     name: str = ""
     roles: tuple[str, ...] = ()
     added_groups: tuple[str, ...] = ()
+    signs_in: bool = False
 
 
 class Proposal(Target, frozen=True):

@@ -81,7 +81,10 @@ def account(act: Act, arguments: Any) -> Target:
     person = act.store.people.find(arguments.name) or Person(name=arguments.name)
     added = tuple(group for group in getattr(arguments, "groups", ()) if group not in person.groups)
     roles = (*act.roles.of(replace(person, groups=person.groups + added)), *getattr(arguments, "roles", ()))
-    return role_rules.Account(id=person.name, name=person.name, roles=roles, added_groups=added)
+    signs_in = act.store.identities.named(person.name) is not None
+    return role_rules.Account(
+        id=person.name, name=person.name, roles=roles, added_groups=added, signs_in=signs_in
+    )
 
 
 def upstream(act: Act, arguments: Any) -> Target:

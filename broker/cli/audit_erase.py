@@ -48,7 +48,7 @@ def _instant(_: click.Context, __: click.Parameter, given: str | None) -> str | 
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.option("--dry-run", is_flag=True, help="Only show what it would erase.")
 @json_option
-@click.option("--credential", type=FILE, help="Default: the workspace's owner.json.")
+@click.option("--credential", type=FILE, help="A person's credential. Default: the owner's.")
 @endpoint_options
 def erase(
     yes: bool, dry_run: bool, as_json: bool, credential: Path | None, endpoint: Endpoint, **wanted: str | None
@@ -79,9 +79,10 @@ def erase(
 def _send(endpoint: Endpoint, credential: Path | None, arguments: dict[str, Any]) -> dict[str, Any]:
     if not (credential or endpoint.url or endpoint.port or is_locked(endpoint.workspace)):
         return asyncio.run(_without_host(endpoint.workspace, arguments))
-    from broker.client import Owner, result_of
+    from broker.cli.as_person import party_at
+    from broker.client import result_of
 
-    with Owner(credential, **located_at(endpoint)) as owner:
+    with party_at(endpoint, credential) as owner:
         return dict(result_of(owner.act("erase", arguments)))
 
 

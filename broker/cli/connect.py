@@ -112,15 +112,13 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     return lines + disclosure(tools, policy["transmission"], limits)
 
 
-def _place(endpoint: Endpoint) -> list[str]:
+def _place(party: Person) -> list[str]:
     """The options with which the agent finds the host."""
-    if not endpoint.url or endpoint.workspace.state.exists():
+    endpoint = party.connection.endpoint
+    if isinstance(party, Owner) or not endpoint.url:
         return ["--root", str(endpoint.workspace.root)]
-    return [
-        "--url",
-        endpoint.url,
-        *(["--ca", str(expand_home(endpoint.ca).absolute())] if endpoint.ca else []),
-    ]
+    trust = ["--ca", str(expand_home(endpoint.ca).absolute())] if endpoint.ca else []
+    return ["--url", endpoint.url, *trust]
 
 
 def _give_hooks(dialect: str, command: list[str], entry: Row | None, file: SettingsFile | None) -> None:
@@ -260,7 +258,7 @@ def connect(
         result_of(owner.act("revoke", {"grant_id": old["grant_id"]}))
     granted = f"Granted {grant['grant_id']} until {grant['expires_at']}."
     # -P keeps the folder that the client starts in from supplying modules.
-    place = [*_place(owner.connection.endpoint), "--credential", str(credential)]
+    place = [*_place(owner), "--credential", str(credential)]
     server, hook = ([sys.executable, "-P", "-m", "broker", command, *place] for command in ("mcp", "hook"))
     if dialect is None:
         note(f"{granted} Put this in the client's configuration:")

@@ -36,8 +36,8 @@ from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
 from broker.host.configuration import Configuration
 from broker.host.connections import Connections
-from broker.host.refusals import Refusals
 from broker.host.proposals import Proposals
+from broker.host.refusals import Refusals
 from broker.host.reloading import reload_tools_action
 from broker.host.rule_changes import RuleChanges, finish_writing
 from broker.lock import locked

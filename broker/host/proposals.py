@@ -66,7 +66,7 @@ class Proposals:
                 self._approve,
                 prepare=self._ready,
                 target=self._named,
-                afterwards=write,
+                finish=write,
             ),
             Action("reject_rules", DecideProposal, self._reject, target=self._named),
             Action(
@@ -75,7 +75,7 @@ class Proposals:
                 self._roll_back,
                 prepare=self._ready_previous,
                 target=self._rollback,
-                afterwards=write,
+                finish=write,
             ),
         ]
 

@@ -38,6 +38,16 @@ forbid (
 )
 unless { resource.roles.isEmpty() && resource.added_groups.isEmpty() };
 
+// Whoever adds them back holds their credential, and their groups return at their next sign-in.
+@id("anothers-credential")
+@message("only the owner can add back someone who signs in through the provider")
+forbid (
+  principal,
+  action == Action::"add_person",
+  resource is Account
+)
+when { resource.signs_in };
+
 // The shipped rules are what keeps an agent within its grant, and out of the workspace.
 @id("shipped-rules")
 @message("only the owner can approve a change to `overrides/`")

@@ -1,6 +1,7 @@
 from uuid import uuid4
 
 import pytest
+from broker.state.teams import Identity
 
 from broker.admin.role_rules import SHIPPED_ROLES, RoleRules, role_actions
 from broker.admin.role_tests import run_tests
@@ -97,6 +98,11 @@ async def test_whoever_manages_people_raises_nobody(team):
         ("remove_person", {"name": "rita"}),
     ]:
         assert await refused(team, "olga", action, **arguments) == ("promotion",)
+    with team.store.database:
+        team.store.identities.save(Identity("key", "https://login.example.com", "gone#123456", None))
+    assert await refused(team, "olga", "add_person", name="gone#123456", **own_token()) == (
+        "anothers-credential",
+    )
     result_of(await team.perform("set_groups", {"name": "ada", "groups": []}, person="olga"))
 
 

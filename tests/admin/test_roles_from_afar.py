@@ -46,6 +46,7 @@ def test_the_owner_gives_a_role_and_an_auditor_verifies_its_refusals(host):
     assert host.cli("people", "add", "al", "--role", "auditor", "-o", "al.json").returncode == 0
     assert re.search(r"al +auditor", host.cli("people", "list").stdout)
     assert afar(host, "reviewer", "people", "roles", "reviewer", "operator").returncode == 3
+    assert afar(host, "auditor", "audit", "erase", "--user", "al", "--reason", "x", "--yes").returncode == 3
     assert afar(host, "auditor", "audit", "mirror", "copy.duckdb").returncode == 0
     assert host.cli("audit", "verify", "--deep", "--file", "copy.duckdb").returncode == 0
     query = "SELECT actor, rules FROM receipts WHERE tool = 'set_roles' AND status = 'denied'"
