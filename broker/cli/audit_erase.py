@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from broker.cli.common import counted, json_option, note, print_json, require_consent
-from broker.cli.endpoint import FILE, endpoint_options, located_at
+from broker.cli.endpoint import FILE, endpoint_options
 from broker.connection import Endpoint
 from broker.domain.actors import OWNER
 from broker.lock import is_locked

@@ -27,7 +27,6 @@ from broker.cli.lookup import Row
 from broker.cli.owner import EVERYTHING
 from broker.cli.values import DURATION, SIZE
 from broker.client import Owner, Person, result_of
-from broker.connection import Endpoint
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, grant_scope
 from broker.domain.requests import ToolDescription

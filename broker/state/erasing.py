@@ -24,7 +24,13 @@ _ERASED = Problem(
     message="the owner has erased this operation's arguments and result",
     hint="the status is true, and this request UUID will never run again",
 )
-_KEPT_BY_THE_OWNER = {"clients": "data", "grants": "data", "people": "data", "proposals": "data", "presence": "connection"}
+_KEPT_BY_THE_OWNER = {
+    "clients": "data",
+    "grants": "data",
+    "people": "data",
+    "proposals": "data",
+    "presence": "connection",
+}
 
 Holds = Callable[[bytes], object]
 Rows = list[tuple[Any, ...]]

@@ -1,7 +1,6 @@
 from uuid import uuid4
 
 import pytest
-from broker.state.teams import Identity
 
 from broker.admin.role_rules import SHIPPED_ROLES, RoleRules, role_actions
 from broker.admin.role_tests import run_tests
@@ -9,6 +8,7 @@ from broker.client import result_of
 from broker.domain.actors import Actor
 from broker.domain.errors import Forbidden, Refusal
 from broker.domain.tokens import new_token, token_digest
+from broker.state.teams import Identity
 from tests.harness import local_host, terms
 
 pytestmark = pytest.mark.anyio
