@@ -38,6 +38,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(scope="session")
+def provider():
+    from tests.people.provider import running_provider
+
+    with running_provider() as provider:
+        yield provider
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"

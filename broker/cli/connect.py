@@ -120,7 +120,7 @@ def _place(party: Person) -> list[str]:
     return ["--url", endpoint.url, *trust]
 
 
-def _give_hooks(dialect: str, command: list[str], entry: Row | None, file: SettingsFile | None) -> None:
+def give_hooks(dialect: str, command: list[str], entry: Row | None, file: SettingsFile | None) -> None:
     """`entry` is for the grant's other tools, which are served over MCP."""
     if entry:
         note(f"Put this in the project's {DIALECTS[dialect].file}:\n{DIALECTS[dialect].text(entry)}")
@@ -266,7 +266,7 @@ def connect(
     entry = DIALECTS[dialect].settings(name, server)
     if hooks:
         note(granted)
-        _give_hooks(dialect, hook, None if all(tool.external for tool in tools) else entry, settings_file)
+        give_hooks(dialect, hook, None if all(tool.external for tool in tools) else entry, settings_file)
     else:
         note(f"{granted} Put this in the project's {DIALECTS[dialect].file}:")
         click.echo(DIALECTS[dialect].text(entry).encode(), nl=False)

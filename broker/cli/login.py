@@ -3,6 +3,7 @@
 import secrets
 import shlex
 import socket
+import sys
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -16,6 +17,10 @@ from broker.cli.browser import visit
 from broker.cli.common import note, root_option
 from broker.cli.endpoint import FILE
 from broker.cli.values import OutputPath
+from broker.admin.dialects import DIALECTS
+from broker.cli.connect import give_hooks
+from broker.client import Client
+from broker.hooks.settings import FILES, SettingsFile
 from broker.connection import Endpoint, Issued, read_token
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.tokens import challenge_of
@@ -80,16 +85,21 @@ def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, 
     "--output", "-o", type=OutputPath(dir_okay=False), help="The file. Default: one in your settings folder."
 )
 @click.option("--ca", type=FILE, help="The certificate to trust. Default: what the system trusts.")
+@click.option("--hooks", type=click.Choice(list(FILES)), help="Print hooks that govern this client's own tools.")
+@click.option("--merge", type=FILE, help="Put the hooks into this settings file, and keep all else in it.")
 @click.option("--browser/--no-browser", default=True, help="Whether to open a browser on this machine.")
 @root_option
 def login(
-    workspace: Workspace, url: str, as_person: bool, output: Path | None, ca: Path | None, browser: bool
+    workspace: Workspace, url: str, as_person: bool, output: Path | None, ca: Path | None, hooks: str | None, merge: Path | None, browser: bool
 ) -> None:
     """Sign in to the host at URL, take a grant from one of its offers, and write a credential file.
 
     The file names the host, so `--credential FILE` is all that other commands need. With --person it is
     your own, for `inbox`, `approve` and your roles' commands; keep that one from your agent.
     """
+    if (merge and not hooks) or (hooks and as_person):
+        raise click.UsageError("--merge needs --hooks, and --hooks is for an agent, so not with --person")
+    settings_file = SettingsFile(expand_home(merge)) if merge else None
     url = url.strip().rstrip("/").removesuffix("/mcp")
     url = Endpoint(workspace, url if "://" in url else f"https://{url}").address()
     place = urlsplit(url)
@@ -110,9 +120,23 @@ def login(
     fields = {"token": tokens["access_token"], "url": url, "ca": trusted} | {k: tokens.get(k) for k in _KEPT}
     content = msgspec.json.encode({name: value for name, value in fields.items() if value})
     write_private(output, msgspec.json.format(content) + b"\n")
-    uses = ["inbox"] if as_person else ["discover", "mcp", "hook"]
-    note(f"Logged in until {tokens.get('expires_at')}. Use it like this:")
-    note("\n".join(f"  broker {command} --credential {shlex.quote(str(output))}" for command in uses))
+    note(f"Logged in until {tokens.get('expires_at')}.")
+    if hooks:
+        _set_up_hooks(output, hooks, settings_file)
+    else:
+        note(f"Try: broker {'inbox' if as_person else 'discover'} --credential {shlex.quote(str(output))}")
+
+
+def _set_up_hooks(credential: Path, dialect: str, settings_file: SettingsFile | None) -> None:
+    with Client(credential) as client:
+        tools = client.discover()
+    if not any(tool.domain == "coding_agent" for tool in tools):
+        raise invalid("hooks would block every tool, since this grant has no `coding_agent.*`", "take another offer")
+    server, hook = (
+        [sys.executable, "-P", "-m", "broker", command, "--credential", str(credential)] for command in ("mcp", "hook")
+    )
+    entry = None if all(tool.external for tool in tools) else DIALECTS[dialect].settings("broker", server)
+    give_hooks(dialect, hook, entry, settings_file)
 
 
 @click.command()

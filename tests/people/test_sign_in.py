@@ -8,7 +8,6 @@ from broker.config import parse_config
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from tests.harness import Time, run_cli
-from tests.people.provider import running_provider
 from tests.people.team import OFFERS, answer_of, forms_of, team_host
 
 pytestmark = pytest.mark.anyio
@@ -18,12 +17,6 @@ QUORUM = """
 forbid (principal, action == Action::"experiments.list", resource)
 unless { context.approvals.contains("two") };
 """
-
-
-@pytest.fixture(scope="module")
-def provider():
-    with running_provider() as provider:
-        yield provider
 
 
 @pytest.fixture(scope="module")
