@@ -58,13 +58,14 @@ def _handler(host: Host, route: Route) -> Endpoint:
 
 def _no_route(host: Host, request: Request[Any, Any, Any], error: HTTPException) -> Response[ErrorReply]:
     path = request.scope["path"]
+    method = "POST" if path.startswith("/oauth/") else "GET"
     if error.status_code == 405:
-        refusal = Refusal("method_not_allowed", f"{path} takes only GET")
+        refusal = Refusal("method_not_allowed", f"{path} takes only {method}")
     else:
         hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
         refusal = Refusal("not_found", f"there is no route {quoted(path)}", hint)
     host.refusals.count(request.scope, refusal)
-    headers = {"allow": "GET"} if error.status_code == 405 else {}
+    headers = {"allow": method} if error.status_code == 405 else {}
     return Response(_error_reply(refusal), status_code=error.status_code, headers=headers)
 
 

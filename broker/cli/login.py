@@ -13,17 +13,17 @@ import httpx2
 import msgspec
 from platformdirs import user_config_path
 
+from broker.admin.dialects import DIALECTS
 from broker.cli.browser import visit
 from broker.cli.common import note, root_option
+from broker.cli.connect import give_hooks
 from broker.cli.endpoint import FILE
 from broker.cli.values import OutputPath
-from broker.admin.dialects import DIALECTS
-from broker.cli.connect import give_hooks
 from broker.client import Client
-from broker.hooks.settings import FILES, SettingsFile
 from broker.connection import Endpoint, Issued, read_token
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.tokens import challenge_of
+from broker.hooks.settings import FILES, SettingsFile
 from broker.workspace import Workspace, expand_home, write_private
 
 _KEPT = ("role", "id", "grant_id", "expires_at")
@@ -85,12 +85,21 @@ def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, 
     "--output", "-o", type=OutputPath(dir_okay=False), help="The file. Default: one in your settings folder."
 )
 @click.option("--ca", type=FILE, help="The certificate to trust. Default: what the system trusts.")
-@click.option("--hooks", type=click.Choice(list(FILES)), help="Print hooks that govern this client's own tools.")
+@click.option(
+    "--hooks", type=click.Choice(list(FILES)), help="Print hooks that govern this client's own tools."
+)
 @click.option("--merge", type=FILE, help="Put the hooks into this settings file, and keep all else in it.")
 @click.option("--browser/--no-browser", default=True, help="Whether to open a browser on this machine.")
 @root_option
 def login(
-    workspace: Workspace, url: str, as_person: bool, output: Path | None, ca: Path | None, hooks: str | None, merge: Path | None, browser: bool
+    workspace: Workspace,
+    url: str,
+    as_person: bool,
+    output: Path | None,
+    ca: Path | None,
+    hooks: str | None,
+    merge: Path | None,
+    browser: bool,
 ) -> None:
     """Sign in to the host at URL, take a grant from one of its offers, and write a credential file.
 
@@ -131,9 +140,12 @@ def _set_up_hooks(credential: Path, dialect: str, settings_file: SettingsFile | 
     with Client(credential) as client:
         tools = client.discover()
     if not any(tool.domain == "coding_agent" for tool in tools):
-        raise invalid("hooks would block every tool, since this grant has no `coding_agent.*`", "take another offer")
+        raise invalid(
+            "hooks would block every tool, since this grant has no `coding_agent.*`", "take another offer"
+        )
     server, hook = (
-        [sys.executable, "-P", "-m", "broker", command, "--credential", str(credential)] for command in ("mcp", "hook")
+        [sys.executable, "-P", "-m", "broker", command, "--credential", str(credential)]
+        for command in ("mcp", "hook")
     )
     entry = None if all(tool.external for tool in tools) else DIALECTS[dialect].settings("broker", server)
     give_hooks(dialect, hook, entry, settings_file)

@@ -149,6 +149,7 @@ class Host:
             "webhooks": self.webhooks.health(),
             "upstreams": self.servers.health(),
             **self.roles.health(),
+            **self.offers.health(),
             **({"sign_in": {"problem": self.members.problem}} if self.config.sign_in else {}),
             **self.rule_changes.health(),
         }

@@ -18,6 +18,7 @@ from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
 from broker.config import Config, load_config
+from broker.config.secrets import Secret
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, SetupError, advice
 from broker.domain.tools import Catalog
@@ -141,6 +142,7 @@ class _Doctor:
         with suppress(_Blocked):
             config = self._config
             files += [config.host.key, config.workbench.key]
+            files += [secret.file for secret in _provider_secrets(config)]
             files += [secret.file for hook in config.webhooks for secret in hook.secrets]
             files += [end.key.file for end in config.front_ends.values() if end.algorithm == "HS256"]
             for upstream in config.upstreams.values():
@@ -285,15 +287,20 @@ class _Doctor:
             *unreadable_secrets(
                 self._workspace, [s for hook in config.webhooks for s in hook.secrets], "a webhook"
             ),
+            *unreadable_secrets(self._workspace, _provider_secrets(config), "`[sign_in]`"),
         ]
         yield from faults
-        if not (config.front_ends or config.webhooks):
+        if not (config.front_ends or config.webhooks or config.sign_in):
             yield ok("no front end or webhook needs one")
         elif not faults:
             self._after("state", "policies")
             # Making these reads and checks every key, and writes nothing.
             Host(self._workspace, config, self._store, Clock(), ())
-            yield ok("those of the front ends and webhooks can be used")
+            yield ok("those of the front ends, webhooks and sign-in can be used")
+
+
+def _provider_secrets(config: Config) -> list[Secret]:
+    return [config.sign_in.client_secret] if config.sign_in and config.sign_in.client_secret else []
 
 
 def _guarded(check: Callable[[], Diagnoses], general_fix: str) -> Diagnoses:

@@ -180,7 +180,10 @@ class Members:
         """With no provider, one round ends what rested on an earlier one."""
         while not self._store.signals.closed:
             started_s = self._clock.elapsed_s()
-            await self.check_all()
+            try:
+                await self.check_all()
+            except Exception:
+                log.exception("checking the sign-ins failed")
             if self.settings is None:
                 return
             await asyncio.sleep(max(1, started_s + self.settings.recheck_s - self._clock.elapsed_s()))
@@ -201,16 +204,16 @@ class Members:
         if settings is None or settings.issuer != identity.issuer:
             return await self._end(identity, "their provider is no longer this workspace's")
         is_stale = (identity.confirmed_at or "") <= self._clock.after(-settings.unconfirmed_s)
-        if (kept := self._tokens(identity).read(_REFRESH)) is None:
-            return await self._end(identity, "the provider gave no refresh token") if is_stale else None
         try:
+            if (kept := self._tokens(identity).read(_REFRESH)) is None:
+                return await self._end(identity, "the provider gave no refresh token") if is_stale else None
             async with self._checking:
                 groups = self._groups(await self._ask(identity, *json.decode(kept)))
-        except Refusal as refusal:
-            if refusal.code == "forbidden":
-                return await self._end(identity, refusal.message)
+        except Exception as error:  # Whatever keeps a check from its answer, no session may outlast it.
+            if isinstance(error, Refusal) and error.code == "forbidden":
+                return await self._end(identity, error.message)
             if is_stale and self._store.credentials.any_of(Actor("person", identity.name), self._clock.now()):
-                await self._end(identity, refusal.message, only_sessions=True)
+                await self._end(identity, "the provider could not be asked", only_sessions=True)
             raise
         if self._is_current(identity):
             with self._store.database:

@@ -68,6 +68,17 @@ class Offers:
             if actor.is_owner or groups.intersection(offer.groups)
         ]
 
+    def health(self) -> dict[str, object]:
+        """An offer may name tools that are accepted later, so a fault in one does not stop the host."""
+        known = {tool_id: tool.spec for tool_id, tool in self._gate.registry.tools.items()}
+        faults = {}
+        for name, offer in self._offers.items():
+            try:
+                proposed_tasks(offer.tasks, allowed_tools(offer.allow, known), self._tasks)
+            except Refusal as refusal:
+                faults[name] = {"problem": str(refusal)}
+        return {"offers": faults} if faults else {}
+
     def _choice(self, actor: Actor, name: str, offer: Offer) -> Choice:
         grants, now = self._store.grants, self._gate.clock.now()
         known = {tool_id: tool.spec for tool_id, tool in self._gate.registry.tools.items()}

@@ -41,7 +41,7 @@ def _in_our_words() -> Iterator[None]:
             raise Refusal("forbidden", f"the provider refused the sign-in: {said}") from None
         hint = "the owner checks `[sign_in]` in broker.toml"
         raise Refusal("unavailable", f"the provider's answer cannot be used: {said}", hint) from None
-    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError, KeyError, TypeError, RuntimeError) as error:
+    except Exception as error:  # Authlib lets many kinds through when an answer is not what it expects.
         cause = str(error).partition("\n")[0] or type(error).__name__
         message = f"the provider cannot be reached: {quoted(cause, 300)}"
         raise Refusal(

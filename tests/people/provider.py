@@ -65,6 +65,7 @@ class Provider:
 
     def answer(self, request, body):
         self.asked.append(request.path)
+        self.last_body = body.decode()
         if self.fails_with:
             return self.fails_with
         response = self._http.request(

@@ -70,6 +70,7 @@ async def test_consent_makes_a_client_and_a_grant_whose_receipts_name_the_person
         "no tool <code>files.*",
     ):
         assert words in page.text
+    assert list(team.host.health()["offers"]) == ["broken"]
     answer = answer_of(await browser.allow(page, "engineering"))
     assert (answer["state"], answer["iss"]) == ("a b", team.url)
     enrolled, delegated, consented = receipts = team.local.receipts[recorded:]

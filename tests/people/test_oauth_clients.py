@@ -40,13 +40,17 @@ async def node(team, *arguments):
 
 async def consent(team, provider, address, offer="engineering", **options):
     browser = team.browser()
-    return await browser.allow(await browser.sign_in(address, provider.someone("engineers")), offer, **options)
+    return await browser.allow(
+        await browser.sign_in(address, provider.someone("engineers")), offer, **options
+    )
 
 
 @needs_node
 async def test_the_typescript_sdk_signs_in_calls_and_refreshes(team, provider):
     script = Path(__file__).with_name("typescript_oauth.mjs")
-    process, line = await node(team, script, SUITE.parents[2] / "sdk", f"{team.url}/mcp?domain=tasks", REDIRECT)
+    process, line = await node(
+        team, script, SUITE.parents[2] / "sdk", f"{team.url}/mcp?domain=tasks", REDIRECT
+    )
     with anyio.fail_after(120):
         async with process:
             code = answer_of(await consent(team, provider, (await line()).decode()))["code"]
@@ -84,7 +88,9 @@ class Laptop:
 
     async def run(self, *arguments, **options):
         environment = {"XDG_CONFIG_HOME": str(self.home)}
-        command = partial(run_cli, *arguments, root=self.home / "none", cwd=self.home, env=environment, **options)
+        command = partial(
+            run_cli, *arguments, root=self.home / "none", cwd=self.home, env=environment, **options
+        )
         return await anyio.to_thread.run_sync(command)
 
     async def login(self, offer, *flags):
@@ -93,9 +99,13 @@ class Laptop:
         arguments = ["login", f"{self.team.url}/mcp", "--ca", ca, "--root", self.home / "none", *flags]
         with Path(os.devnull).open("rb") as nothing, out.open("wb") as sink:
             environment = os.environ | {"XDG_CONFIG_HOME": str(self.home)}
-            process = harness.start_broker(arguments, stdin=nothing, stdout=sink, stderr=sink, cwd=self.home, env=environment)
+            process = harness.start_broker(
+                arguments, stdin=nothing, stdout=sink, stderr=sink, cwd=self.home, env=environment
+            )
         try:
-            (address,) = await soon(lambda: [word for word in out.read_text().split() if "/authorize?" in word])
+            (address,) = await soon(
+                lambda: [word for word in out.read_text().split() if "/authorize?" in word]
+            )
             await consent(self.team, self.provider, address, offer, until="nowhere")
             await soon(lambda: process.poll() is not None)
             return process.poll(), out.read_text()

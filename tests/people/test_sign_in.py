@@ -106,6 +106,7 @@ async def test_one_whom_the_owner_removes_cannot_sign_in_again_until_added(team,
 OUTAGES = {
     "a gateway's error": Response(503, text="down"),
     "our own secret is wrong": Response(401, json={"error": "invalid_client"}),
+    "a token with nothing in it": Response(200, json={}),
     "a page of text": Response(200, text="<h1>Maintenance</h1>"),
 }
 
@@ -140,6 +141,21 @@ async def test_with_no_refresh_token_a_sign_in_counts_for_twelve_hours(team, pro
     team.local.time.advance(2)
     await team.host.members.check_all()
     assert not await works(team, tokens)
+
+
+async def test_a_check_keeps_a_rotated_token_and_reads_a_new_id_token_of_the_same_person(team, provider):
+    browser = await team.signed_in(subject := provider.someone("engineers"))
+
+    async def groups_after(refresh_token, **claims):
+        claims = {"iss": provider.url, "aud": "broker", "sub": subject, "iat": 1, "exp": 2**32} | claims
+        tokens = {"access_token": "a", "refresh_token": refresh_token, "id_token": provider.signed(claims)}
+        provider.fails_with = Response(200, json=tokens)
+        await team.host.members.check_all()
+        return team.local.store.people.get(browser.name).groups
+
+    assert await groups_after("second", groups="analysts") == ("analysts",)
+    assert await groups_after("third", groups=["treasury"], sub="another") == ("analysts",)
+    assert "refresh_token=second" in provider.last_body
 
 
 async def test_only_active_people_are_asked_about(team, provider):

@@ -14,7 +14,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from broker.admin import identity
 from broker.workspace import Workspace
-from tests.harness import HostProcess
+from tests.harness import HostProcess, eventually
 from tests.people.team import OFFERS
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -30,7 +30,7 @@ def company(provider, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         workbench = f'[workbench]\npublic_url = "https://127.0.0.1:{free.getsockname()[1]}"\n'
     workbench += f'certificate = "{own.certificate}"\nkey = "{own.tls_key}"\n'
-    with HostProcess(tmp_path, "--http-mcp", config=workbench + provider.config() + OFFERS) as host:
+    with HostProcess(tmp_path, "--http-mcp", config=workbench + provider.config("recheck_s = 2") + OFFERS) as host:
         yield host
 
 
@@ -49,7 +49,9 @@ async def use_tools(host, addresses):
         return await client.call_tool("tasks_discover")
 
 
-def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothing(company, provider, context):
+def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothing(
+    company, provider, context
+):
     from axe_playwright_python.sync_playwright import Axe
 
     provider.knows("ada", "engineers")
@@ -57,7 +59,9 @@ def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothi
     with ThreadPoolExecutor(1) as thread, context.browser.new_context(ignore_https_errors=True) as fresh:
         called = thread.submit(asyncio.run, use_tools(company, addresses))
         # The provider's page asks for a style sheet on the internet.
-        fresh.route(lambda url: not url.partition("://")[2].startswith("127.0.0.1:"), lambda route: route.abort())
+        fresh.route(
+            lambda url: not url.partition("://")[2].startswith("127.0.0.1:"), lambda route: route.abort()
+        )
         page = fresh.new_page()
         page.add_init_script(Axe().axe_script)
         page.set_viewport_size({"width": 320, "height": 800})
@@ -65,7 +69,13 @@ def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothi
         page.locator("input[name=sub]").first.fill("ada")
         page.keyboard.press("Enter")
         offer = page.get_by_role("form", name="engineering")
-        for words in ("For 8h", "experiments.save", "5 calls", "will be sent to this client", "It acts for you"):
+        for words in (
+            "For 8h",
+            "experiments.save",
+            "5 calls",
+            "will be sent to this client",
+            "It acts for you",
+        ):
             expect(offer).to_contain_text(words)
         expect(page.get_by_role("main")).to_contain_text(MARKUP)
         assert page.evaluate("axe.run().then(all => all.violations.map(each => each.id))") == []
@@ -74,3 +84,5 @@ def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothi
         assert not called.result(60).is_error
     (grant,) = company.act("list")["grants"]
     assert (grant["on_behalf_of"].partition("#")[0], grant["used"]["tool_calls"]) == ("ada", 1)
+    provider.removes("ada")
+    eventually(lambda: company.act("list")["grants"][0]["revoked"])
