@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 _AT_ONCE = 4
 _MOST_GROUPS = 256
 _REFRESH = "refresh"
+_COMPARED = ("iss", "sub", "aud", "azp", "nonce")
+"""A refreshed ID token is held to these claims of the first."""
 
 
 class Sealed(Protocol):
@@ -126,8 +128,9 @@ class Members:
             self._confirm(identity, groups)
             self._implied.do(actor, "sign_in", _signed_in, OnePerson(name=identity.name))
             secret = self._sign_ins.open(actor, base)
-            # Some providers give a refresh token only at the first sign-in.
-            kept = refresh_token and json.encode([claims["sub"], refresh_token]).decode()
+        original = {name: claims[name] for name in _COMPARED if name in claims}
+        # Some providers give a refresh token only at the first sign-in.
+        kept = refresh_token and json.encode([original, refresh_token]).decode()
         await (self._tokens(identity).write(_REFRESH, kept) if kept else store.database.durable())
         return secret
 
@@ -221,14 +224,14 @@ class Members:
             await self._store.database.durable()
         return None
 
-    async def _ask(self, identity: Identity, subject: str, refresh_token: str) -> "Claims":
+    async def _ask(self, identity: Identity, original: "Claims", refresh_token: str) -> "Claims":
         provider = self._configured()[1]
         tokens = await provider.refresh(refresh_token)
         # Stored first: the old one may be spent, whatever becomes of the rest.
         if tokens.get("refresh_token", refresh_token) != refresh_token and self._is_current(identity):
-            kept = json.encode([subject, tokens["refresh_token"]]).decode()
+            kept = json.encode([original, tokens["refresh_token"]]).decode()
             await self._tokens(identity).write(_REFRESH, kept)
-        return await provider.claims(tokens, subject)
+        return await provider.claims(tokens, original)
 
     def _is_current(self, identity: Identity) -> bool:
         """While the provider was asked, they may have signed in again or been removed."""

@@ -117,13 +117,12 @@ class Provider:
             await self._metadata()
             return await self._app.fetch_access_token(grant_type="refresh_token", refresh_token=refresh_token)
 
-    async def claims(self, refreshed: dict[str, Any], subject: str) -> Claims:
+    async def claims(self, refreshed: dict[str, Any], original: Claims) -> Claims:
         with _in_our_words():
-            original = {"iss": self._settings.issuer, "sub": subject, "aud": self._settings.client_id}
             claims = await self._app.parse_refreshed_id_token(refreshed, original)
             if claims is None and "userinfo_endpoint" not in self._app.server_metadata:
                 raise AuthlibBaseError("no_id_token", "it sent no ID token")
-            return await self._with_user_info(refreshed, claims or {"sub": subject})
+            return await self._with_user_info(refreshed, claims or {"sub": original["sub"]})
 
     async def _with_user_info(self, tokens: dict[str, Any], claims: Claims) -> Claims:
         """Some providers put groups in the ID token, and some only here."""

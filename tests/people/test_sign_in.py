@@ -144,10 +144,13 @@ async def test_with_no_refresh_token_a_sign_in_counts_for_twelve_hours(team, pro
 
 
 async def test_a_check_keeps_a_rotated_token_and_reads_a_new_id_token_of_the_same_person(team, provider):
-    browser = await team.signed_in(subject := provider.someone("engineers"))
+    given = {}
+    provider.edit_tokens = lambda tokens: given.update(tokens) or tokens
+    browser = await team.signed_in(provider.someone("engineers"))
+    first = jwt.decode(given["id_token"], options={"verify_signature": False})
 
     async def groups_after(refresh_token, **claims):
-        claims = {"iss": provider.url, "aud": "broker", "sub": subject, "iat": 1, "exp": 2**32} | claims
+        claims = {name: first[name] for name in ("iss", "aud", "sub", "iat", "exp", "nonce")} | claims
         tokens = {"access_token": "a", "refresh_token": refresh_token, "id_token": provider.signed(claims)}
         provider.fails_with = Response(200, json=tokens)
         await team.host.members.check_all()
