@@ -30,7 +30,9 @@ def company(provider, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         workbench = f'[workbench]\npublic_url = "https://127.0.0.1:{free.getsockname()[1]}"\n'
     workbench += f'certificate = "{own.certificate}"\nkey = "{own.tls_key}"\n'
-    with HostProcess(tmp_path, "--http-mcp", config=workbench + provider.config("recheck_s = 2") + OFFERS) as host:
+    with HostProcess(
+        tmp_path, "--http-mcp", config=workbench + provider.config("recheck_s = 2") + OFFERS
+    ) as host:
         yield host
 
 
