@@ -66,7 +66,7 @@ async def one_item(visit: Visit) -> Reply:
     return await visit.show("item.html", card=_card(visit, _named(visit, items)), sent=None, error=None)
 
 
-@page("/proposals/{id:str}", "signed in", "POST")
+@page("/proposals/{id:str}", "read_rules", "POST")
 async def decide_proposal(visit: Visit) -> Reply:
     arguments = {"proposal_id": visit.segment("id"), "reason": visit.typed("reason") or None}
     if visit.typed("decision") != "approve":
