@@ -120,3 +120,11 @@ def test_an_open_page_ends_with_the_role(host):
         host.act("set_roles", name="moving", roles=[])
         assert waiting.result(15).status_code == 403
         assert visitor.get("/").url.path.endswith("/inbox")
+
+
+def test_an_upstreams_login_goes_to_the_host_for_an_operator_alone(host):
+    for command in ("login", "logout"):
+        assert afar(host, "reviewer", "upstream", command, "shop").returncode == 3
+        done = afar(host, "operator", "upstream", command, "shop")
+        assert (done.returncode, "`shop`" in done.stderr) == (1, True)
+    assert not (host.folder / "operator-laptop" / "broker.toml").exists()
