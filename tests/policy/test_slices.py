@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from broker.domain.facts import WORKSPACE, ChainedGrant, Facts, GrantFacts, Verdict
 from broker.domain.grants import Limits, Usage
-from broker.domain.tools import Catalog
+from broker.domain.tools import BUILTIN_DOMAINS, CONTENT_KEYS, Catalog
 from broker.policy import slices
 from broker.policy.engine import Policy
 from broker.policy.plain import Plain
@@ -231,6 +231,17 @@ def test_slices_decide_as_the_rules_as_written_at_the_edge_of_each_shipped_rule(
     assert alone.keys() >= {rule.id for rule in judge.fast.rules if rule.shipped and rule.effect == "forbid"}
 
 
+def could_come_from_the_gate(given):
+    spec = next(each for each in edges.CATALOG.tools if each.id == given.tool)
+    cost = Usage(transmission_bytes=given.cost.transmission_bytes * spec.discloses)
+    if given.action == "call":
+        cost = replace(given.cost, tool_calls=1) if spec.id == "simulation.start" else Usage(tool_calls=1)
+    names_nothing = spec.domain in BUILTIN_DOMAINS or set(given.resources) <= {WORKSPACE}
+    declared = {key for key in ("paths", *CONTENT_KEYS) if getattr(spec, key) and given.action == "call"}
+    held = {key for key in ("paths", *CONTENT_KEYS) if getattr(given, key)}
+    return given.cost == cost and names_nothing and held == declared and not (given.files and not held)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
     random = Random(seed)
@@ -254,7 +265,12 @@ def test_slices_decide_as_random_rules_as_written(seed, tmp_path):
     assert len(ever_applied) >= 30
 
     findings = check(write(tmp_path, WITH_TALLIES | {"mine.cedar": text}), edges.CATALOG).findings
-    assert not ever_applied & {finding.rule for finding in findings if "never" in finding.message}
+    never = [finding for finding in findings if "never" in finding.message]
+    assert not ever_applied & {finding.rule for finding in never if finding.severity != "note"}
+    # The solver's notes also rest on what the gate ensures, which some of these requests go against.
+    real = [v for given, v in zip(requests, verdicts, strict=True) if could_come_from_the_gate(given)]
+    assert len(real) >= 10
+    assert not {name for v in real for name in (*v.rule_ids, *v.shadow)} & {each.rule for each in never}
 
 
 @pytest.mark.parametrize("action", ["call", "release"])

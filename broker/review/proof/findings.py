@@ -60,7 +60,7 @@ class Analysis:
         ):
             message = f"it can fail on {quoted(scene.tool)}, as by overflow, and an error denies"
             yield rule.finding("note", message, "test a number's size before computing with it", "when")
-        if not self._first(rule, lambda scene: scene.outcomes[rule].applies):
+        elif not self._first(rule, lambda scene: scene.outcomes[rule].applies):
             hint = "no call that the gate can be given meets its scope and all of its conditions at once"
             yield rule.finding("note", "it can never apply", hint)
         elif rule.effect == "forbid":
