@@ -182,7 +182,10 @@ class Eraser:
 
     def _settings_holding(self, holds: erasing.Holds) -> list[str]:
         root, policies = self._workspace.root, self._workspace.policies
-        files = [self._workspace.config, *sorted(policies.rglob("*"))]
+        files = [
+            self._workspace.config,
+            *sorted([*policies.rglob("*"), *self._workspace.upstreams.glob("*")]),
+        ]
         return [str(file.relative_to(root)) for file in files if file.is_file() and holds(file.read_bytes())]
 
     def _jobs_holding(self, holds: erasing.Holds) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from duckdb import DuckDBPyConnection as Connection
 from msgspec import json
 
+from broker.audit.columns import REMNANT
 from broker.audit.database import one_row
 from broker.domain.operations import TRANSITIONS
 from broker.domain.receipts import ERASED, Spans
@@ -134,14 +135,13 @@ def chosen_operations(connection: Connection, seqs: Spans) -> Iterator[str]:
 
 
 def stays_in(connection: Connection, pattern: str) -> list[str]:
-    """The parts of the record that hold `pattern`, and that no erasure blanks."""
+    """The parts of the record that hold `pattern`, and that the selection just made will not blank."""
     terms = "SELECT DISTINCT concat_ws(' ', {}) AS text FROM receipts"
     places = {
         "the record's clients and grants": terms.format("to_json(client_terms), to_json(grant_terms)")
         + " WHERE client_terms IS NOT NULL OR grant_terms IS NOT NULL",
-        "the record's names of tools": "SELECT DISTINCT tool AS text FROM receipts",
-        "the record's configuration": "SELECT coalesce(body, remnant) ->> '$.detail.configuration' AS text"
-        " FROM receipts WHERE event = 'configured'",
+        "the names and settings in receipts' remnants": f"SELECT coalesce(remnant, {REMNANT}) AS text"
+        " FROM receipts WHERE remnant IS NOT NULL OR seq IN (SELECT seq FROM chosen)",
         "the record's policy sets": "SELECT document AS text FROM policy_sets",
     }
     query = "SELECT count(*) FROM ({}) WHERE regexp_matches(text, ?)"

@@ -24,13 +24,20 @@ _ERASED = Problem(
     message="the owner has erased this operation's arguments and result",
     hint="the status is true, and this request UUID will never run again",
 )
-_KEPT_BY_THE_OWNER = {
-    "clients": "data",
-    "grants": "data",
-    "people": "data",
-    "proposals": "data",
-    "presence": "connection",
-}
+_CLEARED = (
+    *("outbox", "attachments", "operations", "inbox", "standing_approvals"),
+    *("sessions", "session_events", "records", "webhook_queue"),
+)
+_ONLY_NUMBERS = (
+    "tree",
+    "usage",
+    "aliases",
+    "holds",
+    "handles",
+    "tally_totals",
+    "tally_charges",
+    "tally_claims",
+)
 
 Holds = Callable[[bytes], object]
 Rows = list[tuple[Any, ...]]
@@ -111,9 +118,14 @@ class Search:
 
     def stays_in(self, holds: Holds, texts: list[str]) -> list[str]:
         """The tables that hold the text, and that no erasure touches."""
-        tables = _KEPT_BY_THE_OWNER.items()
+        places = {
+            f"the state's {table}": (table, columns)
+            for table, columns in self._connection.execute(sqlite.COLUMNS).fetchall()
+            if table not in (*_CLEARED, *_ONLY_NUMBERS)
+        }
+        places["the keys of people's requests"] = ("(SELECT DISTINCT client_id FROM operations)", "client_id")
         return [
-            f"the state's {name}" for name, column in tables if self._rows(name, "1", column, holds, texts)
+            name for name, (rows, columns) in places.items() if self._rows(rows, "1", columns, holds, texts)
         ]
 
     def positions(self, batches: Iterable[str]) -> tuple[tuple[int, int], ...]:

@@ -164,6 +164,10 @@ SELECT json_group_object(rule, hits) FROM (SELECT value AS rule, count(*) AS hit
     UNION ALL SELECT value FROM outbox, json_each(body, '$.shadow') WHERE seq >= :start
 ) GROUP BY value)
 """
+COLUMNS = """
+SELECT t.name, group_concat('"' || c.name || '"', ', ')
+FROM sqlite_schema AS t, pragma_table_info(t.name) AS c WHERE t.type = 'table' GROUP BY t.name
+"""
 POSITIONS = """
 SELECT json_group_array(position) FROM json_each(:keys) CROSS JOIN operations
 ON client_id = json_extract(value, '$[0]') AND operation_id = json_extract(value, '$[1]')

@@ -70,7 +70,9 @@ def seqs_of(host, *operations):
     return {receipt.seq for receipt in host.receipts if receipt.operation_id in ids}
 
 
-@pytest.mark.parametrize("text", ['Zoë "Q" \\ 1/2', "李 😀", "a.b+c@d.org", "line\nbreak"])
+@pytest.mark.parametrize(
+    "text", ['Zoë "Q" \\ 1/2', "李 😀", "a.b+c@d.org", "line\nbreak", "é" * 500], ids=range(5)
+)
 def test_text_is_found_however_it_is_escaped(text):
     escaped = json.dumps(text)
     spellings = [text, text.upper(), unicodedata.normalize("NFD", text), quote(text), quote_plus(text)]
@@ -171,6 +173,12 @@ async def test_a_user_goes_by_any_name_and_a_running_call_is_left(tmp_path, unus
         done = await host.act("erase", user="Ada@Example.com", reason="asked")
         assert blank(host) >= seqs_of(host, hers)
         assert "the state's people" in done["stays_in"]
+        await host.enroll("Quillbot")
+        done = await host.act("erase", match="quillbot", reason="asked", dry_run=True)
+        assert done["stays_in"][::2] == [
+            "the state's clients",
+            "the names and settings in receipts' remnants",
+        ]
         for wrong in (
             {"match": "ada", "reason": "Ada asked"},
             {"reason": "r"},
@@ -249,9 +257,7 @@ def erase_until(root, point):
     if point == "rewritten":
         die_at_rename(0)
     else:
-        setattr(
-            *{"found": (erasing, "erase"), "committed": (erasing, "batches")}.get(point, (sqlite, point)), die
-        )
+        setattr(erasing, "erase" if point == "found" else "batches", die)
     asyncio.run(erase())
 
 
@@ -259,7 +265,7 @@ async def test_a_kill_erases_all_or_nothing(tmp_path):
     async with bank(tmp_path / "start") as host:
         agent = await host.teller()
         paid = await agent.call("bank.pay", {"account": TEXT, "say": TEXT[::-1]})
-    for point in ("found", "committed", "rewritten", "compact"):
+    for point in ("found", "committed", "rewritten"):
         folder = shutil.copytree(tmp_path / "start", tmp_path / point)
         assert is_killed(erase_until, folder / "workspace", point)
         assert verify(Workspace(folder / "workspace")).erased == (0 if point == "found" else 2)

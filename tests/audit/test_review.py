@@ -196,7 +196,7 @@ async def test_the_changes_outlive_an_erasure_of_everything(told, tmp_path):
         before = [record.execute(question).fetchall() for question in kept]
     async with local_host(tmp_path) as host:
         report = await host.act("erase", match=str(told.servers[0].folder), reason="asked", dry_run=True)
-        assert "the record's configuration" in str(report)
+        assert "the names and settings in receipts' remnants" in str(report)
         await host.pass_time(1)
         await host.act("erase", before=host.clock.now(), reason="old")
     verify(workspace)

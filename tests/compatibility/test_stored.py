@@ -57,6 +57,16 @@ def test_the_record_verifies_untouched_under_its_own_key(release, tmp_path):
 
 
 @each_release
+def test_its_receipts_can_be_erased(release, tmp_path):
+    workspace = Stored(release, tmp_path).take_over().workspace
+    command = ["audit", "erase", "--reason", "asked", "--yes", "--root", str(workspace.root)]
+    for search in (["--match", "simulation.start"], ["--before", "2999-01-01"]):
+        before = verify(workspace).erased
+        done = CliRunner().invoke(main, [*command, *search])
+        assert verify(workspace, deep=True).erased > before, done.output
+
+
+@each_release
 def test_its_rules_and_their_tests_still_pass(release, tmp_path):
     root = Stored(release, tmp_path).workspace.root
     done = CliRunner().invoke(main, ["policy", "test", "--verbose", "--root", str(root)])
