@@ -6,9 +6,10 @@ readers of a workspace are shown the rows as they will be.
 """
 
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from hashlib import sha256
-from itertools import chain
+from itertools import accumulate, chain
 from pathlib import Path
 
 import duckdb
@@ -22,7 +23,8 @@ from broker.domain.receipts import ERASED, Erasure, Receipt, Spans
 
 _RECEIPTS_AT_ONCE = 32_768
 _WAIT_S = 10
-_MEMORY_MB = 192
+_MEMORY_MB = 128
+_WRITERS = 2
 
 
 def _among(connection: Connection, spans: Iterable[tuple[int, int]], name: str = "listed") -> str:
@@ -136,14 +138,32 @@ def _rewrite(path: Path, version: int, pending: dict[int, Erasure], done: str) -
             database.limit_memory(connection, _MEMORY_MB)
             connection.execute(f"ATTACH {literal(draft)} AS draft ({database.WRITE_OPTIONS})")
             for table in database.tables(version):
-                rows = (
-                    _blanked(connection, "FROM receipts", pending) if table == "receipts" else f"FROM {table}"
-                )
-                connection.execute(f"INSERT INTO draft.{table} {rows}")
+                if table != "receipts":
+                    connection.execute(f"INSERT INTO draft.{table} FROM {table}")
+            _copy_receipts(connection, pending)
             connection.execute(f"USE draft; {done}; CHECKPOINT draft")
         # Others could read until now. None may hold the old file past the rename, nor may its WAL stay.
         database.attach(lock, path, write=True, wait_s=_WAIT_S)
         lock.execute("CHECKPOINT audit")
+
+
+def _copy_receipts(connection: Connection, pending: dict[int, Erasure]) -> None:
+    """DuckDB keeps order only on one thread, so parts are written side by side, and committed in order."""
+
+    def write(start: int, stop: int) -> Connection:
+        cursor = connection.cursor().execute("USE audit; BEGIN")
+        part = f"FROM receipts WHERE rowid >= {start} AND rowid < {stop}"
+        return cursor.execute(f"INSERT INTO draft.receipts {_blanked(cursor, part, pending)}")
+
+    # Parts of whole row groups, or the checkpoint would write them again to merge the pieces.
+    query = """
+        SELECT sum(count) FROM pragma_storage_info('audit.main.receipts') WHERE column_path = '[0]'
+        GROUP BY row_group_id // 3 ORDER BY row_group_id // 3
+    """
+    starts = [0, *accumulate(rows for (rows,) in connection.execute(query).fetchall()[:-1])]
+    with ThreadPoolExecutor(_WRITERS) as writers:
+        for cursor in writers.map(write, starts, [*starts[1:], 2**62]):
+            cursor.commit().close()
 
 
 def check(connection: Connection, findings: Findings, start: int = 0) -> int:

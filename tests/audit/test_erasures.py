@@ -85,6 +85,16 @@ def test_receipts_that_arrive_blanked_make_the_same_rows(erased, tmp_path):
     )
 
 
+def test_a_long_record_keeps_its_order(scribe):
+    for _ in range(4 * database.ROW_GROUP_SIZE):
+        scribe.write("system")
+    scribe.archive()
+    erase(scribe, ((5, 6), (30_000, 30_002)))
+    scribe.archive()
+    rows = "SELECT count(*), count(*) FILTER (seq <> rowid), count(remnant) FROM receipts"
+    assert query(scribe.workspace.archive, rows) == [(scribe.tree.size, 0, 3)]
+
+
 def test_a_remnant_never_changes_its_form():
     body = (
         '{"version":1,"seq":7,"kind":"call","rules":["é\\"/"],"facts":{},"error":{"code":"x","message":"m"},'
