@@ -12,12 +12,13 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
+import duckdb
 import re2
 from pydantic import AwareDatetime, ConfigDict, StrictBool, StringConstraints, model_validator
 
 from broker.admin.actions import Act, Action, one_of
 from broker.admin.clock import clock_health
-from broker.audit import erasures, selecting
+from broker.audit import database, erasures, selecting
 from broker.audit.mover import Mover
 from broker.audit.reading import MEMORY_MB, open_record
 from broker.config.models import StrictModel
@@ -178,7 +179,10 @@ class Eraser:
         traces = await asyncio.to_thread(in_state)
         if problem := await self._mover.move():
             raise Failure("archive_unavailable", f"nothing was erased, because {problem}")
-        return await self._mover.in_thread(in_archive)
+        try:
+            return await self._mover.in_thread(in_archive)
+        except duckdb.Error as error:
+            raise database.explain(self._workspace.archive, error) from error
 
     def _settings_holding(self, holds: erasing.Holds) -> list[str]:
         root, policies = self._workspace.root, self._workspace.policies

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from hashlib import sha256
-from itertools import accumulate, chain
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
 import duckdb
@@ -21,9 +21,10 @@ from broker.audit.database import literal, one_row
 from broker.audit.findings import MAX_FINDINGS_PER_STEP, Findings, Step
 from broker.domain.receipts import ERASED, Erasure, Receipt, Spans
 
-_RECEIPTS_AT_ONCE = 32_768
+_RECEIPTS_AT_ONCE = 8192
 _WAIT_S = 10
 _MEMORY_MB = 128
+_MOST_MEMORY_MB = 2048
 _WRITERS = 2
 
 
@@ -44,8 +45,9 @@ def digest(connection: Connection, spans: Spans) -> str:
         FROM receipts WHERE seq >= ? AND seq < ? AND {_among(connection, spans)}
     """
     total = sha256()
-    for first in range(spans[0][0], spans[-1][1], _RECEIPTS_AT_ONCE) if spans else ():
-        total.update(one_row(connection, query, first, first + _RECEIPTS_AT_ONCE)[0] or b"")
+    seqs = chain.from_iterable(range(*span) for span in spans)
+    while batch := list(islice(seqs, _RECEIPTS_AT_ONCE)):
+        total.update(one_row(connection, query, batch[0], batch[-1] + 1)[0] or b"")
     return total.hexdigest()
 
 
@@ -108,11 +110,21 @@ def apply(path: Path, *, always_rewrite: bool = False) -> None:
 
     Raises SetupError, and changes nothing, if an erasure misstates what stays of the receipts.
     """
+    memory_mb = _MEMORY_MB
+    while True:
+        try:
+            return _apply(path, always_rewrite, memory_mb)
+        except database.OutOfMemory:
+            if (memory_mb := 2 * memory_mb) > _MOST_MEMORY_MB:
+                raise
+
+
+def _apply(path: Path, always_rewrite: bool, memory_mb: int) -> None:
     try:
         with database.open_archive(path) as connection:
             if not (pending := _pending(connection)):
                 return
-            database.limit_memory(connection, _MEMORY_MB)
+            database.limit_memory(connection, memory_mb)
             for seq, erasure in pending.items():
                 if digest(connection, erasure.seqs) != erasure.digest:
                     raise database.damaged(path, f"the receipts that receipt {seq} erases are not as it says")
@@ -125,17 +137,18 @@ def apply(path: Path, *, always_rewrite: bool = False) -> None:
             with database.open_archive(path, write=True, wait_s=_WAIT_S) as connection:
                 connection.execute(f"{done}; CHECKPOINT audit")
             return
-        _rewrite(path, version, pending, done)
+        # Parsing every row of a batch takes more room than parsing a few.
+        _rewrite(path, version, pending, done, memory_mb * (2 if to_blank > _RECEIPTS_AT_ONCE // 4 else 1))
     except duckdb.Error as error:
         raise database.explain(path, error) from error
 
 
-def _rewrite(path: Path, version: int, pending: dict[int, Erasure], done: str) -> None:
+def _rewrite(path: Path, version: int, pending: dict[int, Erasure], done: str, memory_mb: int) -> None:
     with closing(database.new_engine()) as lock, database.replacing(path) as draft:
         with database.new_archive(draft, version):
             pass
         with database.open_archive(path, wait_s=_WAIT_S) as connection:
-            database.limit_memory(connection, _MEMORY_MB)
+            database.limit_memory(connection, memory_mb)
             connection.execute(f"ATTACH {literal(draft)} AS draft ({database.WRITE_OPTIONS})")
             for table in database.tables(version):
                 if table != "receipts":
