@@ -91,6 +91,7 @@ def one_allowance(value: Any, most_values: int = MAX_VALUES) -> Iterator[None]:
     except (RecursionError, OverflowError, ValueError):
         raise invalid("the tool's schema cannot be applied to these arguments") from None
     finally:
+        _allowance.get().failure = None
         _allowance.reset(token)
 
 
@@ -266,7 +267,8 @@ class Validator:
             self._native(node).validate(value)
         except native.ValidationError as error:
             _require_time()
-            cause = error.__cause__
+            # Its traceback leads back to this frame, and that cycle would keep the whole request.
+            cause = error.__cause__ and error.__cause__.with_traceback(None)
             inner = cause.args[0]() if isinstance(cause, _Failed) else Mismatch((), _said(error))
             return Mismatch((*steps, *error.instance_path, *inner.steps), inner.message)
         _require_time()

@@ -125,9 +125,8 @@ class Gate:
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
     ) -> Operation:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
-        operation = await self._execute(client_id, request, wait_s)
-        return await self._with_room(
-            client_id, await self._go_ahead(client_id, operation, request.request_id)
+        return await self._reply(
+            client_id, await self._execute(client_id, request, wait_s), request.request_id
         )
 
     async def _execute(self, client_id: str, request: ExecuteRequest, wait_s: float | None) -> Operation:
@@ -154,10 +153,9 @@ class Gate:
         with self._store.database:
             row = self._own_operation(client_id, request)
             operation = self._deliver(row)
-        operation = await self._follow(row.key, operation, request.wait_seconds or 0, request.progress_after)
-        return await self._with_room(
-            client_id, await self._go_ahead(client_id, operation, request.operation_id)
-        )
+        following = self._follow(row.key, operation, request.wait_seconds or 0, request.progress_after)
+        del operation
+        return await self._reply(client_id, await following, request.operation_id)
 
     async def report(self, client_id: str, request: ReportRequest) -> Operation:
         with self._store.database:
@@ -165,14 +163,14 @@ class Gate:
             if row.key in self.running.external:
                 CALLER.get().admitted()  # The grant has paid for this request's time.
             operation = self.running.external.report(row, request)
-        return await self._with_room(client_id, await self._once_durable(operation))
+        return await self._reply(client_id, await self._once_durable(operation))
 
     async def cancel(self, client_id: str, request: CancelRequest) -> Operation:
         with self._store.database:
             row = self._own_operation(client_id, request)
             self.running.stop(row, Actor("client", client_id))
             operation = self._deliver(row)
-        return await self._with_room(client_id, await self._once_durable(operation))
+        return await self._reply(client_id, await self._once_durable(operation))
 
     async def presence(self, client_id: str, request: PresenceRequest) -> Presence:
         presence, connection, now = self._store.presence, request.connection or "default", self.clock.now()
@@ -211,20 +209,20 @@ class Gate:
         await self._store.database.durable()
         return reply
 
-    async def _go_ahead(self, client_id: str, operation: Operation, request_id: UUID) -> Operation:
-        if (key := (client_id, operation.operation_id)) not in self.running.external:
-            return operation
-        with self._store.database:
-            operation = self.running.external.hand_over(key, str(request_id))
-        return await self._once_durable(operation)
+    async def _reply(self, client_id: str, operation: Operation, asked_as: UUID | None = None) -> Operation:
+        """A large result is not held while it waits for room, so its delivery is decided after the wait.
 
-    async def _with_room(self, client_id: str, operation: Operation) -> Operation:
-        """A large result is not held while it waits for room, so its delivery is decided after the wait."""
+        Callers therefore keep no name for `operation`.
+        """
+        key = client_id, operation.operation_id
+        if asked_as and key in self.running.external:
+            with self._store.database:
+                operation = self.running.external.hand_over(key, str(asked_as))
+            return await self._once_durable(operation)
         caller, unloaded = CALLER.get(), isinstance(operation.result, Unloaded)
         size = operation.result.size if unloaded else len(operation.result or b"")
         if not unloaded and (size <= SMALL_BYTES or caller.take_room(size)):
             return operation
-        key = client_id, operation.operation_id
         del operation
         await caller.wait_for_room(size)
         with self._store.database:

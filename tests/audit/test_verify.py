@@ -95,7 +95,7 @@ TAMPERING = {
     "checkpoints changed": (
         "UPDATE checkpoints SET note = replace(note, e'\\n9\\n', e'\\n8\\n');"
         "UPDATE checkpoints SET frontier = NULL WHERE size = 18;"
-        "INSERT INTO checkpoints SELECT 20, note, frontier FROM checkpoints WHERE size = 26",
+        "INSERT INTO checkpoints (size, note, frontier) SELECT 20, note, frontier FROM checkpoints WHERE size = 26",
         [(Step.CHECKPOINTS,)] * 3,
     ),
     "columns changed": (
@@ -160,7 +160,8 @@ def test_only_a_kept_checkpoint_shows_truncation_and_what_the_host_itself_rewrot
     hashes = query(copy.archive, "SELECT unhex(leaf_hash) FROM receipts ORDER BY seq")
     rewritten.extend([leaf for (leaf,) in hashes])
     note, frontier = workspace_key(copy).sign(rewritten), rewritten.pack().hex()
-    alter(copy.archive, f"INSERT INTO checkpoints VALUES (25, '{note}', unhex('{frontier}'))")
+    values = f"(25, '{note}', unhex('{frontier}'))"
+    alter(copy.archive, f"INSERT INTO checkpoints (size, note, frontier) VALUES {values}")
     assert verify(file=copy.archive).size == 25
     assert findings(file=copy.archive, against=[kept]) == [
         (Step.KEPT_CHECKPOINTS, 9, 17),

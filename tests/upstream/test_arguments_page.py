@@ -13,6 +13,7 @@ TOOLS = {
     "db": tool("query", {"query": TEXT}),
     "web": tool("fetch", {"url": TEXT}),
     "mail": tool("send", dict.fromkeys(("to", "cc", "bcc"), TEXT)),
+    "box": tool("run", {"command": TEXT}),
     "stripe": tool("execute", {"parameters": {"type": "object"}}),
 }
 CALLS = [
@@ -24,6 +25,8 @@ CALLS = [
     ("web.fetch", {"url": "https://docs.example.com@example.org/"}, ("listed-hosts",)),
     ("mail.send", {"to": '"Doe, Jo" <jo@example.com>, al@example.com'}, ()),
     ("mail.send", {"to": "jo@example.com", "bcc": "al@example.org"}, ("company-mail",)),
+    ("box.run", {"command": "git push origin main"}, ()),
+    ("box.run", {"command": "make && env git push -f"}, ("no-forced-push",)),
     ("stripe.execute", {"parameters": {"amount": 50_000}}, ()),
     ("stripe.execute", {"parameters": {"amount": 50_001}}, ("small-amounts",)),
 ]
