@@ -5,7 +5,7 @@ Pages, commands and the owner's actions read the state through this, and never f
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 from msgspec.structs import asdict, replace
@@ -13,15 +13,34 @@ from msgspec.structs import asdict, replace
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Client, Grant
-from broker.domain.inbox import Item
+from broker.domain.inbox import Item, Settled
+from broker.domain.operations import TRANSITIONS, Status
 from broker.domain.records import Record, RecordKind
 from broker.gate.clock import Clock
 from broker.gate.replies import describe
 from broker.review.rehearsal import Live
+from broker.state.operations import Key
 from broker.state.store import Store, read_state
 from broker.workspace import Workspace
 
 Row = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    key: str
+    status: Status | None
+    error_code: str | None
+    """Never its message: what a tool said may come from anyone's account."""
+    waits: bool
+    """For a person."""
+
+    @property
+    def is_final(self) -> bool:
+        return self.status not in TRANSITIONS
+
+    @property
+    def is_running(self) -> bool:
+        return self.status in ("running", "cancelling") and not self.waits
 
 
 class Views:
@@ -114,6 +133,22 @@ class Views:
         return [
             replace(item, remaining=remaining(item.grant_id)) for item in items if item.is_visible_to(actor)
         ]
+
+    def settled(self, actor: Actor, key: Key) -> Settled | None:
+        return next((each for each in self._store.settled.of(key) if each.item.is_visible_to(actor)), None)
+
+    def settled_since(self, actor: Actor, instant: str, limit: int) -> list[Settled]:
+        return [each for each in self._store.settled.since(instant, limit) if each.item.is_visible_to(actor)]
+
+    def was_asked(self, actor: Actor, key: Key) -> bool:
+        item = self._store.inbox.get(key)
+        return bool((item and item.is_visible_to(actor)) or self.settled(actor, key))
+
+    def outcome(self, key: Key) -> Outcome | None:
+        if (row := self._store.operations.get(key)) is None:
+            return None
+        waits = self._store.inbox.get(key) is not None
+        return Outcome(row.name, row.status, row.error.code if row.error else None, waits)
 
     def waiting(self, actor: Actor) -> int:
         return self._store.inbox.count() if actor.is_owner else len(self.inbox(actor))

@@ -82,6 +82,16 @@ class Item(Struct, frozen=True, kw_only=True):
         return self.user is not None and is_user(person, self.user)
 
 
+class Settled(Struct, frozen=True):
+    """How an item ended, for those who could see it."""
+
+    item: Item
+    """Without its arguments, and without its rules' messages, which may quote them."""
+    ending: Ending
+    by: str
+    at: str
+
+
 def form_task(title: str, text: str, form: dict[str, Any], tool: str) -> dict[str, Any]:
     """A form that a running tool needs filled in, in the shape of `people.create_task`'s arguments."""
     return {

@@ -80,6 +80,8 @@ class Approvals:
         latest = {rule.id: rule for rule in [*(r for r in item.rules if r not in offered), *mine, *voted]}
         if waiting := tuple(rule for name, rule in latest.items() if name not in submission.approvals):
             store.inbox.save(replace(item, rules=waiting))
+            if len(waiting) < len(item.rules):  # For those who decide only the other rules, it has ended.
+                store.settled.add(item, "approved", actor, call.now)
             return
         store.inbox.close(row.key, "approved", actor)
         store.holds.lift(item.grant_id, submission.call_digest)

@@ -92,6 +92,7 @@ class Host:
         self.conversations = Conversations(store, bounds, clock.now)
         self.sign_ins = SignIns(store, clock, config.workbench.session_s)
         self.webhooks = Webhooks(workspace, config, store, clock)
+        store.inbox.on_closed.append(lambda item, how, by: store.settled.add(item, how, by, clock.now()))
         store.inbox.on_closed.append(partial(post_if_unhandled, self.conversations))
         self.rule_changes = RuleChanges(workspace, store, gate.registry, self.catalog, self.count_for)
         self.roles = Roles(gate, store, Authority(workspace, config.roles))

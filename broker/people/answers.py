@@ -18,6 +18,8 @@ from broker.people.conversations import Conversations
 from broker.people.texts import TEXT_CHARACTERS, Answered, Handled, require_small
 from broker.state.store import Store
 
+_FAULTS_SHOWN = 5
+
 Choice = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -91,9 +93,8 @@ def _handled(act: Act, item: Item, answer: Answer) -> Handled:
         )
     elif checked.faults:
         # A refusal leaves no receipt, and these messages quote what was typed.
-        raise invalid(
-            "the form is not filled in correctly: " + "; ".join(quoted(f, 320) for f in checked.faults)
-        )
+        faults = (f"${each.place[:100]}: {each.message[-200:]}" for each in checked.faults[:_FAULTS_SHOWN])
+        raise invalid("the form is not filled in correctly: " + "; ".join(quoted(f, 320) for f in faults))
     return Handled(answer.action, answer.data or {}, act.actor.id)
 
 

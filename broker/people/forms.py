@@ -4,17 +4,16 @@ from typing import Any, NamedTuple
 
 from jsonschema_rs import ReferencingError
 
-from broker.arguments.validator import REFERENCES, Validator, one_allowance, require_valid
+from broker.arguments.validator import REFERENCES, Mismatch, Validator, one_allowance, require_valid
 from broker.domain.errors import Refusal
 
 FORM_BYTES = 16 * 1024
 _SUBSCHEMAS = 128
-_FAULTS_SHOWN = 5
 
 
 class Checked(NamedTuple):
     usable: bool
-    faults: list[str]
+    faults: list[Mismatch]
 
 
 def require_bounded(form: dict[str, Any]) -> None:
@@ -56,5 +55,4 @@ def check(form: dict[str, Any], data: dict[str, Any]) -> Checked:
             found.append(validator.mismatch(form, data))
     except (Refusal, ReferencingError):
         return Checked(False, [])
-    faults = dict.fromkeys(f"${each.place[:100]}: {each.message[-200:]}" for each in found if each)
-    return Checked(True, list(faults)[:_FAULTS_SHOWN])
+    return Checked(True, list(dict.fromkeys(filter(None, found))))

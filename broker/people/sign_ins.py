@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
@@ -21,14 +21,21 @@ LINK_S = 600
 _REMEMBERED = 1024
 
 
+class Notice(NamedTuple):
+    text: str
+    tone: str
+    about: str
+    """`CLIENT/OPERATION`, if the notice goes on to say what has become of an operation."""
+
+
 @dataclass
 class SignIn:
     digest: bytes
     actor: Actor
     """With no groups; `signed_in` gives those."""
     csrf: str
-    notice: tuple[str, str] | None = None
-    """The tone and text that the next page opens with."""
+    notice: Notice | None = None
+    """What the next page opens with."""
 
 
 class OpenWorkbench(StrictModel):

@@ -200,6 +200,7 @@ def blank_operations(store: Store, positions: list[int]) -> None:
         execute(
             "UPDATE operations SET data = ?, result = NULL WHERE position = ?", (json.encode(blank), position)
         )
+        execute("DELETE FROM settled_items WHERE client_id = ? AND operation_id = ?", row.key)
         if row.status == "denied":
             execute(
                 "DELETE FROM holds WHERE grant_id = ? AND operation_id = ?", (row.grant_id, row.operation_id)

@@ -4,14 +4,17 @@ import time
 from collections.abc import Callable
 
 from msgspec import json
+from msgspec.structs import replace
 
 from broker.domain.actors import Actor
 from broker.domain.grants import User
-from broker.domain.inbox import Ending, Item
+from broker.domain.inbox import Ending, Item, Settled
 from broker.state.database import Database
 from broker.state.memo import Memo
 from broker.state.operations import Key
 from broker.state.signals import DEADLINES, INBOX
+
+SETTLED_KEPT = 10_000
 
 
 class Inbox:
@@ -82,6 +85,35 @@ class Inbox:
     def _select(self, condition: str, *parameters: object) -> list[Item]:
         rows = self._execute(f"SELECT data FROM inbox WHERE {condition}", parameters)
         return [json.decode(data, type=Item) for (data,) in rows]
+
+
+class SettledItems:
+    """The latest endings. An operation has several if several people were asked. Lists are newest first."""
+
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def add(self, item: Item, ending: Ending, by: Actor, at: str) -> None:
+        rules = tuple(replace(rule, message="", hint=None) for rule in item.rules)
+        settled = Settled(replace(item, arguments={}, rules=rules), ending, str(by), at)
+        self._execute(
+            "INSERT INTO settled_items (client_id, operation_id, settled_at, data) VALUES (?, ?, ?, ?)",
+            (item.client_id, item.operation_id, at, json.encode(settled)),
+        )
+        self._execute(
+            "DELETE FROM settled_items WHERE position <= (SELECT max(position) FROM settled_items) - ?",
+            (SETTLED_KEPT,),
+        )
+
+    def of(self, key: Key) -> list[Settled]:
+        return self._select("client_id = ? AND operation_id = ? ORDER BY position DESC", *key)
+
+    def since(self, instant: str, limit: int) -> list[Settled]:
+        return self._select("settled_at >= ? ORDER BY settled_at DESC, position DESC LIMIT ?", instant, limit)
+
+    def _select(self, condition: str, *parameters: object) -> list[Settled]:
+        rows = self._execute(f"SELECT data FROM settled_items WHERE {condition}", parameters)
+        return [json.decode(data, type=Settled) for (data,) in rows]
 
 
 class Holds:

@@ -15,7 +15,7 @@ from broker.state.conversations import Sessions
 from broker.state.database import Database, StateError
 from broker.state.grants import Grants, Seen
 from broker.state.high_water import HighWater, check_not_rewound
-from broker.state.inbox import Holds, Inbox, StandingApprovals
+from broker.state.inbox import Holds, Inbox, SettledItems, StandingApprovals
 from broker.state.journal import Journal, Settings, damaged
 from broker.state.operations import OperationRow, Operations
 from broker.state.parties import Clients, Credentials, People, Presences
@@ -58,6 +58,7 @@ class Store:
         self.seen = Seen(database)
         self.operations = Operations(database)
         self.inbox = Inbox(database)
+        self.settled = SettledItems(database)
         self.holds = Holds(database)
         self.standing = StandingApprovals(database)
         self.records = Records(database)

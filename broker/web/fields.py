@@ -5,10 +5,12 @@ The schema is an agent's. It only chooses among our own controls, and the `answe
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from broker.arguments.validator import Mismatch
 from broker.domain.decoding import parse_json
 from broker.domain.errors import Refusal, invalid, quoted
 
@@ -20,6 +22,26 @@ _MOST_CHARACTERS = 100_000
 _MARKUP_OF_A_CHOICE = 40
 _LONG_TEXT = 200
 _INPUT_TYPES = {"date": "date", "email": "email", "uri": "url"}
+_FAULTS_SHOWN = 5
+_PLAIN_WORDS = {
+    r"is greater than the maximum of (\S+)": r"must be at most \1",
+    r"is less than the minimum of (\S+)": r"must be at least \1",
+    r"is greater than or equal to the maximum of (\S+)": r"must be less than \1",
+    r"is less than or equal to the minimum of (\S+)": r"must be more than \1",
+    r"is not a multiple of (\S+)": r"must be a multiple of \1",
+    r"is longer than (\d+ characters?)": r"may have at most \1",
+    r"is shorter than (\d+ characters?)": r"needs at least \1",
+    r"has more than (\d+ items?)": r"may have at most \1",
+    r"has less than (\d+ items?)": r"needs at least \1",
+    r'is not of type "integer"': "must be a whole number",
+    r'is not a "email"': "must be a mail address",
+    r'is not a "uri"': "must be a whole web address, such as https://example.com",
+    r'is not a "date"': "must be a date, such as 2030-01-31",
+    r'is not a "date-time"': "must be a date and a time, such as 2030-01-31T12:00:00Z",
+    r"does not match '(.*)'": r"must fit the pattern `\1`",
+    r"true was expected": "must be ticked",
+}
+"""By how the validator's message ends."""
 
 
 @dataclass(frozen=True)
@@ -168,3 +190,38 @@ def _number(field: Field, text: str) -> int | float:
     except (ValueError, OverflowError):
         pass
     raise invalid(f"{quoted(field.label)} takes a number, not {quoted(text)}")
+
+
+def faults_in_words(fields: list[Field], data: dict[str, Any], faults: list[Mismatch]) -> list[str]:
+    """Sentences that name each field as the form does."""
+    if not faults:
+        return []
+    # The validator stops at the first field that is missing.
+    said = [
+        f"“{field.label}” must be filled in." for field in fields if field.required and _lacks(data, field)
+    ]
+    for steps, message in faults:
+        if missing := re.fullmatch(r'"(.*)" is a required property', message):
+            steps, message = (*steps, missing[1]), "must be filled in"
+        field = next((each for each in fields if each.path == steps[: len(each.path)]), None)
+        if field and field.path == steps:
+            said.append(f"“{field.label}” {message if missing else _plainly(message)}.")
+        elif not (missing and said):
+            where = ".".join(map(str, steps))
+            said.append(f"{f'“{field.label}”' if field else 'The form'}: {where} {message[-200:]}.")
+    return list(dict.fromkeys(said))[:_FAULTS_SHOWN]
+
+
+def _lacks(data: Any, field: Field) -> bool:
+    for step in field.path:
+        if step not in data:
+            return True
+        data = data[step]
+    return False
+
+
+def _plainly(message: str) -> str:
+    for ending, words in _PLAIN_WORDS.items():
+        if found := re.search(f"{ending}$", message[-200:]):
+            return found.expand(words)
+    return f"does not fit: {message[-200:]}"

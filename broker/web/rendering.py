@@ -9,6 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from broker.admin.consent import size_in_words, time_in_words, traits_in_words
+from broker.admin.views import Outcome
 from broker.domain.times import from_text
 from broker.web.fields import fields_of
 
@@ -24,6 +25,15 @@ _TONES = {
     "info": ("running", "question", "task"),
 }
 _TONE_OF = {word: tone for tone, words in _TONES.items() for word in words}
+_OUTCOMES = {
+    "running": "It is running",
+    "cancelling": "It is being stopped",
+    "succeeded": "It succeeded",
+    "failed": "It failed",
+    "cancelled": "It was cancelled",
+    "unknown": "Its outcome is unknown",
+    "denied": "It did not run",
+}
 _MOST_COLUMNS = 8
 _MOST_VALUES = 1000
 
@@ -48,6 +58,14 @@ def _prose(text: str) -> Markup:
 
 def _sentence(text: str) -> Markup:
     return _prose(text[:1].upper() + text[1:] + ("" if text.endswith((".", "?", "!")) else "."))
+
+
+def _outcome(outcome: Outcome) -> Markup:
+    if outcome.waits:
+        needed = "another approval" if outcome.status == "pending_approval" else "a person's input"
+        return _sentence(f"it waits for {needed}")
+    says_more = outcome.error_code not in (None, "cancelled", "denied", "outcome_unknown")
+    return _sentence(_OUTCOMES[str(outcome.status)] + (f": `{outcome.error_code}`" if says_more else ""))
 
 
 def _moment(instant: str) -> Markup:
@@ -92,8 +110,10 @@ def make_environment() -> Environment:
         "duration": time_in_words,
         "fields": fields_of,
         "figure": "{:,}".format,
+        "lines": lambda text: text.count("\n") + (not text.endswith("\n")),
         "json": lambda value, indent=None: json.dumps(value, ensure_ascii=False, indent=indent),
         "moment": _moment,
+        "outcome": _outcome,
         "percent": lambda share: "none" if share is None else f"{share:.1%}",
         "prose": _prose,
         "sentence": _sentence,

@@ -16,12 +16,12 @@ from litestar.datastructures import MultiDict
 from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 
-from broker.admin.views import Views
+from broker.admin.views import Outcome, Views
 from broker.domain.actors import Actor
 from broker.domain.errors import BrokerError, Failure, Refusal, SetupError, invalid, quoted
 from broker.domain.requests import OwnerRequest
 from broker.host.host import Host
-from broker.people.sign_ins import SignIn
+from broker.people.sign_ins import Notice, SignIn
 from broker.policy.engine import Policy
 from broker.web.drawing import Plotter
 from broker.web.record import RecordReader
@@ -117,19 +117,28 @@ class Visit:
             raise Failure(error.code, error.message, error.hint)
         return msgspec.json.decode(msgspec.json.encode(operation.result))
 
-    def go(self, path: str, notice: str | None = None, tone: str = "good") -> Reply:
+    def go(self, path: str, notice: str | None = None, tone: str = "good", about: str = "") -> Reply:
+        """A notice says what was done. What may yet change is left to `about`, which the page keeps true."""
         if notice:
-            self.sign_in.notice = tone, notice
+            self.sign_in.notice = Notice(notice, tone, about)
         return leave(self.base + path)
 
     async def show(self, template: str, *, status_code: int = 200, **values: object) -> Reply:
         sign_in, actor, notice = self.sign_in, self.actor, None
-        if "live" not in self.query:
+        if self.query.keys().isdisjoint(("live", "about")):
             notice, sign_in.notice = sign_in.notice, None
         waiting = self.views.waiting(actor) + self.host.proposals.count_for(actor)
         frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": waiting}
         values["reach"] = self.host.roles.reach(actor)
+        values["about"] = self.outcome(notice.about if notice else self.query.get("about", ""))
         return await self.show_to_anyone(template, status_code=status_code, **frame, **values)
+
+    def outcome(self, key: str) -> Outcome | None:
+        """Of the operation `CLIENT/OPERATION`, for whoever was asked about it or may list operations."""
+        client_id, _, operation_id = key.partition("/")
+        actor, named = self.actor, (client_id, operation_id)
+        allowed = key and ("list" in self.host.roles.reach(actor) or self.views.was_asked(actor, named))
+        return self.views.outcome(named) if allowed else None
 
     async def show_to_anyone(self, template: str, *, status_code: int, **values: object) -> Reply:
         await self.views.durable()

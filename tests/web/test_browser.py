@@ -35,7 +35,7 @@ def test_a_gated_call_arrives_live_and_is_approved_by_keyboard_alone(host, brows
     expect(page.get_by_role("article")).to_contain_text("gated-name")
     tab_to(page, "Approve")
     page.keyboard.press("Enter")
-    expect(page.get_by_text("Approved experiments.save.")).to_be_focused()
+    expect(page.locator("#notice")).to_contain_text("Approved experiments.save from eve's agent")
     assert agent.wait(call).status == "succeeded"
 
 
@@ -80,7 +80,7 @@ def test_a_refused_form_keeps_what_was_typed(host, browse):
     page.keyboard.press("Enter")  # Chooses no action.
     page.get_by_label("Measured offset").fill("9")
     page.get_by_role("button", name="Done").click()
-    expect(page.get_by_role("alert")).to_contain_text("maximum of 5")
+    expect(page.get_by_role("alert")).to_contain_text("“Measured offset” must be at most 5.")
     page.get_by_label("Measured offset").fill("0.5")
     page.get_by_role("button", name="Done").click()
     assert agent.inspect(task.operation_id, 30).result["data"] == {
@@ -117,6 +117,7 @@ def test_a_conversation_announces_reports_truthfully_and_keeps_a_draft(host, bro
     expect(page.locator(f"#event-{seq}")).to_contain_text("acknowledged")
     page.get_by_label("Your reply").press("Control+Enter")
     expect(page.locator(".message.user")).to_contain_text("Not sent yet")
+    expect(page.get_by_label("Your reply")).to_have_value("")
     page.reload()
     expect(page.get_by_label("Your reply")).to_have_value("")
 

@@ -124,7 +124,7 @@ def test_a_question_or_a_task_can_be_declined(host, visit, kind):
     waiting = assign(agent) if kind == "task" else ask(agent, "Now?", ["yes"])
     path = item_path(agent, waiting)
     assert 'name="decision" value="deny">Decline<' in owner.get(path).text
-    assert f"Declined the {kind}." in owner.post(path, decision="deny", reason="not mine").text
+    assert f"Declined the {kind} “" in owner.post(path, decision="deny", reason="not mine").text
     assert agent.inspect(waiting.operation_id).error.message == f"the owner declined this {kind}: not mine"
 
 
@@ -151,7 +151,7 @@ def test_six_options_are_buttons_and_seven_a_radio_form(host, visit):
     )
     assert (many.count('<button name="option"'), many.count('type="radio"'), many.count("<textarea")) == (
         0,
-        7,
+        8,
         1,
     )
     assert owner.post(item_path(agent, six), text="my own").status_code == 400
@@ -164,7 +164,7 @@ def test_six_options_are_buttons_and_seven_a_radio_form(host, visit):
 def test_an_action_that_skips_the_form_needs_none_of_it(host, visit):
     agent = host.agent(TALKING)
     task = assign(agent)
-    visit().post(item_path(agent, task), action="1", **{"field-0": "", "field-1": ""})
+    visit().post(item_path(agent, task), action="1", **{"field-0": "", "field-1": "99"})
     assert agent.inspect(task.operation_id).result == {"action": "later", "data": {}, "handled_by": "owner"}
 
 

@@ -14,9 +14,10 @@ from broker.audit.browsing import Filter
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal
 from broker.domain.tokens import token_digest
+from broker.people import forms
 from broker.people.sign_ins import LINK_S, SignIns
 from broker.shipped import DOCS
-from broker.web.fields import data_of, fields_of
+from broker.web.fields import data_of, faults_in_words, fields_of
 from broker.web.record import RecordReader
 from tests.harness import GOAL, local_host
 from tests.web.scene import RULES
@@ -206,3 +207,27 @@ async def test_docs_mcp_serves_the_manual_with_no_workspace(tmp_path):
         assert (await client.call_tool("read_doc", {"page": "../README"})).is_error
         assert "workbench" in [resource.name for resource in (await client.list_resources()).resources]
     assert not (tmp_path / "none").exists()
+
+
+@pytest.mark.parametrize(
+    ("schema", "entered", "words"),
+    [
+        ({"type": "string"}, "", "must be filled in"),
+        ({"type": "number", "minimum": 2}, "1", "must be at least 2"),
+        ({"type": "number", "exclusiveMinimum": 1}, "1", "must be more than 1"),
+        ({"type": "number", "exclusiveMaximum": 1}, "1", "must be less than 1"),
+        ({"type": "number", "multipleOf": 0.5}, "0.7", "must be a multiple of 0.5"),
+        ({"type": "integer"}, "0.7", "must be a whole number"),
+        ({"type": "string", "maxLength": 1}, "ab", "may have at most 1 character"),
+        ({"type": "string", "minLength": 3}, "ab", "needs at least 3 characters"),
+        ({"type": "string", "format": "email"}, "ab", "must be a mail address"),
+        ({"type": "string", "pattern": "^x"}, "ab", "must fit the pattern `^x`"),
+        ({"type": "array", "items": {"enum": ["a"]}, "minItems": 1}, "", "needs at least 1 item"),
+        ({"type": "boolean", "const": True}, "", "must be ticked"),
+    ],
+)
+def test_a_fault_is_told_by_its_fields_label_in_plain_words(schema, entered, words):
+    form = {"properties": {"x_1": schema | {"title": "The label"}}, "required": ["x_1"]}
+    fields = fields_of(form)
+    data = data_of(fields, lambda _: [entered])
+    assert faults_in_words(fields, data, forms.check(form, data).faults) == [f"“The label” {words}."]

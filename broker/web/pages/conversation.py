@@ -63,8 +63,6 @@ async def say(visit: Visit) -> Reply:
     try:
         return _done(visit, await visit.act("say", session_id=_session_id(visit), text=visit.typed("text")))
     except BrokerError as error:
-        if visit.from_script:
-            raise
         return await _show(visit, visit.typed("text"), error)
 
 

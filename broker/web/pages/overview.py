@@ -3,6 +3,7 @@
 from typing import Any
 
 from broker.admin.views import Views
+from broker.domain.errors import quoted
 from broker.ops.health import problems
 from broker.web.visit import Reply, Visit, page
 
@@ -66,7 +67,9 @@ async def overview(visit: Visit) -> Reply:
 async def stop(visit: Visit) -> Reply:
     target = {"client_id": visit.segment("client"), "operation_id": visit.segment("operation")}
     stopped = await visit.act("stop", **target)
-    return visit.go("/", f"Asked `{stopped['tool']}` to stop. It is now {stopped['status']}.")
+    client = visit.views.client(target["client_id"].lower())
+    asked = f"Asked `{stopped['tool']}` from {quoted(client and client.name)} to stop."
+    return visit.go("/", asked, "info", about="/".join(target.values()).lower())
 
 
 @page("/grants/{grant:str}/revoke", "revoke", "POST")
