@@ -160,6 +160,7 @@ async def test_no_kind_of_refusal_leaves_its_request_for_the_collector(tmp_path,
 
         small = partial(wire.execute, "t.now", {})
         await asyncio.to_thread(exchange_all, requests["denied, SDK"], small)
+        await (archiving := it.local.host.mover._moving).acquire()  # Or the batch that it holds would count.
         gc.disable()
         tracemalloc.start()
         try:
@@ -171,6 +172,7 @@ async def test_no_kind_of_refusal_leaves_its_request_for_the_collector(tmp_path,
         finally:
             tracemalloc.stop()
             gc.enable()
+            archiving.release()
         assert not (left := [name for name, size in kept.items() if size > len(text)]), "; ".join(left)
 
 
