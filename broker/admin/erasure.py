@@ -185,11 +185,9 @@ class Eraser:
             raise database.explain(self._workspace.archive, error) from error
 
     def _settings_holding(self, holds: erasing.Holds) -> list[str]:
-        root, policies = self._workspace.root, self._workspace.policies
-        files = [
-            self._workspace.config,
-            *sorted([*policies.rglob("*"), *self._workspace.upstreams.glob("*")]),
-        ]
+        workspace, root = self._workspace, self._workspace.root
+        folders = (workspace.policies, workspace.roles, workspace.upstreams)
+        files = [workspace.config, *sorted(file for folder in folders for file in folder.rglob("*"))]
         return [str(file.relative_to(root)) for file in files if file.is_file() and holds(file.read_bytes())]
 
     def _jobs_holding(self, holds: erasing.Holds) -> tuple[str, ...]:
@@ -199,7 +197,9 @@ class Eraser:
     def commit(self, plan: Plan, wanted: Erase, by: Actor) -> dict[str, Any]:
         """In a unit of work. Says what was erased or, for a dry run, would be."""
         selection, traces, seq = plan.selection, plan.traces, None
-        if not wanted.dry_run and (selection.seqs or traces != erasing.Traces(operations=traces.operations)):
+        found = selection.seqs or traces != erasing.Traces(operations=traces.operations)
+        # Text that no row holds any more, such as that of an expired result, may still lie in free pages.
+        if not wanted.dry_run and (found or not wanted.before):
             erasure = Erasure(selection.seqs, plan.digest)
             detail = Detail(event=ERASED, by=str(by), reason=wanted.reason, erasure=erasure)
             seq = self._recorder.append("system", detail=detail).seq

@@ -67,6 +67,9 @@ def erase(
         if not dry_run and _listed(result):
             require_consent("Erase this? It cannot be undone.", "nothing was erased")
             yes = True
+        elif not (dry_run or wanted["before"]):
+            require_consent("Write the state anew, so that no deleted copy stays?", "it was not written anew")
+            yes = True
     if yes and not dry_run:
         result = _send(endpoint, credential, arguments)
         _show(result, done=True)
@@ -112,6 +115,8 @@ def _listed(result: dict[str, Any]) -> list[str]:
 def _show(result: dict[str, Any], *, done: bool) -> None:
     heading = f"Erased, as receipt {result['erased_receipt']} says:" if done else "This would erase:"
     note("\n  ".join([heading, *lines]) if (lines := _listed(result)) else "There is nothing to erase.")
+    if result["erased_receipt"] and not lines:
+        note("The state was written anew, so no deleted copy stays in its free pages.")
     if unfinished := result["unfinished"]:
         note(f"Left, as unfinished: {counted(len(unfinished), 'call')} ({', '.join(unfinished[:_SHOWN])}).")
         note("Erase again once they have ended; `broker stop` ends one.")

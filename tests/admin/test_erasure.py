@@ -242,6 +242,20 @@ async def test_a_tally_is_checked_again_once_the_erased_calls_have_left_its_wind
     assert verify(host.workspace, deep=True).unchecked_tallies == 2
 
 
+async def test_text_that_was_only_in_an_expired_result_leaves_the_free_pages(tmp_path):
+    async with bank(tmp_path) as host:
+        agent = await host.agent(TOOLS)
+        await agent.call("bank.check", {"say": (TEXT + "." * 20_000)[::-1]})
+        await host.pass_time(8 * 86400)
+        host.workspace.roles.mkdir()
+        (host.workspace.roles / "own.cedar").write_text("// Ask Yan.")
+        assert holders(host.workspace.root, TEXT)
+        done = await host.act("erase", match=TEXT, reason="asked")
+        assert (done["receipts"], done["operations"], done["stays_in"]) == (0, 0, [])
+        assert holders(host.workspace.root, TEXT) == set()
+        assert (await host.act("erase", match="ask yan", reason="r"))["stays_in"] == ["roles/own.cedar"]
+
+
 async def test_an_auditors_lock_erases_nothing(tmp_path):
     async with bank(tmp_path) as host:
         with database.open_archive(host.workspace.archive):
@@ -292,6 +306,7 @@ def test_the_command_shows_asks_and_works_with_the_host_running_or_not(tmp_path)
         assert holders(host.root, TEXT)
         assert "Erased, as receipt" in host.cli(*command, input="y\n").stderr
         assert holders(host.root, TEXT) == set()
+        assert "was written anew" in host.cli(*command, input="y\n").stderr
     assert TEXT not in host.log.read_text()
     assert "is not a date" in host.cli("audit", "erase", "--before", "03/01/2026", "--reason", "r").stderr
     done = host.cli("audit", "erase", "--before", "2999-01-01 09:30", "--reason", "old", "--yes", "--json")
