@@ -49,6 +49,11 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     def domain(self) -> str:
         return self.id.partition(".")[0]
 
+    @property
+    def reads_resources(self) -> bool:
+        """Its `paths` come from its `uri`."""
+        return self.id.endswith(".resources.read") and "paths" in self.paths
+
 
 class Catalog(Struct, frozen=True, kw_only=True):
     """All that rules can name."""

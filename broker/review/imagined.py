@@ -184,8 +184,8 @@ def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] |
     if call.result is not None and at_call:
         raise invalid("a call has no `result`", 'it is decided at its release: add `action = "release"`')
     given = Arguments(tool.input_schema).settle(deepcopy(call.arguments)) if at_call else {}
-    if tool.id.endswith(".resources.read") and "paths" in tool.paths and "uri" in given:
-        given["paths"] = [f"/{path.lstrip('/')}" for path in file_paths(given["uri"])]
+    if tool.reads_resources and "uri" in given and (named := file_paths(given["uri"])):
+        given["paths"] = [f"/{path.lstrip('/')}" for path in named]
     contents = read_contents(given, tool, _ImaginedDisk(call).find)
     arguments = _arguments(given, tool) if at_call else None
     task = call.task or (call.arguments.get("task") if tool.domain in BUILTIN_DOMAINS else None)

@@ -65,6 +65,8 @@ async def test_a_role_reaches_its_actions_and_the_receipts_name_the_person(team)
     assert (team.receipts[-1].tool, team.receipts[-1].detail.by) == ("delegate", "person:olga")
     result_of(await team.perform("reload_policy", person="rita"))
     assert {receipt.detail.by for receipt in team.receipts[-2:]} == {"person:rita"}
+    assert result_of(await team.perform("diff_reload", person="rita"))["changes"] == []
+    assert await refused(team, "olga", "diff_reload") == ("no-role",)
 
     assert await refused(team, "rita", "delegate", **grant) == ("no-role",)
     assert await refused(team, "ada", "delegate", nonsense=1) == ("no-role",)

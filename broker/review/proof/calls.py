@@ -12,7 +12,7 @@ from broker.domain.grants import MAX_COUNT, grant_scope
 from broker.domain.times import from_datetime, from_text
 from broker.domain.tools import BUILTIN_DOMAINS, ToolSpec
 from broker.policy.schema import RECORD_KINDS, RELEASE, RESOURCE_TYPES
-from broker.review.imagined import DEFAULT_NOW, CallTable, RecordTable, UserTable
+from broker.review.imagined import DEFAULT_NOW, CallTable, RecordTable, UserTable, least_cost
 from broker.review.proof.arguments import Bounds, value_of
 from broker.review.proof.declarations import declarations
 from broker.review.proof.patterns import glob
@@ -137,7 +137,8 @@ class Call:
         if path[2] == "tool_calls":
             return Scalar("Long", "0" if self.is_release else "1")
         if path[2] == "transmission_bytes":
-            return None if self.is_release and self.tool.discloses else Scalar("Long", "0")
+            # Of any tool: a person's reason for a denial is released too.
+            return None if self.is_release else Scalar("Long", "0")
         return Scalar("Long", "0") if self.is_release or self.tool.id != "simulation.start" else None
 
     def _variable(self, path: Path, declared: Type, usual: Term | None) -> Value:
@@ -165,7 +166,7 @@ class Call:
         if path == ("resource", "scopes"):
             return packed(self._scopes(TRUE), declared)
         if path[:2] == _COST:
-            return "0" if path[2] == "simulated_seconds" else "1"
+            return str(getattr(least_cost(self.tool, None if self.is_release else {}), path[2]))
         given: Any = _USUAL
         if path[:2] == INPUT:
             holder = self.arguments

@@ -7,6 +7,7 @@ from functools import cached_property
 from ipaddress import IPv4Address, IPv6Address
 from itertools import count, zip_longest
 from typing import Any
+from urllib.parse import quote
 
 from broker.arguments.cedar_types import Type
 from broker.domain.times import to_text
@@ -132,15 +133,22 @@ class Writer:
             text = self._spelt(item)
             _put(arguments, item.argument, [text] if declared and declared.element else text)
         filled: dict[str, Any] = completed(call.tool.input_schema, call.tool.input_schema, arguments)
-        return filled
+        return {"uri": self._uri(filled, as_written)} if call.tool.reads_resources else filled
+
+    def _uri(self, arguments: dict[str, Any], as_written: bool) -> str:
+        """The broker fills in `paths` from it."""
+        if arguments.get("paths") and not as_written:
+            return f"file://{quote(self._path(self._present_paths[0]))}"
+        return str(arguments["uri"] if ":" in arguments["uri"] else f"x:{arguments['uri']}")
 
     def _spelt(self, item: Item) -> str:
         def part(name: str, otherwise: Any) -> Any:
             return self._fact((*item.key, name), otherwise)
 
-        if self._flag("unreadable", item.kind):
+        is_unreadable, is_present = self._flag("unreadable", item.kind), self._flag(*item.key, usual=True)
+        if is_unreadable and not (is_present and item.kind == "command"):
             return _UNREADABLE
-        if not self._flag(*item.key, usual=True):
+        if not is_present:
             return ""
         match item.kind:
             case "path":
@@ -154,7 +162,7 @@ class Writer:
                 return str(part("address", f"x@{part('domain', 'example.com')}"))
             case "sql":
                 return _statements(part("kinds", ["select"]), part("tables", None), part("functions", []))
-        return self._line(part)
+        return self._line(part) + f"\n{_UNREADABLE}" * is_unreadable
 
     def _line(self, part: Callable[[str, Any], Any]) -> str:
         words = (

@@ -87,7 +87,12 @@ class Items:
             given.append(has)
             if isinstance(value, Unknowns):
                 has = all_of(has, negated(is_empty(value)))
-            present = all_of(has, negated(unreadable))
+            if "." in name and kind != "path":  # It is read both as a key and as a way into an object.
+                given.append(other := call.flag(*key, "spelt the other way"))
+                call.statable.append(negated(other))
+                has = any_of(has, other)
+            # An unreadable shell line keeps the commands that were found in it.
+            present = has if kind == "command" else all_of(has, negated(unreadable))
             if kind not in ("path", "url"):  # An empty text holds none.
                 present = all_of(present, call.flag(*key, usual=True))
             item = Item(kind, steps, present, key)
@@ -176,6 +181,8 @@ class Items:
             self._be_formed(fact, value.term)
         elif fact == ("url", "port"):
             script.assume(between(0, value.term, 65_535))
+        elif fact == ("command", "alone"):
+            statable.append(negated(all_of(value.term, self.unreadable["command"])))
         elif fact == ("url", "path"):
             statable.append(script.matches(value.term, glob("/*")))
 

@@ -32,6 +32,8 @@ CATALOG = Catalog(
         tool("files.read", {"paths": TEXTS, "n": INTEGER}, ["paths"], paths=("paths",)),
         tool("web.fetch", {"url": TEXT}, ["url"], urls=("url",)),
         tool("web.mail", {"to": TEXTS}, ["to"], emails=("to",)),
+        tool("web.post", {"to": {"properties": {"url": TEXT}}, "to.url": TEXT}, urls=("to.url",)),
+        tool("web.resources.read", {"uri": TEXT, "paths": TEXTS}, ["uri"], paths=("paths",)),
         tool("db.query", {"q": TEXT}, ["q"], sql={"q": "postgres"}),
         tool("box.run", {"line": TEXT}, ["line"], commands=("line",)),
         tool("experiments.read", {"revision": TEXT}, discloses=True),
@@ -149,9 +151,25 @@ CHANGES = {
             f'{COMMAND}.program == "git" && context.command.arguments.contains("push")',
         ),
         "",
-        {ALLOWED},
+        {ALLOWED, ("deny", "pending")},  # The second is in an unreadable line.
     ),
-    "a redirection": ("", on("box.run", f'{PATH} like "/etc/*" && context.path_written'), {DENIED}),
+    "a command in an unreadable line": (
+        on("box.run", f'{COMMAND}.program == "rm"'),
+        on("box.run", f'{COMMAND}.program == "rm" && context.unreadable.isEmpty()'),
+        {ALLOWED, ("deny", "pending")},
+    ),
+    "a person's reason, of a tool that discloses nothing": (
+        "",
+        forbid('context.tool == "shop.order" && context.cost.transmission_bytes > 0', RELEASE),
+        {DENIED},
+    ),
+    "a resource": ("", on("web.resources.read", '!(context.input.uri like "docs://*")'), {DENIED}),
+    "a resource's file": ("", on("web.resources.read", f'{PATH} like "/h r/*"'), {DENIED}),
+    "a redirection": (
+        "",
+        on("box.run", f'{PATH} like "/etc/*" && context.path_written'),
+        {DENIED, ("pending", "deny")},
+    ),
     "a record": ("", on("experiments.read", 'resource has kind && resource.kind == "evidence"'), {DENIED}),
     "a grant": ("", forbid('context.grant.limits.tool_calls > 50 && principal.name like "ci-*"'), {DENIED}),
     "a new count": (
@@ -260,6 +278,12 @@ def test_a_changed_definition_is_never_passed_over(compare, kind, old, new, tool
     found = compare(old, new)
     assert [(each.kind, each.change) for each in found.definitions] == [(kind, "changed")]
     assert [(each.tool, kind in each.reason) for each in found.unproved] == [(tool_id, True)]
+
+
+def test_a_dotted_name_is_not_taken_for_only_one_of_its_two_arguments(compare):
+    evil = f'{HOST} == "evil.org"'
+    found = compare(on("web.post", evil), on("web.post", f'{evil} && context.input has "to.url"'))
+    assert "web.post" not in found.unchanged
 
 
 def test_what_is_not_translated_is_unproved(compare):

@@ -46,6 +46,12 @@ class TestProving:
             ("limits", "bytes + context.cost.transmission_bytes >", "bytes >", "nothing-past-a-limit"),
             ("limits", "runs + context.cost.simulation_runs >", "runs >", "nothing-past-a-limit"),
             ("transmission", "bytes > 0", "bytes > 1", "no-disclosure-without-consent"),
+            (
+                "transmission",
+                "bytes > 0",
+                'bytes > 0 && context.tool != "tasks.discover"',
+                "no-disclosure-without-consent",
+            ),
         ],
     )
     def test_a_guard_that_is_off_by_one_breaks_its_guarantee(self, file, old, new, broken):
