@@ -18,18 +18,26 @@ def list_docs() -> str:
     return "\n".join(f"{page.name}: {page.title}. {page.summary}" for page in manual.pages().values())
 
 
-def read_doc(page: Annotated[str, Field(max_length=200, description="A name from list_docs")]) -> str:
-    """Read one page of the broker's manual, as Markdown."""
+def read_doc(
+    page: Annotated[str, Field(max_length=200, description="A name from list_docs")],
+    section: Annotated[str, Field(max_length=200, description="A heading. Default: the whole page")] = "",
+) -> str:
+    """Read one page of the broker's manual, or one of its sections, as Markdown."""
     try:
-        return manual.page(page).markdown
+        return (manual.section(page, section) if section else manual.page(page)).markdown
     except Refusal as refusal:
         raise ToolError(str(refusal)) from None
 
 
-def search_docs(query: Annotated[str, Field(min_length=1, max_length=500, description="A few words")]) -> str:
-    """Find the sections of the broker's manual that hold every word of the query."""
-    found = [f"From the page `{section.page}`:\n\n{section.markdown}" for section in manual.search(query)]
-    return "\n\n---\n\n".join(found) or "No section holds all these words. Try fewer, or use list_docs."
+def search_docs(
+    query: Annotated[str, Field(min_length=1, max_length=500, description="A question, or a few words")],
+) -> str:
+    """Find the best sections of the broker's manual, each with an excerpt. read_doc gives one whole."""
+    found = [
+        f'From the page `{hit.section.page}`, section "{hit.section.heading}":\n{"".join(hit.excerpt)}'
+        for hit in manual.search(query, excerpt_words=64)
+    ]
+    return "\n\n".join(found) or "No section has any of these words. Try others, or use list_docs."
 
 
 def docs_server() -> MCPServer:

@@ -57,7 +57,7 @@ def _html(name: str) -> Markup:
 @page("/help", "signed in")
 async def contents(visit: Visit) -> Reply:
     query = visit.query.get("q", "").strip()[:200]
-    pages, found = await visit.bench.off_loop(lambda: (manual.pages(), manual.search(query, 20)))
+    pages, found = await visit.bench.off_loop(lambda: (manual.pages(), manual.search(query, 10)))
     return await visit.show("help.html", pages=pages, query=query, found=found, anchor=anchor)
 
 
