@@ -42,12 +42,14 @@ def page_paths(host: HostProcess) -> dict[str, str]:
         "Conversation": "/conversation?session=tray+tuning",
         "Activity": "/activity",
         "Activity, an early page": "/activity?before=1000",
+        "Activity, all refusals": "/activity?refused=1",
         "Activity, a rare rule": "/activity?rule=big-batch",
         "Activity, a filter that matches nothing": f"/activity?operation_id={uuid4()}",
         "An early operation, explained": "/activity/1001",
         "Policies": "/policies",
         "An experiment": f"/experiments/{experiment['id']}",
         "Help": "/help/policies",
+        "Help, a search": "/help?q=How+do+I+back+up",
     }
 
 

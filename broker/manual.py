@@ -100,9 +100,19 @@ def _text_index() -> sqlite3.Connection:
     connection.execute("CREATE VIRTUAL TABLE sections USING fts5(title, heading, text, tokenize = porter)")
     for number, each in enumerate(_sections()):
         text = _MARKUP.sub("", _LINK.sub(r"\1", each.markdown.partition("\n")[2]))
-        row = number, pages()[each.page].title, each.heading, " ".join(text.replace("|", " ").split())
+        row = (
+            number,
+            pages()[each.page].title,
+            each.heading,
+            " ".join(text.replace(" | ", " · ").replace("|", " ").split()),
+        )
         connection.execute("INSERT INTO sections (rowid, title, heading, text) VALUES (?, ?, ?, ?)", row)
     return connection
+
+
+@cache
+def _words() -> set[str]:
+    return set(re.findall(r"\w+", whole().casefold()))
 
 
 def search(query: str, limit: int = 8, excerpt_words: int = 32) -> list[Hit]:
@@ -110,7 +120,9 @@ def search(query: str, limit: int = 8, excerpt_words: int = 32) -> list[Hit]:
     words = re.findall(r"\w+", query.casefold())[:_MOST_WORDS]
     terms = [word for word in words if not _FILLERS.fullmatch(word)] or words
     terms += [joint.join(pair) for pair in pairwise(words) if pair[0] in terms for joint in (" ", "")]
-    if not terms:
+    # In `back up` and `log in`, the first word alone means something else.
+    verbs = {verb for verb, rest in pairwise(words) if _FILLERS.fullmatch(rest) and verb + rest in _words()}
+    if not (terms := [term for term in terms if term not in verbs]):
         return []
     wanted = " OR ".join(f'"{term}"' for term in dict.fromkeys(terms))
     with _searching:

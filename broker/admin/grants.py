@@ -108,11 +108,15 @@ def _known_grant(act: Act, grant_id: UUID) -> Grant:
     return grant
 
 
-def new_client(act: Act, arguments: NewClient) -> Client:
+def client_id_for(store: Store, actor: Actor, request_id: str) -> str:
     # The same request makes the same id, so that a retry can take up the file that a crash left.
     # Who asks is part of it, or repeating another's UUID would take over their client.
-    kind = "client" if act.actor.is_owner else f"client of {act.actor}"
-    client_id = str(uuid5(NAMESPACE_OID, act.store.keyed_digest([kind, act.request_id])))
+    kind = "client" if actor.is_owner else f"client of {actor}"
+    return str(uuid5(NAMESPACE_OID, store.keyed_digest([kind, request_id])))
+
+
+def new_client(act: Act, arguments: NewClient) -> Client:
+    client_id = client_id_for(act.store, act.actor, act.request_id)
     client = Client(client_id=client_id, name=arguments.name, read_only=arguments.read_only)
     act.store.clients.save(client)
     act.client_id, act.detail.client = client_id, client

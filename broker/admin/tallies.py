@@ -19,9 +19,10 @@ from broker.domain.facts import Facts
 from broker.domain.grants import Person, User
 from broker.domain.tallies import Amount, Key, KeyReset
 from broker.gate.clock import Clock
+from broker.gate.registry import Registry
 from broker.policy.counting import argument, input_part, tenant_part, user_part
 from broker.policy.engine import Policy
-from broker.policy.tallies import PARTIES, PerItem, Tally, field_type
+from broker.policy.tallies import PARTIES, PerItem, Tally, covers, field_type
 from broker.state.store import Store, read_state
 from broker.state.tallies import StoredCounter
 from broker.workspace import Workspace
@@ -73,6 +74,25 @@ def present_values(workspace: Workspace, name: str | None, key: Written, limit: 
                 listed = [KeyValue(written.get(slot), _number(value), seq) for slot, value, seq in largest]
                 shown.append(TallyValues(tally.name, tally.per_names, tally.window, len(rows), listed))
             return shown
+
+
+def values_of_grant(
+    store: Store, registry: Registry, grant_id: str, now: str
+) -> list[tuple[Tally, int | float]]:
+    """The tallies that can count the grant's calls, and whose key no call can vary."""
+    if not (policy := registry.policy).tallies:
+        return []
+    chain, counters, found = store.grants.chain(grant_id), store.tallies.in_force(), []
+    grant, (link,) = chain[0], store.grants.links(chain[:1])
+    user = store.people.as_user(grant.on_behalf_of) if grant.on_behalf_of else None
+    groups = {tool: policy.actions[tool].groups for tool in grant.capabilities if tool in policy.actions}
+    added = [rule.label for rule in policy.rules if rule.label]
+    for tally in policy.tallies.values():
+        varies = tally.reads_input_key or (not user and {"user", "tenant"} & set(tally.per_names))
+        if not varies and any(covers(tally.tools, tool, groups[tool], added) for tool in groups):
+            counter, key = counters[tally.definition], registry.counting.key(tally, link, user, [])
+            found.append((tally, _number(counter.value(counter.slot(key), now))))
+    return found
 
 
 def _number(amount: Amount) -> int | float:

@@ -3,13 +3,16 @@
 Pages, commands and the owner's actions read the state through this, and never from the store.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-from msgspec import to_builtins
+from msgspec import convert, json, to_builtins
 from msgspec.structs import asdict, replace
 
+from broker.admin.grants import client_id_for
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Client, Grant
@@ -17,8 +20,9 @@ from broker.domain.inbox import Item, Settled
 from broker.domain.operations import TRANSITIONS, Status
 from broker.domain.records import Record, RecordKind
 from broker.gate.clock import Clock
-from broker.gate.replies import describe
+from broker.gate.replies import describe, with_result
 from broker.review.rehearsal import Live
+from broker.simulation.experiment import Experiment, Job
 from broker.state.operations import Key
 from broker.state.store import Store, read_state
 from broker.workspace import Workspace
@@ -66,6 +70,15 @@ class Views:
             for client in store.clients.all()
         ]
 
+    def client_labels(self) -> dict[str, str]:
+        """Each client's name, with the start of its id where another has that name too."""
+        clients = self._store.clients.all()
+        namesakes = Counter(client.name.casefold() for client in clients)
+        return {
+            c.client_id: f"{c.name} ({c.client_id[:8]})" if namesakes[c.name.casefold()] > 1 else c.name
+            for c in clients
+        }
+
     def people(self) -> list[Row]:
         fingerprint, identity = self._store.credentials.fingerprint, self._store.identities.named
         return [
@@ -75,6 +88,9 @@ class Views:
 
     def grant(self, grant_id: str) -> Grant | None:
         return self._store.grants.get(grant_id)
+
+    def live_grants(self, client_id: str) -> list[str]:
+        return self._store.grants.live_ids(client_id, self._clock.now())
 
     def grants(self, limit: int, offset: int = 0) -> list[Row]:
         """Live grants first, and the newest first."""
@@ -103,7 +119,13 @@ class Views:
         chain = store.grants.chain(grant_id)
         user = store.people.as_user(grant.on_behalf_of) if grant.on_behalf_of else None
         links, seen = store.grants.links(chain), store.seen.of(chain)
-        return Live(links, user, seen, store.tallies.in_force(), store.people.matching)
+        present = store.presence.current_id(grant.client_id, self._clock.now()) is not None
+        record, counters = partial(store.records.by_handle, grant.client_id), store.tallies.in_force()
+        return Live(links, user, seen, counters, store.people.matching, present, record, self._seconds)
+
+    def _seconds(self, preparation: Record, runs: int) -> int:
+        experiment = convert(self._store.records[preparation.parent_id].body, Experiment)
+        return Job(experiment, runs, 0, "").simulated_seconds
 
     def unfinished(self, limit: int) -> list[Row]:
         store = self._store
@@ -126,6 +148,15 @@ class Views:
     def has_done(self, actor: Actor, request_id: str) -> bool:
         row = self._store.operations.get((str(actor), request_id))
         return row is not None and row.status == "succeeded"
+
+    def answer_to(self, actor: Actor, request_id: str) -> Row | None:
+        """The operation of an action that the actor has sent, with its result."""
+        row = self._store.operations.get((str(actor), request_id))
+        return json.decode(json.encode(with_result(self._store, row))) if row else None
+
+    def client_id_for(self, actor: Actor, request_id: str) -> str:
+        """The id that the actor's `enroll` of this UUID gives, whether it was sent or not."""
+        return client_id_for(self._store, actor, request_id)
 
     def inbox(self, actor: Actor) -> list[Item]:
         remaining = self._store.grants.remaining

@@ -6,7 +6,7 @@ first, where it lies, and says where it starts; all before that is in the archiv
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import database, reading
 from broker.domain.browsing import Filter, Line
+from broker.domain.errors import Failure
 from broker.domain.receipts import Receipt
 from broker.state.outbox import Outbox, read_outbox
 from broker.workspace import Workspace
@@ -28,11 +29,21 @@ _FRUGAL = """SET memory_limit = '96MiB'; SET allocator_flush_threshold = '1MiB';
     SET allocator_bulk_deallocation_flush_threshold = '1MiB'"""
 _FIRST_WINDOW = 2 * database.ROW_GROUP_SIZE
 _ARCHIVE_LINE = """seq, strftime(recorded_at, '%Y-%m-%dT%H:%M:%S.%gZ'), kind, client_id, operation_id,
-    tool, decision, coalesce(rules, []), status, event, actor"""
+    tool, decision, coalesce(rules, []), status, event, actor, grant_id, coalesce(shadow, []), error_code,
+    remnant[12:75]"""
 _ARCHIVE_TESTS = {
     "rule": "(list_contains(rules, $rule) OR list_contains(shadow, $rule))",
-    "day": "recorded_at >= $day::DATE AND recorded_at < $day::DATE + 1",
+    "since": "recorded_at >= $since::TIMESTAMP",
+    "until": "recorded_at < $until::TIMESTAMP",
+    "refused": """($refused <> ''
+        AND (status = 'denied' OR error_code = 'withheld' OR event IN ('refused', 'reason_withheld')))""",
+    **{name: f"starts_with({name}, ${name})" for name in ("client_id", "grant_id", "operation_id")},
 }
+
+
+def _matching(wanted: Filter) -> str:
+    tests = [_ARCHIVE_TESTS.get(name, f"{name} = ${name}") for name in wanted.given]
+    return "FROM receipts WHERE " + " AND ".join(["seq >= $start AND seq < $before", *tests])
 
 
 class Archived:
@@ -43,9 +54,7 @@ class Archived:
 
     def lines(self, wanted: Filter, before: int, limit: int) -> list[Line]:
         """Looks back in growing windows, since most pages are filled by the first."""
-        tests = [_ARCHIVE_TESTS.get(name, f"{name} = ${name}") for name in wanted.given]
-        where = " AND ".join(["seq >= $start AND seq < $before", *tests])
-        query = f"SELECT seq FROM receipts WHERE {where} ORDER BY seq DESC LIMIT $most"
+        query = f"SELECT seq {_matching(wanted)} ORDER BY seq DESC LIMIT $most"
         seqs: list[int] = []
         window = _FIRST_WINDOW
         while before > 0 and len(seqs) < limit:
@@ -54,9 +63,29 @@ class Archived:
             before, window = before - window, window * 16
         return msgspec.convert(self._rows(_ARCHIVE_LINE, seqs), list[Line])
 
+    def count(self, wanted: Filter, before: int) -> int:
+        parameters = {"start": 0, "before": before} | wanted.given
+        return int(
+            self._connection.execute(f"SELECT count(*) {_matching(wanted)}", parameters).fetchall()[0][0]
+        )
+
+    def calls_by_hour(self, since: str, before: int) -> list[tuple[str, int, int]]:
+        query = """
+            SELECT strftime(hour, '%Y-%m-%dT%H'), denied, calls FROM (
+                SELECT date_trunc('hour', recorded_at) AS hour, status = 'denied' AS denied, count(*) AS calls
+                FROM receipts WHERE recorded_at >= $1::TIMESTAMP AND seq < $2 AND kind IN ('call', 'approval')
+                    AND (status = 'denied' OR decision = 'allow')
+                GROUP BY ALL
+            )
+        """
+        return self._connection.execute(query, (since, before)).fetchall()
+
     def receipts(self, seqs: list[int]) -> list[Receipt]:
         rows = self._rows(database.line_column(self._connection), seqs)
-        return [msgspec.json.decode(line, type=Receipt) for (line,) in rows]
+        with suppress(msgspec.DecodeError, TypeError):
+            if len(rows) == len(seqs):
+                return [msgspec.json.decode(line, type=Receipt) for (line,) in rows]
+        raise Failure("archive_damaged", "a receipt is missing or unreadable", "run `broker audit verify`")
 
     def _rows(self, columns: str, seqs: list[int]) -> list[tuple[Any, ...]]:
         if not seqs:

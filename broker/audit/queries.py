@@ -118,11 +118,11 @@ def json_text(answer: Answer) -> Iterator[str]:
 
 
 def csv_text(answer: Answer) -> Iterator[str]:
-    yield _csv_lines([tuple(answer.columns)])
-    yield from map(_csv_lines, answer.batches)
+    yield csv_lines([tuple(answer.columns)])
+    yield from map(csv_lines, answer.batches)
 
 
-def _csv_lines(rows: list[Row]) -> str:
+def csv_lines(rows: list[Row]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([_csv_cell(value) for value in row] for row in rows)
     return text.getvalue()

@@ -54,6 +54,11 @@ class LastVerification(msgspec.Struct, frozen=True, kw_only=True):
     verdict: Literal["verified", "failed"]
     deep: bool = False
     message: str | None = None
+    faults: tuple[tuple[int, int, str], ...] = ()
+    """The findings that name receipts: the first, the last, and what is wrong among them."""
+
+    def faults_of(self, seq: int) -> list[str]:
+        return [message for first, last, message in self.faults if first <= seq <= last]
 
 
 def verify(
@@ -76,7 +81,7 @@ def verify(
             report = _run_steps(record, key or default_key(record, noted), against, deep, progress)
     except BrokerError as error:
         if noted and (isinstance(error, VerificationFailed) or error.code in _FAULTS_OF_THE_RECORD):
-            _leave_note(noted, size, deep, error.message)
+            _leave_note(noted, size, deep, error)
         raise
     if noted:
         _leave_note(noted, size, deep, None)
@@ -159,13 +164,15 @@ def last_verification(workspace: Workspace) -> LastVerification | None:
         return None
 
 
-def _leave_note(workspace: Workspace, size: int | None, deep: bool, fault: str | None) -> None:
+def _leave_note(workspace: Workspace, size: int | None, deep: bool, fault: BrokerError | None) -> None:
+    findings = fault.findings if isinstance(fault, VerificationFailed) else []
     note = LastVerification(
         time=times.to_text(times.from_datetime(datetime.now(UTC))),
         size=size,
         verdict="failed" if fault else "verified",
         deep=deep,
-        message=fault,
+        message=fault.message if fault else None,
+        faults=tuple((each.seqs[0], each.seqs[-1], each.message) for each in findings if each.seqs),
     )
     # A workspace on read-only media can still be verified.
     with suppress(OSError):

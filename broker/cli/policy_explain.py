@@ -215,8 +215,10 @@ def _print(explanation: Explanation) -> None:
     say(f"{explanation.action} of {explanation.tool}: {explanation.decision}", fg=colour, bold=True)
     for remark in explanation.remarks:
         say(printable(remark), indent=2)
+    for assumption in explanation.assumed:
+        say(f"assumed: {printable(assumption)}", indent=2, fg="yellow")
     for error in explanation.errors:
-        say(f"\nerror, which denies: {error}", fg="red")
+        say(f"\nerror, which denies: {printable(error)}", fg="red")
     for rule in explanation.rules:
         kind = (
             " (shadow: changes nothing)"

@@ -11,6 +11,7 @@ from broker.admin import maintenance
 from broker.admin.actions import Action, Actions
 from broker.admin.clock import RESET_CLOCK, clock_health
 from broker.admin.erasure import Eraser
+from broker.admin.grant_list import GrantList
 from broker.admin.grants import grant_actions
 from broker.admin.implied import Implied
 from broker.admin.oversight import oversight_actions
@@ -88,6 +89,7 @@ class Host:
         self.mover = Mover(workspace, store, gate.recorder)
         self.eraser = Eraser(workspace, store, gate.recorder, self.mover, clock, gate.running.stop)
         self.views = Views(store, clock)
+        self.grant_list = GrantList(store, gate.registry, clock.now)
         self.feed = Feed(workspace, self.mover, gate.recorder)
         self.conversations = Conversations(store, bounds, clock.now)
         self.sign_ins = SignIns(store, clock, config.workbench.session_s)

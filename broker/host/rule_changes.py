@@ -47,6 +47,8 @@ class RuleChanges:
         """The folder as it is in force, with its tests and guarantees."""
         self._writing: asyncio.Task[None] | None = None
         self._unwritten: BrokerError | None = None
+        self.failed_reload: str | None = None
+        """Why the last reload changed nothing, until other rules come into force."""
         self._last: tuple[Policy, Policy, Catalog] | None = None
 
     def actions(self) -> list[Action]:
@@ -84,12 +86,15 @@ class RuleChanges:
                 self._store.settings.set(PROVED, subject)
 
     async def _read(self, _: NoArguments) -> Ready:
-        await self._require_written()
-        catalog = self.catalog()
-        policy = await asyncio.to_thread(load_policy, self._folder, catalog)
-        return await self._ready(
-            policy, await asyncio.to_thread(folders.read_folder, self._folder, policy), catalog
-        )
+        try:
+            await self._require_written()
+            catalog = self.catalog()
+            policy = await asyncio.to_thread(load_policy, self._folder, catalog)
+            files = await asyncio.to_thread(folders.read_folder, self._folder, policy)
+            return await self._ready(policy, files, catalog)
+        except BrokerError as error:
+            self.failed_reload = str(error)
+            raise
 
     async def ready_from(self, files: dict[str, str]) -> Ready:
         """For a set that is to replace the folder's, which must hold nothing that would then be lost."""
@@ -134,6 +139,7 @@ class RuleChanges:
         self._registry.adopt(policy, self._registry.tools, event, act.actor)
         act.store.database.on_failure(partial(self._use, self.files, self._last))
         self._use(files, (previous, policy, catalog))
+        act.store.database.after_commit(partial(setattr, self, "failed_reload", None))
         act.store.rule_sets.put_in_force(files)
         act.store.inbox.tell_watchers()  # Proposals are now out of date.
         return {

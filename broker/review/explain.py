@@ -24,7 +24,8 @@ from broker.policy.request import Request as CedarRequest
 from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
 from broker.policy.schema import RELEASE, literal
 from broker.policy.tallies import covers
-from broker.review.imagined import ImaginedCall, imagine, least_cost
+from broker.review.assumptions import assumptions, looked_up, misfit
+from broker.review.imagined import ImaginedCall, imagine, least_cost, tool_named
 from broker.review.recorded import DECLARED_BY
 from broker.review.rehearsal import Live, counting_for, rehearse
 
@@ -62,6 +63,8 @@ class Explanation(Struct, frozen=True, kw_only=True):
     facts: Facts
     remarks: tuple[str, ...] = ()
     """In words: the tallies, labels and findings of the scan, what was masked, and when to try again."""
+    assumed: tuple[str, ...] = ()
+    """For an imagined call: where the gate could decide otherwise."""
 
 
 class Outlook(Struct, frozen=True, kw_only=True):
@@ -99,10 +102,23 @@ def explain_imagined(
 ) -> Explanation:
     """A call written as in a policy test, under a real grant if one is given. Raises Refusal."""
     call = validate(ImaginedCall, table)
-    if most_requests and call.action == "call":
-        asked = len(_each_request(imagine(call, catalog, live.chain if live else None).facts))
-        if asked > most_requests:
+    tool = tool_named(call.tool, catalog)
+    if call.action == "call":
+        facts = imagine(call, catalog, live.chain if live else None).facts
+        if most_requests and len(_each_request(facts)) > most_requests:
             raise invalid("this call names too many grants and paths", "use `broker policy explain`")
+        if why := misfit(call, tool):
+            return Explanation(
+                action="call",
+                tool=tool.id,
+                decision="deny",
+                rules=[],
+                errors=(why,),
+                requests=[],
+                facts=facts,
+            )
+    if live:
+        call, live = looked_up(call, tool, live)
     played = rehearse(policy, catalog, call, live=live)
     explanation = explain(policy, played.facts, Detail(masked=played.masked, masked_by=played.masked_by))
     remarks = [*explanation.remarks, *(uncounted(policy, live) if live else ())]
@@ -110,7 +126,7 @@ def explain_imagined(
         remarks.append(f"the agent would get {quoted(played.result.decode(), 400)}")
     if played.retry_at:
         remarks.append(f"the same call could pass at {played.retry_at}")
-    return replace(explanation, remarks=tuple(remarks))
+    return replace(explanation, remarks=tuple(remarks), assumed=tuple(assumptions(call, tool, live)))
 
 
 def uncounted(policy: Policy, live: Live) -> Iterator[str]:

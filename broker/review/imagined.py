@@ -172,13 +172,16 @@ class Imagined(NamedTuple):
     """What a scan of the call reads: redacted arguments too, and URLs both as sent and as parsed."""
 
 
+def tool_named(name: str, catalog: Catalog) -> ToolSpec:
+    tools = {tool.id: tool for tool in catalog.tools}
+    if name not in tools:
+        raise invalid(f"there is no tool {quoted(name)}", nearest(name, tools))
+    return tools[name]
+
+
 def imagine(call: CallTable, catalog: Catalog, chain: tuple[ChainedGrant, ...] | None = None) -> Imagined:
     """The call's facts, under a real grant's `chain` if one is given. Raises Refusal."""
-    tools = {tool.id: tool for tool in catalog.tools}
-    if call.tool not in tools:
-        raise invalid(f"there is no tool {quoted(call.tool)}", nearest(call.tool, tools))
-    tool = tools[call.tool]
-    at_call = call.action == "call"
+    tool, at_call = tool_named(call.tool, catalog), call.action == "call"
     if call.arguments and not at_call:
         raise invalid("a release has no `arguments`", "give the result's size as `cost.transmission_bytes`")
     if call.result is not None and at_call:

@@ -1,6 +1,6 @@
 """Takes an imagined call through the steps of a real one: scan, label, count, decide and mask."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -8,9 +8,10 @@ from msgspec import json
 from msgspec.structs import asdict, replace
 
 from broker.domain.errors import invalid, nearest, quoted
-from broker.domain.facts import ChainedGrant, Facts, Verdict
+from broker.domain.facts import ChainedGrant, Facts, Resource, Verdict
 from broker.domain.grants import MAX_COUNT, User
 from broker.domain.receipts import Detail
+from broker.domain.records import Record
 from broker.domain.tallies import Counter
 from broker.domain.tools import Catalog
 from broker.gate.masking import Disclosure, decide_masking
@@ -34,6 +35,11 @@ class Live(NamedTuple):
     counters: Mapping[str, Counter] = {}
     """By the digest of their definition. A tally that is not in force has none, and stands at zero."""
     person_of: PersonOf = lambda _: None
+    present: bool = True
+    record: Callable[[str], Record | None] = lambda handle: None
+    simulated_seconds: Callable[[Record, int], int] = lambda preparation, runs: 0
+    resources: tuple[Resource, ...] = ()
+    """What the imagined call names, once that is looked up."""
 
 
 def counting_for(policy: Policy, live: Live) -> tuple[Counting, dict[str, Counter]]:
@@ -87,6 +93,7 @@ class _Stage:
     def __init__(self, policy: Policy, catalog: Catalog, live: Live | None) -> None:
         self._policy, self._catalog, self._chain = policy, catalog, live.chain if live else None
         self._counting, _ = counting_for(policy, live or Live(()))
+        self._resources = live.resources if live else ()
 
     def play(self, call: ImaginedCall, defaults: Mapping[str, Any]) -> Rehearsal:
         policy, detail = self._policy, Detail()
@@ -148,6 +155,7 @@ class _Stage:
 
     def _labelled(self, call: CallTable) -> Facts:
         facts, arguments = imagine(call, self._catalog, self._chain)
+        facts = replace(facts, resources=self._resources or facts.resources)
         return self._policy.labelled(self._scanned(facts, arguments, call.found))
 
     def _scanned(self, facts: Facts, value: object, given: tuple[str, ...]) -> Facts:

@@ -160,6 +160,11 @@ class Grants:
         order = "(NOT revoked AND expires_at > ?) DESC, position DESC"
         return self._select(f"TRUE ORDER BY {order} LIMIT ?", now, limit)
 
+    def newest_ids(self, now: str, *, live: bool, limit: int = MAX_COUNT) -> list[str]:
+        test = "NOT revoked AND expires_at > ?" if live else "revoked OR expires_at <= ?"
+        query = f"SELECT grant_id FROM grants WHERE {test} ORDER BY position DESC LIMIT ?"
+        return [grant_id for (grant_id,) in self._execute(query, (now, limit))]
+
     def count(self) -> int:
         return int(self._execute("SELECT count(*) FROM grants").fetchone()[0])
 

@@ -52,6 +52,14 @@ class Outbox:
         lines = self._decoded(list[Line], query, before=before, most=limit, **wanted.given)
         return sorted(lines, key=lambda line: -line.seq)
 
+    def count(self, wanted: Filter) -> int:
+        query = sqlite.count_query(wanted.given)
+        return int(self._connection.execute(query, {"before": self.size, **wanted.given}).fetchone()[0])
+
+    def calls_by_hour(self, before: int) -> list[tuple[str, int, int]]:
+        """An hour, whether they were denied, and how many."""
+        return self._decoded(list[tuple[str, int, int]], sqlite.CALLS_BY_HOUR, before=before)
+
     def receipts(self, seqs: list[int]) -> list[Receipt]:
         return self._decoded(list[Receipt], sqlite.RECEIPTS, seqs=str(seqs))
 

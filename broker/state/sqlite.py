@@ -168,6 +168,15 @@ COLUMNS = """
 SELECT t.name, group_concat('"' || c.name || '"', ', ')
 FROM sqlite_schema AS t, pragma_table_info(t.name) AS c WHERE t.type = 'table' GROUP BY t.name
 """
+CALLS_BY_HOUR = """
+SELECT json_group_array(json_array(hour, denied, calls)) FROM (
+    SELECT substr(json_extract(body, '$.recorded_at'), 1, 13) AS hour,
+        json_extract(body, '$.status') = 'denied' AS denied, count(*) AS calls
+    FROM outbox WHERE seq < :before AND json_extract(body, '$.kind') IN ('call', 'approval')
+        AND (denied OR json_extract(body, '$.decision') = 'allow')
+    GROUP BY 1, 2
+)
+"""
 POSITIONS = """
 SELECT json_group_array(position) FROM json_each(:keys) CROSS JOIN operations
 ON client_id = json_extract(value, '$[0]') AND operation_id = json_extract(value, '$[1]')
@@ -175,7 +184,15 @@ ON client_id = json_extract(value, '$[0]') AND operation_id = json_extract(value
 _LINE_TESTS = {
     "rule": """EXISTS (SELECT 1 FROM json_each(body, '$.rules') WHERE value = :rule
         UNION ALL SELECT 1 FROM json_each(body, '$.shadow') WHERE value = :rule)""",
-    "day": "substr(json_extract(body, '$.recorded_at'), 1, 10) = :day",
+    "since": "json_extract(body, '$.recorded_at') >= :since",
+    "until": "json_extract(body, '$.recorded_at') < :until",
+    "refused": """(json_extract(body, '$.status') = 'denied'
+        OR json_extract(body, '$.error.code') = 'withheld'
+        OR json_extract(body, '$.detail.event') IN ('refused', 'reason_withheld'))""",
+    **{
+        name: f"instr(json_extract(body, '$.{name}'), :{name}) = 1"
+        for name in ("client_id", "grant_id", "operation_id")
+    },
 }
 
 
@@ -188,14 +205,21 @@ def candidates(table: str, keys: str, columns: list[str], words: list[list[str]]
     return query, [f"%{word}%" for group in words for word in group]
 
 
-def lines_query(fields: Iterable[str]) -> str:
+def _matching(fields: Iterable[str]) -> str:
     tests = [_LINE_TESTS.get(name, f"json_extract(body, '$.{name}') = :{name}") for name in fields]
+    return f"FROM outbox WHERE {' AND '.join(['seq < :before', *tests])}"
+
+
+def count_query(fields: Iterable[str]) -> str:
+    return f"SELECT count(*) {_matching(fields)}"
+
+
+def lines_query(fields: Iterable[str]) -> str:
     return f"""
-        SELECT json_group_array(json_extract(json_insert(body, '$.rules', json_array()),
+        SELECT json_group_array(json_extract(
+            json_insert(body, '$.rules', json_array(), '$.shadow', json_array()),
             '$.seq', '$.recorded_at', '$.kind', '$.client_id', '$.operation_id', '$.tool', '$.decision',
-            '$.rules', '$.status', '$.detail.event', '$.detail.by'
-        )) FROM (
-            SELECT body FROM outbox WHERE {" AND ".join(["seq < :before", *tests])}
-            ORDER BY seq DESC LIMIT :most
-        )
+            '$.rules', '$.status', '$.detail.event', '$.detail.by', '$.grant_id', '$.shadow', '$.error.code',
+            '$.erased'
+        )) FROM (SELECT body {_matching(fields)} ORDER BY seq DESC LIMIT :most)
     """

@@ -69,6 +69,10 @@ class TakenGrants:
         row = self._execute("SELECT grant_id FROM taken_grants WHERE taker = ? LIMIT 1", (taker,)).fetchone()
         return row[0] if row else None
 
+    def offer_of(self, grant_id: str) -> str | None:
+        row = self._execute("SELECT offer FROM taken_grants WHERE grant_id = ?", (grant_id,)).fetchone()
+        return row[0] if row else None
+
     def latest(self, taker: str, offer: str, limit: int) -> list[tuple[str, str]]:
         """Each grant's id, and when it was taken. The newest is first."""
         query = "SELECT grant_id, taken_at FROM taken_grants WHERE taker = ? AND offer = ?"

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+from broker.admin import targets
 from broker.admin.actions import Act, Action, Actions
 from broker.config import Config, load_config
 from broker.config.upstreams import Upstream, UpstreamTool, check_name
@@ -95,6 +96,7 @@ class Servers:
             [
                 *login_actions(self._workspace, self._tokens, self._logged),
                 Action("review_upstream", Named, _report, prepare=self._review),
+                Action("retry_upstream", Named, _retried, prepare=self._retry, target=targets.upstream),
                 Action("accept_upstream", Acceptance, self._accept, prepare=self._prepare_accept),
                 Action("remove_upstream", Named, self._remove, prepare=self._prepare_remove),
             ]
@@ -158,6 +160,14 @@ class Servers:
         upstream = configured(load_config(self._workspace), request.name)
         offered = self._reviewed[request.name] = await self._offered(request.name, upstream)
         return await asyncio.to_thread(review_in, self._workspace, request.name, upstream, offered)
+
+    async def _retry(self, request: Named) -> object:
+        each = self._served.get(name := request.name)
+        if not (each and each.pins):
+            message = f"no upstream {quoted(name)} has been accepted"
+            raise SetupError("upstream_unavailable", message, "`broker upstream list` shows them")
+        await each.supervisor.tools()
+        return self.health().get(name)
 
     async def _prepare_accept(self, request: Acceptance) -> _Prepared:
         name = request.name
@@ -234,6 +244,11 @@ class Servers:
 
 def _report(act: Act, request: Named) -> object:
     """Ask an upstream for its tools, compare them with the accepted ones, and propose settings."""
+    return act.prepared
+
+
+def _retried(act: Act, request: Named) -> object:
+    """Connect to an accepted upstream now, without waiting for the next attempt, and show its health."""
     return act.prepared
 
 

@@ -1,9 +1,8 @@
-"""From the owner's choices to the exact requests that would connect an agent. Nothing here acts."""
+"""From someone's choices to the exact requests that would connect an agent. Nothing here acts."""
 
 import json
 import shlex
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
@@ -13,14 +12,15 @@ from pydantic import Field
 
 from broker.admin.consent import disclosure, time_in_words
 from broker.admin.credentials import CredentialFile
+from broker.admin.dialects import Dialect
 from broker.admin.grants import Terms
 from broker.config.models import StrictModel, validate
+from broker.domain.actors import Actor
 from broker.domain.bounds import MAX_GRANT_S
-from broker.domain.errors import invalid, quoted
-from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools
-from broker.domain.times import from_text
-from broker.domain.tools import ToolSpec
-from broker.workspace import Workspace
+from broker.domain.errors import invalid, nearest, quoted
+from broker.domain.grants import MAX_COUNT, Limits, expand_tools
+from broker.domain.requests import OwnerRequest
+from broker.host.host import Host
 
 _READ = ("tasks.discover", "experiments.list", "experiments.read", "evidence.*", "artifacts.read")
 _PREPARE = (*_READ, "experiments.save", "experiments.prepare")
@@ -29,7 +29,7 @@ _PRESETS = {"read": _READ, "prepare": _PREPARE, "simulate": (*_PREPARE, "simulat
 
 class Choices(StrictModel):
     plan: UUID
-    """Seeds the requests' UUIDs, so that they stay the same while the returned ids are filled in."""
+    """Seeds the requests' UUIDs, so that the button and the commands send the same, and can be looked up."""
     recipient: UUID | None = None
     name: Annotated[str, Field(max_length=200)] = ""
     credential_file: CredentialFile | None = None
@@ -43,29 +43,28 @@ class Choices(StrictModel):
     share: bool = False
     kibibytes: Annotated[int, Field(ge=0, le=MAX_COUNT // 1024)] = 0
     runs: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 0
-    client_id: UUID | None = None
-    grant_id: UUID | None = None
-
-
-@dataclass(frozen=True)
-class Step:
-    request_id: UUID
-    command: str
 
 
 class Plan:
-    def __init__(
-        self, choices: Choices, enrolled: Client | None, known: dict[str, ToolSpec], workspace: Workspace
-    ) -> None:
-        self._choices, self._workspace = choices, workspace
+    def __init__(self, choices: Choices, host: Host, actor: Actor, *, from_afar: bool) -> None:
+        self._choices, self._actor = choices, actor
+        url = host.config.host.url if from_afar and not actor.is_owner else None
+        self._place = ["--url", str(url).rstrip("/")] if url else ["--root", str(host.workspace.root)]
+        enrolled = host.views.client(str(choices.recipient))
+        if choices.recipient and (enrolled is None or enrolled.revoked):
+            raise invalid("the recipient is not enrolled, or was revoked", "choose another")
+        for task in choices.tasks:
+            if task not in host.tasks:
+                raise invalid(f"there is no task {quoted(task)}", nearest(task, host.tasks))
         self.name = enrolled.name if enrolled else choices.name
-        self.is_new = enrolled is None
         self.read_only = enrolled.read_only if enrolled else choices.preset == "read"
-        self.tools = [
-            known[tool] for tool in expand_tools(_PRESETS.get(choices.preset, choices.tools), known)
-        ]
+        known = host.registry.tools
+        wanted = _PRESETS.get(choices.preset, choices.tools)
+        self.tools = [known[tool].spec for tool in expand_tools(wanted, known)]
         if not self.name:
             raise invalid("the new client needs a name")
+        if not (enrolled or actor.is_owner or choices.credential_file):
+            raise invalid("the new client needs a credential file", "give a path on your own machine")
         if not self.tools:
             raise invalid("a custom grant needs at least one tool")
         if self.read_only and any(tool.writes for tool in self.tools):
@@ -76,10 +75,15 @@ class Plan:
         self.duration = time_in_words(choices.minutes * 60)
         self.disclosure = disclosure(self.tools, choices.share, self.limits)
         self.policy = self._policy()
-        self.client_id = choices.recipient or choices.client_id
-        self.grant_id = choices.grant_id
-        usual = workspace.credentials / f"{quote(self.name, safe='')}.json"
+        usual = host.workspace.credentials / f"{quote(self.name, safe='')}.json"
         self.credential = Path(choices.credential_file or usual)
+
+        client = {"name": self.name, "credential_file": str(self.credential), "read_only": self.read_only}
+        self.enroll = None if enrolled else self.request("enroll", **client)
+        self.client_id = str(choices.recipient)
+        if self.enroll:
+            self.client_id = host.views.client_id_for(actor, str(self.enroll.request_id))
+        self.delegate = self.request("delegate", client_id=self.client_id, policy=self.policy)
 
     def _policy(self) -> dict[str, Any]:
         choices, limits = self._choices, self.limits
@@ -95,50 +99,25 @@ class Plan:
         validate(Terms, policy)
         return policy
 
-    def is_for(self, client: Client) -> bool:
-        return (client.name, client.read_only) == (self.name, self.read_only)
+    def request(self, action: str, /, **arguments: Any) -> OwnerRequest:
+        """Other terms are another request, and get another UUID."""
+        request_id = uuid5(self._choices.plan, json.dumps([action, arguments]))
+        return OwnerRequest(request_id=request_id, action=action, arguments=arguments)
 
-    def has_terms_of(self, grant: Grant) -> bool:
-        seconds = (from_text(grant.expires_at) - from_text(grant.created_at)) // 1000
-        terms = {
-            "capabilities": list(grant.capabilities),
-            "resources": list(grant.resources),
-            "tasks": list(grant.tasks),
-            "duration_seconds": seconds,
-            "transmission": grant.transmission,
-            "on_behalf_of": grant.on_behalf_of,
-        }
-        return grant.limits == self.limits and all(self.policy.get(name) == terms[name] for name in terms)
-
-    def steps(self) -> dict[str, Step]:
-        steps = {}
-        if self.is_new:
-            terms = {"name": self.name, "credential_file": str(self.credential), "read_only": self.read_only}
-            folder = shlex.join(["mkdir", "-p", "-m", "700", str(self.credential.parent)])
-            steps["enroll"] = self._step("enroll", terms, f"{folder}\n")
-        delegate = {"client_id": str(self.client_id or "CLIENT_ID"), "policy": self.policy}
-        steps["delegate"] = self._step("delegate", delegate)
-        for action, step in list(steps.items()):
-            steps[f"status of {action}"] = self._step("status", {"request_id": str(step.request_id)})
-        steps["revoke"] = self._step("revoke", {"grant_id": str(self.grant_id or "GRANT_ID")})
-        return steps
-
-    def _step(self, action: str, arguments: dict[str, Any], before: str = "") -> Step:
-        # Other terms are another request, and get another UUID. Filling in the client's id changes neither.
-        same = arguments | {"client_id": self.name} if action == "delegate" and self.is_new else arguments
-        request_id = uuid5(self._choices.plan, json.dumps([action, same]))
-        words = ["broker", "owner", "--root", str(self._workspace.root), "--request", "-"]
+    def command(self, request: OwnerRequest) -> str:
+        lines = []
+        if request is self.enroll:
+            lines.append(shlex.join(["mkdir", "-p", "-m", "700", str(self.credential.parent)]))
+        own = "" if self._actor.is_owner else ' --credential "$MY_CREDENTIAL"'
+        lines.append(f"{shlex.join(['broker', 'owner', *self._place])}{own} --request - \\")
         # No line of indented JSON can be the bare word that ends the here-document.
-        body = json.dumps({"action": action, "arguments": arguments}, indent=2)
-        command = f"{shlex.join(words)} \\\n  --request-id {request_id} <<'JSON'\n{body}\nJSON"
-        return Step(request_id, before + command)
+        body = json.dumps({"action": request.action, "arguments": request.arguments}, indent=2)
+        return "\n".join([*lines, f"  --request-id {request.request_id} <<'JSON'", body, "JSON"])
 
-    def mcp_configuration(self) -> str | None:
-        if not (self.client_id and self.grant_id):
-            return None
+    def configuration(self, dialect: Dialect, pinned_grant: str | None) -> str:
+        """Unless one is pinned, `broker mcp` follows the client's only live grant through every renewal."""
         # -P keeps the folder that the MCP client starts in from supplying modules.
-        arguments = ["-P", "-m", "broker", "mcp", "--root", str(self._workspace.root)]
-        arguments += ["--credential", str(self.credential), "--grant", str(self.grant_id)]
-        return json.dumps(
-            {"mcpServers": {self.name: {"command": sys.executable, "args": arguments}}}, indent=2
-        )
+        program = [sys.executable, "-P", "-m", "broker"] if "--root" in self._place else ["broker"]
+        command = [*program, "mcp", *self._place, "--credential", str(self.credential)]
+        command += ["--grant", pinned_grant] if pinned_grant else []
+        return dialect.text(dialect.settings(self.name, command)).rstrip()

@@ -20,7 +20,7 @@ _UNSEEN = re.compile(
 )
 _TONES = {
     "good": ("allow", "succeeded", "live", "approved", "answered", "handled", "verified", "permit"),
-    "bad": ("deny", "denied", "failed", "revoked", "urgent"),
+    "bad": ("deny", "denied", "failed", "revoked", "urgent", "withheld", "refused", "reason_withheld"),
     "warn": ("pending", "pending_approval", "unknown", "cancelling", "approval", "high"),
     "info": ("running", "question", "task"),
 }

@@ -27,6 +27,7 @@ from broker.web.drawing import Plotter
 from broker.web.record import RecordReader
 from broker.web.rendering import make_environment
 from broker.web.site import Site
+from broker.web.verifier import Verifier
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Workbench:
         self.host = host
         self.record = RecordReader(host)
         self.plotter = Plotter()
+        self.verifier = Verifier(host.workspace)
         self.templates = make_environment()
         self.policy_of = lru_cache(4)(Policy.from_document)
         """Pages explain with a copy of the rules, so that they share no cache with the gate."""
@@ -58,6 +60,7 @@ class Workbench:
 
     async def close(self) -> None:
         await self.plotter.close()
+        await self.verifier.close()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
 
@@ -106,12 +109,15 @@ class Visit:
         return self.form.get(name, "").replace("\r\n", "\n").strip()
 
     async def act(self, action: str, /, **arguments: object) -> Any:
-        """The only way in which a page changes anything. A form sent twice has the same request UUID."""
+        """A form sent twice has the same request UUID."""
         try:
             request_id = UUID(self.typed("request_id"))
         except ValueError:
             raise invalid("the form has no request UUID", "load the page again") from None
-        request = OwnerRequest(request_id=request_id, action=action, arguments=arguments)
+        return await self.send(OwnerRequest(request_id=request_id, action=action, arguments=arguments))
+
+    async def send(self, request: OwnerRequest) -> Any:
+        """The only way in which a page changes anything."""
         operation = await self.host.actions.perform(self.actor, request)
         if error := operation.error:
             raise Failure(error.code, error.message, error.hint)

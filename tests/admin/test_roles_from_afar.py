@@ -91,7 +91,7 @@ def test_a_long_poll_ends_with_the_role(host):
 
 PAGES = {
     "nobody": set(),
-    "operator": {"/", "/experiments"},
+    "operator": {"/", "/connect", "/experiments"},
     "reviewer": {"/", "/experiments", "/policies"},
     "auditor": {"/", "/experiments", "/policies", "/activity"},
 }

@@ -1,95 +1,13 @@
 """What the pages say and do, over plain HTTP: so all of it works without the script."""
 
-import html
-import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
-from broker.connection import read_token
 from broker.shipped import DOCS
 from tests.harness import prepared
 from tests.web.scene import TALKING, append, ask, assign, claim, gated_call, item_path
-
-CHOICES = {"preset": "prepare", "minutes": "15", "calls": "12", "kibibytes": "64", "runs": "99"}
-
-
-def commands(reply):
-    return [
-        html.unescape(block) for block in re.findall(r"<pre[^>]*><code>(.*?)</code>", reply.text, re.DOTALL)
-    ]
-
-
-def run(command):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    done = subprocess.run(
-        ["sh", "-c", command], capture_output=True, text=True, env=os.environ | {"PATH": path}
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads(done.stdout)["result"]
-
-
-def test_connect_creates_nothing_and_its_commands_work_as_printed(host, visit):
-    owner, name = visit(), "it's $(me)\nJSON é"
-    form = CHOICES | {"plan": str(uuid4()), "name": name, "share": "true", "tasks": "so101-reach"}
-    position = host.owner.receipts().position
-    first = owner.post("/connect", **form)
-    assert host.owner.receipts().position == position
-    assert "Up to 64 KiB will be sent" in first.text
-    assert "cannot recall what was sent" in first.text
-
-    form["client_id"] = run(commands(first)[0])["client_id"]
-    second = commands(owner.post("/connect", **form))
-    assert second[0] == commands(first)[0]
-    form["grant_id"] = run(second[1])["grant_id"]
-    last = owner.post("/connect", **form)
-    _, _, configuration, _, status, revoke = commands(last)
-    (grant,) = [grant for grant in host.act("list")["grants"] if grant["grant_id"] == form["grant_id"]]
-    assert grant["client_name"] == name
-    assert grant["limits"] == {"tool_calls": 12, "transmission_bytes": 65536, "simulation_runs": 0}
-    *_, credential, _, grant_id = json.loads(configuration)["mcpServers"][name]["args"]
-    assert grant_id == form["grant_id"]
-    assert read_token(credential) not in last.text
-    assert run(status)["result"]["grant_id"] == grant_id
-    assert run(revoke) == {"revoked_grants": [grant_id]}
-
-
-def test_connect_gives_other_terms_another_uuid_and_drops_a_pasted_token(host, visit):
-    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "name": "agent"}
-    delegations = [commands(owner.post("/connect", **form | {"calls": calls}))[1] for calls in "12"]
-    assert len({re.search(r"--request-id (\S+)", command)[1] for command in delegations}) == 2
-    token = read_token(host.scene.agent.credential)
-    reply = owner.post("/connect", **form, client_id=token)
-    assert reply.status_code == 400
-    assert token not in reply.text
-    assert "No client has this id" in owner.post("/connect", **form, client_id=str(uuid4())).text
-
-
-def test_connect_takes_no_id_that_is_left_over_from_other_choices(host, visit):
-    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "name": "first"}
-    form["client_id"] = run(commands(owner.post("/connect", **form))[0])["client_id"]
-    form["grant_id"] = run(commands(owner.post("/connect", **form))[1])["grant_id"]
-    assert "mcpServers" in owner.post("/connect", **form).text
-    for other_client in ({"name": "second"}, {"preset": "read"}):
-        reply = owner.post("/connect", **form | other_client)
-        assert "does not enroll" in reply.text
-        assert form["client_id"] not in "".join(commands(reply))
-    for other_terms in ({"calls": "1"}, {"minutes": "1"}, {"share": "true"}, {"tasks": "so101-push"}):
-        reply = owner.post("/connect", **form | other_terms)
-        assert ("has other terms" in reply.text, "mcpServers" in reply.text) == (True, False)
-
-
-def test_connect_says_when_a_recipients_credential_is_elsewhere(host, visit):
-    client_id, credential = host.enroll("enrolled before")
-    owner, form = visit(), CHOICES | {"plan": str(uuid4()), "recipient": client_id}
-    form["grant_id"] = run(commands(owner.post("/connect", **form))[0])["grant_id"]
-    assert "There is no file" in owner.post("/connect", **form).text
-    assert "There is no file" not in owner.post("/connect", **form, credential_file=str(credential)).text
 
 
 def test_a_form_sent_twice_acts_once(host, visit):

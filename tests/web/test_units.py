@@ -65,9 +65,15 @@ async def test_a_person_with_no_credential_is_given_no_dead_link(tmp_path):
 
 
 def matches(receipt, wanted):
-    values = {"rule": receipt.rules + receipt.shadow, "day": [receipt.recorded_at[:10]]}
+    tests = {
+        "rule": lambda rule: rule in receipt.rules + receipt.shadow,
+        "since": lambda instant: receipt.recorded_at >= instant,
+        "until": lambda instant: receipt.recorded_at < instant,
+        "refused": lambda _: receipt.status == "denied",
+    }
     return all(
-        value in (values[n] if n in values else [getattr(receipt, n)]) for n, value in wanted.given.items()
+        tests[name](value) if name in tests else (getattr(receipt, name) or "").startswith(value)
+        for name, value in wanted.given.items()
     )
 
 
@@ -95,13 +101,25 @@ async def test_pages_read_the_same_record_wherever_its_receipts_lie(tmp_path):
             Filter(rule="watch"),
             Filter(rule="gated-name", kind="call"),
             Filter(tool="tasks.discover", status="succeeded"),
-            Filter(day=local.receipts[-1].recorded_at[:10], kind="outcome"),
-            Filter(day="2001-01-01"),
+            Filter(since=local.receipts[-3].recorded_at, kind="outcome"),
+            Filter(until=local.receipts[-3].recorded_at, grant_id=agent.grant_id[:8]),
+            Filter(until="2001-01-01T00:00:00.000Z"),
+            Filter(refused="1"),
         ]:
             seqs = []
             while page := (await record.lines(wanted, seqs[-1] if seqs else None, 2)).lines:
                 seqs += [line.seq for line in page]
             assert seqs == [r.seq for r in reversed(local.receipts) if matches(r, wanted)], wanted
+            assert (await record.lines(wanted, 5, 1, counted=True)).count == len(seqs), wanted
+
+        def calls(hours):
+            return sum(hour.allowed for hour in hours), sum(hour.denied for hour in hours)
+
+        while (hours := await record.recent_calls()) is None:
+            await asyncio.sleep(0.05)
+        assert calls(hours) == (4, 3)
+        await local.resolve(agent, await traffic(), "deny")
+        assert calls(await record.recent_calls()) == (5, 5)
 
         timeline = await record.timeline(gated.receipt.seq, 100)
         assert [receipt.kind for receipt in timeline.receipts] == ["call", "approval", "call", "outcome"]

@@ -1,66 +1,121 @@
-"""Overview: who is connected, what they may still do, and what is under way."""
+"""Overview: what needs the owner, what is under way, and who may still do what."""
 
+from collections import Counter
+from functools import partial
 from typing import Any
 
-from broker.admin.views import Views
-from broker.domain.errors import quoted
+from broker.admin.grant_list import LOW, ORDERS
+from broker.audit.verify import last_verification
+from broker.domain.errors import invalid, nearest, quoted
 from broker.ops.health import problems
 from broker.web.visit import Reply, Visit, page
 
-_GRANTS = 40
+_GRANTS = 20
 _ROWS = 50
-_ENDED_GRANTS = 5
+_URGENT = 5
+_ENDED_GRANTS, _ENDED_AND_SEARCHED = 5, 1000
 _BUSY_REFRESH_S, _QUIET_REFRESH_S = 1, 10
 
 
-def _grant_trees(views: Views, offset: int) -> tuple[list[dict[str, Any]], bool]:
-    """A page of live grants, each below its ancestors, then a few that ended; and whether there are more."""
-    recent = views.grants(_GRANTS + 1, offset)
-    live = [grant for grant in recent if grant["state"] == "live"]
+def _grant_trees(visit: Visit, grant_ids: list[str]) -> list[dict[str, Any]]:
+    """Each grant below its ancestors."""
     nodes: dict[str, dict[str, Any]] = {}
     roots: list[dict[str, Any]] = []
-    for grant in recent[: min(_GRANTS, len(live) + _ENDED_GRANTS)]:
-        for node in views.lineage(grant["grant_id"]):
+    for grant_id in grant_ids:
+        for node in visit.views.lineage(grant_id):
             if node["grant_id"] not in nodes:
-                node["children"], nodes[node["grant_id"]] = [], node
+                node |= {"children": [], **visit.host.grant_list.extras(node["grant_id"])}
+                nodes[node["grant_id"]] = node
                 (nodes[node["parent_id"]]["children"] if node["parent_id"] else roots).append(node)
-    return roots, len(live) > _GRANTS
+    return roots
 
 
 def _problems(health: dict[str, Any]) -> dict[str, str]:
-    """Upstreams have a table of their own."""
+    """Upstreams have entries of their own."""
     return dict(problems({name: part for name, part in health.items() if name != "upstreams"}))
+
+
+def _upstreams(visit: Visit, health: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each with how many of its accepted tools a call could reach now."""
+    held_back = Counter(
+        tool.spec.domain
+        for name in visit.host.registry.held_back
+        if (tool := visit.host.registry.tools.get(name))
+    )
+    return {
+        name: each | {"served": each["tools"] - held_back[name] if each["state"] == "up" else 0}
+        for name, each in health["upstreams"].items()
+    }
 
 
 @page("/", "signed in")
 async def overview(visit: Visit) -> Reply:
-    if "list" not in visit.host.roles.reach(visit.actor) and "live" not in visit.query:
+    host, views = visit.host, visit.views
+    if "list" not in host.roles.reach(visit.actor) and "live" not in visit.query:
         return visit.go("/inbox")
-    views, offset = visit.views, visit.number("offset") or 0
     if (shown := visit.number("live")) is not None:
         visit.require("list")
-        await visit.host.watching.past(
+        await host.watching.past(
             shown - 1, _BUSY_REFRESH_S if views.work_is_progressing else _QUIET_REFRESH_S
         )
     visit.require("list")
-    clients = views.clients()[::-1]  # Among equals, the newest first.
+    position, offset = host.recorder.committed, visit.number("offset") or 0
+    search, order = visit.query.get("q", "").strip()[:200], visit.query.get("sort") or "newest"
+    if order not in ORDERS:
+        raise invalid(f"grants cannot be sorted by {quoted(order)}", nearest(order, ORDERS))
+    words, hours = search.casefold().split(), await visit.bench.record.recent_calls()
+    glances = await host.grant_list.glances(_ENDED_AND_SEARCHED if words else _ROWS)
+    verification = await visit.bench.off_loop(partial(last_verification, host.workspace))
+    urgent = host.grant_list.urgent(glances)
+    live = sorted((each for each in glances if each.state == "live" and each.has(words)), key=ORDERS[order])
+    ended = [each for each in glances if each.state != "live" and each.has(words)]
+    listed = [each.grant.grant_id for each in live + ended[: None if words else _ENDED_GRANTS]]
+    clients, health = views.clients()[::-1], host.health()  # Among equals, the newest first.
     clients.sort(key=lambda client: (client["revoked"], not client["present"]))
-    grants, more_grants = _grant_trees(views, offset)
-    health = visit.host.health()
+    named = [
+        c for c in clients if all(w in c["name"].casefold() or c["client_id"].startswith(w) for w in words)
+    ]
+    visit.require("list")
     return await visit.show(
         "overview.html",
-        position=visit.host.recorder.committed,
+        position=position,
+        asked={"q": search, "sort": order},
+        orders=list(ORDERS),
         present=sum(client["present"] and not client["revoked"] for client in clients),
-        clients=clients[:_ROWS],
-        client_count=len(clients),
-        grants=grants,
+        enrolled=sum(not client["revoked"] for client in clients),
+        clients=named[:_GRANTS],
+        client_count=len(named),
+        names=views.client_labels(),
+        urgent=[(views.lineage(each.grant.grant_id)[0], each.shares) for each in urgent[:_URGENT]],
+        urgent_count=len(urgent),
+        low=LOW,
+        grants=_grant_trees(visit, listed[offset : offset + _GRANTS]),
+        live_count=len(live),
         offset=offset,
-        next_offset=offset + _GRANTS if more_grants else None,
+        next_offset=offset + _GRANTS if offset + _GRANTS < len(listed) else None,
         operations=views.unfinished(_ROWS),
         most_rows=_ROWS,
+        hours=hours,
         health=health,
+        upstreams=_upstreams(visit, health),
+        offers=host.config.offers,
+        failed_reload=host.rule_changes.failed_reload,
+        verification=verification,
         problems=_problems(health),
     )
+
+
+@page("/upstreams/{name:str}/retry", "retry_upstream", "POST")
+async def retry_upstream(visit: Visit) -> Reply:
+    await visit.act("retry_upstream", name=visit.segment("name"))
+    return visit.go("/", f"The upstream {quoted(visit.segment('name'))} answered.")
+
+
+@page("/grants/{grant:str}/renew", "renew", "POST")
+async def renew_grant(visit: Visit) -> Reply:
+    new = visit.views.lineage((await visit.act("renew", grant_id=visit.segment("grant")))["grant_id"])[0]
+    until = new["expires_at"][:16].replace("T", " ")
+    return visit.go("/", f"Renewed the grant of {quoted(new['client_name'])}, until {until} UTC.")
 
 
 @page("/operations/{client:str}/{operation:str}/stop", "stop", "POST")

@@ -2,8 +2,10 @@
 
 from contextlib import nullcontext
 from datetime import datetime
+from functools import partial
 from typing import Any
 
+from broker.admin.tallies import present_values
 from broker.admin.views import read_views
 from broker.domain.decoding import parse_json
 from broker.domain.errors import BrokerError, Refusal, invalid
@@ -14,6 +16,7 @@ from broker.web.visit import Reply, Visit, page
 _OFFERED_GRANTS = 100
 _CHARACTERS = 16_000
 _MOST_REQUESTS = 500
+_LARGEST_KEYS = 20
 _FIELDS = ("tool", "grant", "arguments", "facts")
 
 
@@ -56,6 +59,7 @@ async def _show(visit: Visit, explanation: Explanation | None = None, error: Ref
         status_code=400 if error else 200,
         policy=visit.host.registry.policy,
         effect_in_words=effect_in_words,
+        failed_reload=visit.host.rule_changes.failed_reload,
         hits=hits,
         problem=problem,
         tools=list(visit.host.registry.tools),
@@ -77,3 +81,11 @@ async def explain_imagined_call(visit: Visit) -> Reply:
         return await _show(visit, await _imagine(visit))
     except Refusal as error:
         return await _show(visit, error=error)
+
+
+@page("/policies/tallies", "read_record")
+async def tallies(visit: Visit) -> Reply:
+    """A key may hold a call's arguments, so this is for those who may read the record."""
+    host = visit.host
+    found = await host.mover.in_thread(partial(present_values, host.workspace, None, {}, _LARGEST_KEYS))
+    return await visit.show("tallies.html", tallies=found)
