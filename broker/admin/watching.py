@@ -83,7 +83,8 @@ class Watching:
         credentials = self._store.credentials
         before = credentials.fingerprint(actor)
         await wait
-        if (current := self._store.people.current(actor)) is None or credentials.fingerprint(actor) != before:
+        current = self._store.people.current(actor) if self._store.passes.stands(actor) else None
+        if current is None or credentials.fingerprint(actor) != before:
             raise Refusal("unauthenticated", "this credential ended while the request waited")
         return current
 

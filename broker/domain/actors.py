@@ -20,6 +20,9 @@ class Actor(Struct, frozen=True):
     """For a person: their groups and tenant, as they were when this was read."""
     grant_id: str | None = None
     """For a client with an OAuth token: the only grant that it reaches."""
+    rests_on: bytes = b""
+    """For a person with an OAuth token: its digest. The links, sessions and tokens that they get with it end
+    with it, or each could make the next for ever."""
 
     @classmethod
     def of(cls, person: Person) -> "Actor":

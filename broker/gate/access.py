@@ -17,7 +17,7 @@ _PLACES = {"api": "the routes under /v1", "mcp": "/mcp"}
 
 
 def holder_of(store: Store, token: str, audience: Audience, now: str) -> Actor | None:
-    held = store.passes.get(token_digest(token))
+    held = store.passes.get(digest := token_digest(token))
     if held is None or held.kind not in _PLACES:
         return None
     if held.kind != audience:
@@ -26,7 +26,9 @@ def holder_of(store: Store, token: str, audience: Audience, now: str) -> Actor |
         raise _refused(f"is of a grant that is {state}")
     if held.ends_at <= now:
         raise _refused("has expired")
-    return store.people.current(held.holder)
+    if held.holder.role != "person":
+        return held.holder
+    return store.people.current(replace(held.holder, rests_on=held.holder.rests_on or digest))
 
 
 def _refused(why: str) -> Refusal:

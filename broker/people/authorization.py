@@ -158,7 +158,8 @@ class Authorization:
                 grant = self._offers.take(actor, offer, stamp)
                 holder, until = Actor("client", grant.client_id, None, grant.grant_id), grant.expires_at
             elif actor.person:
-                holder, until = Actor("person", actor.id), clock.after(self._session_s)
+                holder = replace(actor, person=None)
+                until = self._store.passes.at_latest(actor, clock.after(self._session_s))
             else:
                 raise Refusal("forbidden", "the owner's credential is never handed out", "use owner.json")
 

@@ -3,8 +3,9 @@
 import secrets
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
+from msgspec.structs import replace
 from pydantic import Field
 
 from broker.admin.actions import Act, Action
@@ -68,7 +69,7 @@ class SignIns:
                 if act.store.credentials.fingerprint(actor) is None:
                     hint = "write one with `broker people reissue NAME -o FILE`"
                     raise Failure("no_credential", f"{quoted(actor.id)} has no credential", hint)
-            link = Pass("link", Actor(actor.role, actor.id), self._clock.after(LINK_S))
+            link = self._pass("link", actor, LINK_S)
             # Hashed again, so that whoever names a digest cannot replace a pass of another kind.
             act.store.passes.keep(token_digest(f"link {digest.hex()}"), link, act.now)
             return {"url": url, "public_url": public_url, "expires_at": link.ends_at}
@@ -89,9 +90,13 @@ class SignIns:
     def open(self, actor: Actor, base: str) -> str:
         """Inside the caller's unit of work."""
         secret = secrets.token_urlsafe()
-        session = Pass("session", Actor(actor.role, actor.id), self._clock.after(self.session_s))
+        session = self._pass("session", actor, self.session_s)
         self._store.passes.keep(_session_digest(secret, base), session, self._clock.now())
         return secret
+
+    def _pass(self, kind: Literal["link", "session"], actor: Actor, lasts_s: int) -> Pass:
+        ends_at = self._store.passes.at_latest(actor, self._clock.after(lasts_s))
+        return Pass(kind, replace(actor, person=None), ends_at)
 
     def find(self, secret: str, base: str) -> SignIn | None:
         if (actor := self._holder(digest := _session_digest(secret, base), "session")) is None:

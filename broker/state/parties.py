@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from uuid import uuid4
 
 from msgspec import json
+from msgspec.structs import replace
 
 from broker.domain.actors import Actor
 from broker.domain.grants import Client, Person, User
@@ -128,7 +129,7 @@ class People:
         """A person with the groups that they have now, or None once removed. Any other actor as it is."""
         if actor.role != "person":
             return actor
-        return Actor.of(person) if (person := self.get(actor.id)) else None
+        return replace(actor, person=person) if (person := self.get(actor.id)) else None
 
     def as_user(self, name: str) -> User:
         """A removed person's grants are revoked, and the denial should still say whom the call was for."""

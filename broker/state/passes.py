@@ -30,7 +30,16 @@ class Passes:
 
     def get(self, digest: bytes) -> Pass | None:
         """It may have expired."""
-        return self._passes[digest]
+        held = self._passes[digest]
+        return held if held and self.stands(held.holder) else None
+
+    def stands(self, holder: Actor) -> bool:
+        return not holder.rests_on or self._passes[holder.rests_on] is not None
+
+    def at_latest(self, holder: Actor, wanted: str) -> str:
+        """When a new pass of theirs ends."""
+        token = self._passes[holder.rests_on] if holder.rests_on else None
+        return min(wanted, token.ends_at) if token else wanted
 
     def _load(self, digest: bytes) -> Pass | None:
         row = self._execute("SELECT data FROM passes WHERE digest = ?", (digest,)).fetchone()

@@ -1,11 +1,14 @@
 """The host as an authorization server, here with no provider."""
 
+import asyncio
 import json
 import ssl
+from uuid import uuid4
 
 import pytest
 from httpx2 import Response
 
+from broker.domain.tokens import token_digest
 from tests.harness import GOAL
 from tests.people.provider import loopback_server
 from tests.people.team import OFFERS, REDIRECT, Application, answer_of, forms_of, team_host
@@ -169,6 +172,29 @@ async def test_a_token_works_only_at_its_audience_and_in_its_role(team, browser)
     assert (await team.post(own, "/v1/person/inbox")).status_code == 200
     await team.local.act("reissue_credential", name=browser.name, credential_file=team.local.new_file())
     assert (await team.post(own, "/v1/person/inbox")).status_code == 401
+
+
+@pytest.mark.parametrize("ending", ["time", "logout"])
+async def test_all_that_a_person_gets_with_their_token_ends_with_it(team, browser, ending):
+    own = await team.tokens(browser, None, scope="person")
+    team.local.time.advance(11 * 3600)
+    link = {"action": "open_workbench", "arguments": {"link_sha256": token_digest(ending).hex()}}
+    await team.post(own, "/v1/person", request_id=str(uuid4()), **link)
+    page = await (second := team.browser()).go(f"{team.workbench}/sign-in/{ending}")
+    second.base = str(page.url).removesuffix("/inbox")
+    later = await team.tokens(second, None, scope="person")
+    assert later["expires_at"] == own["expires_at"]
+    position = (await team.post(later, "/v1/person/inbox")).json()["position"]
+    if ending == "time":
+        team.local.time.advance(3600)
+    else:
+        waiting = asyncio.create_task(team.post(own, "/v1/person/inbox", after=position, wait_seconds=20))
+        await team.post(later, "/v1/person/inbox")
+        await team.http.post("/oauth/revoke", data={"token": own["access_token"]})
+        await team.local.act("set_groups", name=browser.name, groups=[])  # It wakes the request.
+        assert (await waiting).status_code == 401
+    assert (await team.post(later, "/v1/person/inbox")).status_code == 401
+    assert (await second.go(page.url)).status_code == 401
 
 
 async def test_a_token_expires_and_no_refresh_outlives_the_grant(team, browser):
