@@ -5,7 +5,7 @@ kind, and no hit spans two.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from time import thread_time
 from typing import Any
@@ -26,6 +26,7 @@ SCAN_S = 2.0
 _BOUNDARY = b"\xff"
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
 _ANCHOR = re.compile(r"(?<!\[)\^|\\\[\^|\$|\\[Az]")
+_WORD = re.compile(r"%[0-9A-Fa-f]{2}|([^\W_]{4,})")
 _PROBES = (b"", b"a", b" a 1 \n")
 
 Span = tuple[int, int]
@@ -81,6 +82,16 @@ class Scanner:
         changes = {old: new for old, new in zip(texts, after, strict=False) if old != new}
         return _replaced(value, changes) if changes else value
 
+    def mask_parsed(self, value: Any, source: Any, kinds: Collection[str]) -> Any:
+        """Also masks each word that `source` has only in hits: a parser may part, escape or lower-case one."""
+        hidden = _words(source) - _words(self.mask(source, kinds))
+        masked = self.mask(value, kinds)
+
+        def without_hidden(text: str) -> str:
+            return _WORD.sub(lambda word: "[masked]" if word[0].lower() in hidden else word[0], text)
+
+        return _replaced(masked, {old: new for old in _texts(masked) if (new := without_hidden(old)) != old})
+
 
 class _Allowance:
     def __init__(self) -> None:
@@ -100,6 +111,10 @@ class _Allowance:
 def _found(searches: Mapping[str, Search], joined: bytes) -> tuple[str, ...]:
     allowance = _Allowance()
     return tuple(sorted(kind for kind, search in searches.items() if any(search(joined, allowance))))
+
+
+def _words(value: Any) -> set[str]:
+    return {word.lower() for word in _WORD.findall(" ".join(_texts(value)))}
 
 
 def _marker(kind: str) -> bytes:

@@ -16,6 +16,7 @@ from broker.policy.counting import is_tally_fault
 from broker.policy.engine import Policy
 from broker.policy.plain import Plain
 
+_UNADMITTED = ("deny", "pending")
 _decode = msgspec.json.Decoder(Receipt).decode
 
 
@@ -24,9 +25,9 @@ def policy_of(document: str) -> Policy:
     return Policy.from_document(document, Plain)
 
 
-def is_masked_denial(receipt: Receipt) -> bool:
+def is_masked_call(receipt: Receipt) -> bool:
     """Its facts are not those that Cedar saw, so it cannot be decided again."""
-    masked = receipt.decision == "deny" and receipt.detail and receipt.detail.masked
+    masked = receipt.decision in _UNADMITTED and receipt.detail and receipt.detail.masked
     return bool(masked and receipt.facts and receipt.facts.action == "call")
 
 
@@ -45,7 +46,7 @@ def _faults(policy: Policy, receipt: Receipt, facts: Facts) -> Iterator[str]:
     recorded = receipt.decision if facts.action == "call" else receipt.release
     if receipt.detail and receipt.detail.masked:
         yield from _masking_faults(policy, receipt, facts, receipt.detail)
-    if not is_masked_denial(receipt):
+    if not is_masked_call(receipt):
         yield from _verdict_faults(receipt, facts, recorded, policy.decide(facts))
         # Release 0.1.0 recorded no labels, and had neither tallies nor rules that add one.
         if facts.action == "call" and (
@@ -82,11 +83,11 @@ def _label_faults(policy: Policy, facts: Facts) -> Iterator[str]:
 def _masking_faults(policy: Policy, receipt: Receipt, facts: Facts, detail: Detail) -> Iterator[str]:
     if facts.action == "release":
         kinds = policy.masks(Verdict("deny", tuple(Rule(name, "") for name in detail.masked_by)))
-    elif receipt.decision == "deny":
+    elif receipt.decision in _UNADMITTED:
         kinds = facts.found or ("text",) * ("text" in facts.unreadable)
         kinds = kinds if policy.needs("call", facts.tool).scan else ()
     else:
-        yield "says that its facts are masked, which only those of a denied call may be"
+        yield "says that its facts are masked, which only those of a denied or waiting call may be"
         return
     if detail.masked != kinds:
         yield f"says that {list(detail.masked)} was masked, but its facts and rules give {list(kinds)}"

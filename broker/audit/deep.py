@@ -10,7 +10,7 @@ import msgspec
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit.budgets import Budgets
-from broker.audit.decisions import decide_again, is_masked_denial
+from broker.audit.decisions import decide_again, is_masked_call
 from broker.audit.findings import Findings, OnProgress, Step
 from broker.audit.quorums import Quorums
 from broker.audit.reading import policy_document, receipt_bodies, record_size
@@ -63,7 +63,7 @@ def check_deeply(connection: Connection, findings: Findings, progress: OnProgres
                         add_up(receipt)
                         if receipt.facts and receipt.policy_digest:
                             by_policy.setdefault(receipt.policy_digest, []).append(body)
-                            masked += is_masked_denial(receipt)
+                            masked += is_masked_call(receipt)
                         elif not receipt.erased and (receipt.facts or receipt.decision or receipt.release):
                             message = f"receipt {done} lacks the facts or the policy set of its decision"
                             findings.add(Step.DECISIONS, message, done)

@@ -6,7 +6,7 @@ import msgspec
 from duckdb import DuckDBPyConnection as Connection
 from msgspec.structs import replace
 
-from broker.audit.decisions import is_masked_denial, policy_of
+from broker.audit.decisions import is_masked_call, policy_of
 from broker.audit.findings import Findings, Step
 from broker.audit.recount import blind_until, counted_bodies
 from broker.domain.errors import quoted
@@ -80,7 +80,7 @@ class Tallies:
         self._note_erased(self._policy, self._policy.tallies.values(), receipt)
         if receipt.facts and receipt.policy_digest != self._digest:
             self._fault(receipt, "was not decided under the policy set in force")
-        elif receipt.facts and not is_masked_denial(receipt):
+        elif receipt.facts and not is_masked_call(receipt):
             self._check(receipt, receipt.facts, self._policy, self._counting)
         self._counting.follow(receipt)
         if receipt.seq % _SWEEP_RECEIPTS == 0 and receipt.facts:

@@ -37,7 +37,7 @@ class Report:
     simulation_runs: int
     decisions: int | None
     """How many were decided again; None unless the verification was deep."""
-    masked_denials: int = 0
+    masked_calls: int = 0
     """How many could not be, because sensitive text was masked in their facts."""
     unchecked_tallies: int = 0
     """How many decisions read a tally that rests on erased receipts."""
@@ -119,11 +119,11 @@ def _run_steps(
     findings.raise_if_any()
 
     # 9 to 12. What the host signed is also right: Cedar decides alike, and all the sums add up.
-    decisions, masked_denials, unchecked_tallies = None, 0, 0
+    decisions, masked_calls, unchecked_tallies = None, 0, 0
     if deep:
         from broker.audit.deep import check_deeply  # Only this needs Cedar.
 
-        decisions, masked_denials, unchecked_tallies = check_deeply(connection, findings, progress)
+        decisions, masked_calls, unchecked_tallies = check_deeply(connection, findings, progress)
         findings.raise_if_any()
 
     return Report(
@@ -135,7 +135,7 @@ def _run_steps(
         policy_sets=policy_sets,
         simulation_runs=runs,
         decisions=decisions,
-        masked_denials=masked_denials,
+        masked_calls=masked_calls,
         erased=erased,
         unchecked_tallies=unchecked_tallies,
         key=key,

@@ -147,9 +147,9 @@ def _print_report(report: verification.Report, as_json: bool) -> None:
         click.echo(f"the record extends {counted(report.kept_checkpoints, 'kept checkpoint')}")
     if report.decisions is not None:
         click.echo(f"Cedar repeats {counted(report.decisions, 'decision')}, and every budget adds up")
-    if report.masked_denials:
-        denials = counted(report.masked_denials, "denied call")
-        click.echo(f"not decided again, because sensitive text is masked in the record: {denials}")
+    if report.masked_calls:
+        calls = counted(report.masked_calls, "denied or waiting call")
+        click.echo(f"not decided again, because sensitive text is masked in the record: {calls}")
     if report.erased:
         click.echo(f"erased, each as a later receipt says: {counted(report.erased, 'receipt')}")
     if report.unchecked_tallies:

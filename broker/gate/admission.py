@@ -194,9 +194,6 @@ class Admission:
         charges, detail = None, Detail(redacted=redacted) if redacted else None
         if verdict.decision == "deny":
             row.error = forbidden("denied", verdict, self._registry.counting.retry_at(facts, verdict))
-            if facts.found or "text" in facts.unreadable:
-                detail = Detail(redacted=redacted or None, masked=facts.found or ("text",))
-                facts, row.error = without_found(self._registry.policy, facts, row.error)
             row.become("denied", call.now)
         elif verdict.decision == "pending":
             row.become("pending_approval", call.now)
@@ -214,6 +211,9 @@ class Admission:
             if labels := facts.labels:
                 row.labels = labels
                 store.seen.add(call.chain, labels)
+        if verdict.decision != "allow" and (facts.found or "text" in facts.unreadable):
+            detail = Detail(redacted=redacted or None, masked=facts.found or ("text",))
+            facts, row.error = without_found(self._registry.policy, facts, row.error, submission.arguments)
         self._recorder.record(
             row,
             "call",

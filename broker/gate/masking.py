@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import json
@@ -65,19 +65,22 @@ def decide_masking(
     return told, facts, verdict
 
 
-def without_found(policy: Policy, facts: Facts, error: Problem) -> tuple[Facts, Problem]:
-    """A denied call for the record. Arguments that cannot be masked are left out."""
+def without_found(
+    policy: Policy, facts: Facts, error: Problem | None, sent: dict[str, Any]
+) -> tuple[Facts, Problem | None]:
+    """A call that is denied, or may yet be, for the record. Arguments that cannot be masked are left out."""
     named = msgspec.to_builtins(facts)
     try:
         if "text" in facts.unreadable:
             raise Unscannable
         parts = [named.get(name, empty) for name, empty in _FROM_ARGUMENTS.items()]
-        *parts, message = policy.masked([*parts, error.message], facts.found or ())
+        words = error and [error.message, error.hint]
+        *parts, words = policy.masked([*parts, words], facts.found or (), sent)
         masked = msgspec.convert(named | dict(zip(_FROM_ARGUMENTS, parts, strict=True)), Facts)
-        return masked, replace(error, message=message)
     except (Unscannable, msgspec.ValidationError):  # A pattern may match a field's name, or a port.
-        message = "the call is denied, and its arguments cannot be scanned or masked"
-        return replace(facts, **_FROM_ARGUMENTS), replace(error, message=message, hint="send less at a time")
+        masked = replace(facts, **_FROM_ARGUMENTS)
+        words = ["the call is denied, and its arguments cannot be scanned or masked", "send less at a time"]
+    return masked, error and replace(error, message=words[0], hint=words[1])
 
 
 def for_the_record(error: Problem | None) -> Problem | None:

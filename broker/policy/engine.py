@@ -187,9 +187,12 @@ class Policy:
         live = (rule for rule in self.rules if rule.scans and not rule.shadow)
         return self.needs(action, tool).scan and any(rule.covers(situation) for rule in live)
 
-    def masked(self, value: Any, kinds: Iterable[str]) -> Any:
+    def masked(self, value: Any, kinds: Iterable[str], parsed_from: Any = None) -> Any:
         """Raises Unscannable. Replayed facts may name kinds that these rules never scan for."""
-        return self._scanner.mask(value, {*kinds} & {*self._scanner.kinds}) if self._scanner else value
+        if (scanner := self._scanner) is None:
+            return value
+        known = {*kinds} & {*scanner.kinds}
+        return scanner.mask_parsed(value, parsed_from, known) if parsed_from else scanner.mask(value, known)
 
     def labelled(self, facts: Facts) -> Facts:
         """`facts` with the label of each `@adds_label` rule that matches any item. An error is a fault."""

@@ -100,7 +100,7 @@ async def test_an_honest_host_verifies_and_the_guides_queries_show_its_tallies_a
     verified = command("audit", "verify", "--deep", *root)
     assert verified.exit_code == 0, verified.output
     assert "Cedar repeats 10 decisions" in verified.output
-    assert "masked in the record: 1 denied call\n" in verified.output
+    assert "masked in the record: 1 denied or waiting call\n" in verified.output
 
     def documented(word):
         (line,) = [line for line in (DOCS / "auditor.md").read_text().splitlines() if f"AS {word} " in line]
@@ -186,5 +186,5 @@ async def test_masking_is_no_way_to_dodge_the_check(shop, monkeypatch):
     monkeypatch.setattr(shop.host.recorder, "record", claiming_a_mask)
     assert [(await shop.refund(amount)).status for amount in (1, 999)] == ["succeeded", "denied"]
     (_, of_allowed), (_, of_denied) = shop.findings()
-    assert of_allowed.endswith("which only those of a denied call may be")
+    assert of_allowed.endswith("which only those of a denied or waiting call may be")
     assert of_denied.endswith("says that ['secret'] was masked, but its facts and rules give []")

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 from uuid import uuid4
 
 import pytest
+from msgspec.structs import replace
 
 from broker.audit.verify import verify
 from broker.domain.errors import Refusal, SetupError
@@ -221,3 +222,30 @@ async def test_a_mistaken_table_is_named(tmp_path, table, message):
     with pytest.raises(SetupError, match=message):
         async with shop(tmp_path, config=table):
             pass
+
+
+AWS_ID, AWS_SECRET = "AKIA" + "EX4MPLE2" * 2, "Ex4mple0" * 5
+
+
+@pytest.mark.parametrize("waits", [False, True])
+async def test_a_secret_stays_out_of_the_record_however_it_is_parsed_and_whoever_denies(tmp_path, waits):
+    notes = '@approval("owner")' if waits else '@message("not to {url.host}") @hint("nor {url.path}")'
+    condition = '!context.found.isEmpty() && !context.approvals.contains("mine")'
+    rule = forbid(condition, 'in Action::"call"', notes=notes)
+    async with shop(tmp_path, rule, config="[coding_agent]") as host:
+        agent = await host.agent(["coding_agent.*"])
+        for tool, arguments, secret in [
+            ("shell", {"command": f"cat a > {TOKEN}", "files": [{"path": f"/p/{TOKEN}"}]}, TOKEN[4:]),
+            ("shell", {"command": f"echo aws_secret_access_key = {AWS_SECRET}"}, AWS_SECRET),
+            ("shell", {"command": "pay 3782 822463 10005"}, "822463"),
+            ("fetch", {"url": f"https://{AWS_ID}.example.com/"}, AWS_ID),
+            ("fetch", {"url": "https://example.com/3782 822463 10005"}, "822463"),
+        ]:
+            operation = await agent.call(f"coding_agent.{tool}", arguments)
+            facts = host.receipts[-1].facts
+            assert facts.commands or facts.urls[0].host.endswith("example.com")
+            if waits:
+                await host.resolve(agent, operation, "deny")
+            assert (await agent.inspect(operation)).status == "denied"
+            told = [(each.error, each.facts and replace(each.facts, chain=())) for each in host.receipts]
+            assert secret.lower() not in repr(told).lower()
