@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -21,6 +22,9 @@ _WRITES = {
     "Edit": ("file_path", "new_string"),
     "NotebookEdit": ("notebook_path", "new_source"),
 }
+_WITHHELD = "broker: the tool ran, but its result is withheld: "
+_OURS = (_WITHHELD, "PreToolUse:")
+"""How a result starts if a hook has replaced it, or has blocked the tool."""
 _PATCHED = r"(?m)^[^\S\n]*\*\*\* (?:(?:Add|Update|Delete) File|Move to):(.*)"
 
 
@@ -151,25 +155,31 @@ class Event:
             return self._fields.get("error")
         return None if self._tool in _WRITES else self._fields.get("tool_response")
 
-    def failed_commands(self) -> list[tuple[str, str]]:
-        """Of a batch that Claude Code is about to send to the model: each one's request id and output."""
-        return [
-            (Event(self._fields | call, None).request_id, call["tool_response"])
-            for call in self._fields["tool_calls"]
-            if call["tool_name"] in _SHELLS and str(call.get("tool_response")).startswith("Exit code ")
-        ]
+    def possible_failures(self, server: str | None) -> Iterator[tuple[str, str, bool]]:
+        """Of a batch that Claude Code is about to send to the model, those of a shell or another MCP server.
+
+        Each has its request id, its text, and whether it surely failed: an MCP tool's error has no mark.
+        """
+        for call in self._fields["tool_calls"]:
+            one = Event(self._fields | call | {"hook_event_name": "PostToolUse"}, "claude-code")
+            if not isinstance(text := call.get("tool_response"), str):
+                continue
+            if one._tool in _SHELLS and text.startswith("Exit code "):
+                yield one.request_id, text, True
+            elif one._tool.startswith("mcp__") and not (one.is_of_server(server) or text.startswith(_OURS)):
+                yield one.request_id, text, False
 
     def showing(self, result: Any) -> Json:
         """The answer that shows the model `result` in place of the tool's own."""
         if self._is_codex:
             return {"decision": "block", "reason": result if isinstance(result, str) else json.dumps(result)}
         if self.name == "PostToolUseFailure":
-            return {}  # Claude Code lets no hook replace this, or stop there. See `failed_commands`.
+            return {}  # Claude Code lets no hook replace this, or stop there. See `possible_failures`.
         return {"hookSpecificOutput": {"hookEventName": self.name, "updatedToolOutput": result}}
 
     def hiding(self, why: str) -> Json:
         """Claude Code ignores a replacement that does not have the shape of the tool's output."""
-        text = f"broker: the tool ran, but its result is withheld: {why}"
+        text = _WITHHELD + why
         if self._is_codex or self._tool.startswith("mcp__"):
             return self.showing(text)
         lines = {"numLines": 1, "startLine": 1, "totalLines": 1}

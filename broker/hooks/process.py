@@ -40,7 +40,9 @@ def run(wait: int, client: str | None = None, server: str | None = None, **host_
         elif known.name == "PreToolUse":
             signal.alarm(wait + ANSWER_S)
             before_tool(known, host, wait)
-        elif answer := (after_batch if known.name == "PostToolBatch" else after_tool)(known, host):
+        elif answer := (
+            after_batch(known, host, server) if known.name == "PostToolBatch" else after_tool(known, host)
+        ):
             print(json.dumps(answer), flush=True)
     except BaseException as error:
         # At a turn's end nothing is left to block, and a 2 would order the agent to go on, for ever.

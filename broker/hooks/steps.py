@@ -55,10 +55,15 @@ def after_tool(event: Event, host: Host) -> dict[str, Any] | None:
     return event.showing(operation["result"])
 
 
-def after_batch(event: Event, host: Host) -> dict[str, Any] | None:
-    """The last chance to keep a failed command's output from the model."""
-    for request_id, output in event.failed_commands():
+def after_batch(event: Event, host: Host, server: str | None) -> dict[str, Any] | None:
+    """The last chance to keep a failed tool's output from the model."""
+    for request_id, output, has_failed in event.possible_failures(server):
         try:
+            if not has_failed and not any(
+                entry["status"] in ("failed", "unknown")
+                for entry in host.post("ledger", operation_id=request_id)["operations"]
+            ):
+                continue
             operation = host.post("inspect", grant_id=host.grant_id, operation_id=request_id)
         except Blocked as error:
             return stopping(str(error))

@@ -186,6 +186,30 @@ def test_a_result_is_replaced_only_where_it_must_be(session):
     assert "no-cards" in replacement(session.after([{"type": "text", "text": CARD}]))
 
 
+@pytest.mark.parametrize(("tool", "start"), [("Bash", "Exit code 1\n"), ("mcp__other__read", "")])
+def test_a_failures_text_ends_the_turn_unless_it_was_released_whole(session, tool, start):
+    def goes_on(text, *, late=False):
+        passed(session.before(tool, {"command": "ls"}))
+        if late:
+            passed(session.send("Stop"))
+        session.send("PostToolUseFailure", **session.use, error=start + text)
+        done = session.send("PostToolBatch", tool_calls=[session.use | {"tool_response": start + text}])
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout or "{}").get("continue", True)
+
+    assert [goes_on("no"), goes_on(TOKEN), goes_on(CARD), goes_on("no", late=True)] == [True, *[False] * 3]
+
+
+def test_a_late_result_is_withheld_and_a_call_that_never_ran_ends_no_turn(session):
+    passed(session.before("mcp__other__read", {}))
+    passed(session.send("PostToolBatch", tool_calls=[session.use | {"tool_response": "The user refused."}]))
+    passed(session.send("Stop"))
+    shown = replacement(session.after([{"type": "text", "text": "late words"}]))
+    assert ("is withheld" in shown, "late words" in shown) == (True, False)
+    unasked = session.use | {"tool_use_id": "other", "tool_response": "<tool_use_error>No such tool"}
+    passed(session.send("PostToolBatch", tool_calls=[session.use | {"tool_response": shown}, unasked]))
+
+
 def test_a_remote_host_is_trusted_by_its_certificate_alone(session, tmp_path):
     remote = ["--root", tmp_path, "--url", session.host.url]
     blocked(session.shell("ls", *remote), "CERTIFICATE_VERIFY_FAILED")
