@@ -83,7 +83,7 @@ class Scanner:
         return _replaced(value, changes) if changes else value
 
     def mask_parsed(self, value: Any, source: Any, kinds: Collection[str]) -> Any:
-        """Also masks each word that `source` has only in hits: a parser may part, escape or lower-case one."""
+        """Also masks the words that `source` has only in hits, which a parser may part or respell."""
         hidden = _words(source) - _words(self.mask(source, kinds))
         masked = self.mask(value, kinds)
 

@@ -102,7 +102,7 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     revoked_grants: tuple[str, ...] = ()
     evidence: EvidenceNote | None = None
     masked: tuple[str, ...] = ()
-    """The kinds of text that were replaced: in a result, or in the facts of a call that is denied or waits."""
+    """The kinds of text that were replaced: in a result, or in the facts of a denied or waiting call."""
     masked_by: tuple[str, ...] = ()
     """The `@masks` rules that asked for it."""
     still_needed: dict[str, int] = {}

@@ -15,6 +15,7 @@ from broker.domain.tools import Band
 Short = Annotated[str, Meta(min_length=1, max_length=256)]
 WaitSeconds = Annotated[float, Meta(ge=0, le=86400, description="Cut to the host's bound, 60 by default")]
 ProgressAfter = Annotated[int, Meta(ge=-1, description="Answer as soon as `progress.done` is above this")]
+TakesGoAhead = Annotated[bool, Meta(description="False for a caller that cannot run an external tool")]
 OneUsers = Annotated[
     str, Meta(max_length=16384, description="A front end's signed JWT: find only that user's operations")
 ]
@@ -53,6 +54,7 @@ class ExecuteRequest(Request, kw_only=True):
     expected_revision: Short | None = None
     user_context: Annotated[str, Meta(max_length=16384, description="A front end's signed JWT")] | None = None
     progress_after: ProgressAfter | None = None
+    takes_go_ahead: TakesGoAhead = True
 
 
 class CancelRequest(Request, kw_only=True):
@@ -64,6 +66,7 @@ class CancelRequest(Request, kw_only=True):
 class InspectRequest(CancelRequest, kw_only=True):
     wait_seconds: WaitSeconds | None = None
     progress_after: ProgressAfter | None = None
+    takes_go_ahead: TakesGoAhead = True
 
 
 class ReportRequest(CancelRequest, kw_only=True):

@@ -92,6 +92,9 @@ class Admission:
         if (tool := self._registry.tools.get(request.tool)) is None:
             message = f"there is no tool {quoted(request.tool)}"
             raise Refusal("unknown_tool", message, nearest(request.tool, grant.capabilities))
+        if tool.spec.external and not request.takes_go_ahead:
+            message = f"{quoted(request.tool)} is run by the agent's own program, and not by the broker"
+            raise Refusal("unknown_tool", message, "use the tools that are listed")
         arguments = _with_revision(tool, request)
         parsed = tool.parse(arguments)
         user, now = self._user(grant, request.user_context), self._calls.clock.now()

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
-from uuid import UUID
 
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, SMALL_BYTES, Bounds
@@ -125,9 +124,7 @@ class Gate:
         self, client_id: str, request: ExecuteRequest, wait_s: float | None = None
     ) -> Operation:
         """Waits for running work as long as its tool asks, or for `wait_s`."""
-        return await self._reply(
-            client_id, await self._execute(client_id, request, wait_s), request.request_id
-        )
+        return await self._reply(client_id, await self._execute(client_id, request, wait_s), request)
 
     async def _execute(self, client_id: str, request: ExecuteRequest, wait_s: float | None) -> Operation:
         started = monotonic()
@@ -155,7 +152,7 @@ class Gate:
             operation = self._deliver(row)
         following = self._follow(row.key, operation, request.wait_seconds or 0, request.progress_after)
         del operation
-        return await self._reply(client_id, await following, request.operation_id)
+        return await self._reply(client_id, await following, request)
 
     async def report(self, client_id: str, request: ReportRequest) -> Operation:
         with self._store.database:
@@ -209,13 +206,19 @@ class Gate:
         await self._store.database.durable()
         return reply
 
-    async def _reply(self, client_id: str, operation: Operation, asked_as: UUID | None = None) -> Operation:
+    async def _reply(
+        self, client_id: str, operation: Operation, request: ExecuteRequest | InspectRequest | None = None
+    ) -> Operation:
         """A large result is not held while it waits for room, so its delivery is decided after the wait.
 
         Callers therefore keep no name for `operation`.
         """
         key = client_id, operation.operation_id
-        if asked_as and key in self.running.external:
+        if request and not request.takes_go_ahead and self.running.external.is_untaken(key):
+            hint = "use the same tool as before, with exactly the same arguments, and it will run"
+            raise Refusal("request_conflict", "the call is approved, and waits to be sent again", hint)
+        if request and request.takes_go_ahead and key in self.running.external:
+            asked_as = request.request_id if isinstance(request, ExecuteRequest) else request.operation_id
             with self._store.database:
                 operation = self.running.external.hand_over(key, str(asked_as))
             return await self._once_durable(operation)

@@ -132,6 +132,7 @@ class Agent:
             "grant_id": await self._grant(),
             "request_id": request_id or uuid4(),
             "user_context": user_context,
+            "takes_go_ahead": False,
         }
         request = convert(body, bodies.ExecuteRequest)
         request.arguments, request.progress_after = arguments, progress_after
@@ -157,6 +158,7 @@ class Agent:
             wait_seconds=min(wait_s, ANSWER_WITHIN_S),
             progress_after=progress_after,
             user_context=user_context,
+            takes_go_ahead=False,
         )
         return await self.backend.inspect(request)
 

@@ -8,6 +8,8 @@ from tests.mcp import upstream
 from tests.mcp.support import FRONT_END_SECRET
 
 CONFIG = """
+[external.shop.deploy]
+
 [front_ends.portal]
 algorithm = "HS256"
 key = { env = "PORTAL_SECRET" }

@@ -265,3 +265,19 @@ async def test_an_id_that_was_answered_with_a_waiting_call_outlives_a_renewal(ho
     await client.call_tool("broker_cancel", {"operation_id": first})
     host.act("renew", grant_id=grant_id)
     assert operation(await count(client, key, broker_request_id=identity))["operation_id"] == first
+
+
+async def test_an_external_tool_is_not_listed_or_called_and_its_go_ahead_is_not_taken(host):
+    agent = host.agent(["shop.*"])
+    agent.presence()
+    async with over_http(host, agent) as client:
+        assert await names(client) == FREE
+        assert (
+            "run by the agent's own program"
+            in said(await client.call_tool("shop_deploy"))["error"]["message"]
+        )
+        assert agent.ledger().operations == []
+        waiting = {"operation_id": agent.call("shop.deploy", {}).operation_id}
+        host.act("resolve", client_id=agent.client_id, **waiting, decision="approve")
+        assert "sent again" in said(await client.call_tool("broker_inspect", waiting))["error"]["message"]
+    assert agent.call("shop.deploy", {}).go_ahead
