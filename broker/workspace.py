@@ -111,6 +111,11 @@ class Workspace:
         return self.root / "evidence"
 
     @property
+    def models(self) -> Path:
+        """The models and learned controllers that evidence used, by digest."""
+        return self.evidence / "models"
+
+    @property
     def upstreams(self) -> Path:
         return self.root / "upstreams"
 

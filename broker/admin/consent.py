@@ -66,7 +66,12 @@ def proposed_tasks(named: Sequence[str], tools: Iterable[Described], known: Coll
     for task in named:
         if task not in known:
             raise invalid(f"there is no task {quoted(task)}", nearest(task, known))
-    return list(named or (known if _TASK_DOMAINS & {tool.domain for tool in tools} else ()))
+    return list(named or (usual_tasks(known) if _TASK_DOMAINS & {tool.domain for tool in tools} else ()))
+
+
+def usual_tasks(known: Iterable[str]) -> list[str]:
+    """A task that shipped after 0.1.0 must be named, so that no older command grants more than it did."""
+    return [task for task in known if task != "so101-pick-place"]
 
 
 def traits_in_words(tool: Described) -> str:

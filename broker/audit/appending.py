@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from duckdb import DuckDBPyConnection as Connection
 
-from broker.audit import columns
+from broker.audit import columns, models
 from broker.audit.checkpoints import SigningKey
 from broker.audit.database import RESTORE_HINT, columns_in, one_row
 from broker.domain.errors import SetupError, quoted
@@ -45,6 +45,11 @@ ATTACHED: dict[AttachmentKind, Attached] = {
     "policy_set": Attached("SELECT seq, 0 AS piece, document AS text FROM policy_sets"),
     "simulation_runs": Attached(
         "SELECT seq, run_index AS piece, body || chr(10) AS text FROM simulation_runs", in_file=True
+    ),
+    "simulation_models": Attached(
+        'SELECT seq, (document LIKE \'{"type":"controller"%\')::INT AS piece, document || chr(10) AS text'
+        " FROM simulation_models",
+        in_file=True,
     ),
 }
 
@@ -113,6 +118,8 @@ def insert_receipts(connection: Connection, lines: bytes, prefix: str = "") -> i
 def insert_attachment(connection: Connection, attachment: Attachment, root: Path, prefix: str = "") -> None:
     if attachment.kind == "policy_set":
         _insert_policy_set(connection, attachment, prefix)
+    elif attachment.kind == "simulation_models":
+        models.insert(connection, attachment.seq, root / attachment.content, prefix)
     else:
         _insert_runs(connection, attachment.seq, root / attachment.content, prefix)
 

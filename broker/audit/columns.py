@@ -88,6 +88,7 @@ _RUN_SHAPE = {
     "command_delay_s": _NUMBER,
     "object_start": _NUMBERS,
     "swept": "MAP(VARCHAR, DOUBLE)",
+    "tracking_error_rad": _NUMBERS,
 }
 
 RUN_COLUMNS = {name: f"parsed.{name}" for name in _RUN_SHAPE} | {"body": "line"}
@@ -106,7 +107,7 @@ _STAYS: dict[str, Any] = {
     "error": {"code": None, "message": '""'},
     "detail": {
         **dict.fromkeys(("event", "extended", "client", "grant", "revoked_grants", "erasure")),
-        "configuration": None,
+        **dict.fromkeys(("configuration", "models")),
         "evidence": {
             **dict.fromkeys(("record_id", "experiment_id", "revision_id", "digest", "runs")),
             **dict.fromkeys(("job", "summary"), "{}"),

@@ -89,6 +89,12 @@ def tables(version: int) -> list[str]:
     return re.findall(r"^CREATE TABLE (\w+)", scripts, re.MULTILINE)
 
 
+def growing_tables(connection: Connection) -> list[str]:
+    """The file's tables whose rows each belong to the receipt `seq`."""
+    (version,) = one_row(connection, "SELECT format_version FROM archive_info")
+    return [name for name in tables(version) if name not in ("archive_info", "checkpoints")]
+
+
 def migrate(connection: Connection, version: int, target: int) -> None:
     """Only for a draft: DuckDB may fail to replay a change of tables from its WAL, after a kill."""
     for script in migrations("audit")[version:target]:

@@ -25,7 +25,6 @@ MEMORY_MB = 192
 BATCH_BYTES = 8 * 2**20
 BACKLOG_IN_MEMORY = 40_000
 _PLANNED_ROWS = 131_072
-_GROWING = ("receipts", "policy_sets", "simulation_runs")
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ def _load_outbox(
 ) -> None:
     """Temporary views hide the tables of the same name, from the archive's own views too."""
     table_kind = "TEMP TABLE" if prefix.startswith("temp.") else "TABLE"
-    for table in _GROWING:
+    for table in database.growing_tables(connection):
         connection.execute(
             f"CREATE {table_kind} {prefix}{table} AS FROM audit.main.{table} LIMIT 0;"
             f"CREATE TEMP VIEW {table} AS FROM audit.main.{table} UNION ALL FROM {prefix}{table}"

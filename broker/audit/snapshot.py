@@ -131,7 +131,7 @@ def _cut(connection: Connection, size: int) -> None:
     if database.one_row(connection, query, size, ERASED)[0]:
         raise invalid("receipts were erased while the copy was being made", "make it again")
     connection.execute("DELETE FROM checkpoints WHERE size > ?", (kept,))
-    for table in ("receipts", "policy_sets", "simulation_runs"):
+    for table in database.growing_tables(connection):
         connection.execute(f"DELETE FROM {table} WHERE seq >= ?", (kept,))
 
 

@@ -10,7 +10,7 @@ from typing import Literal
 import duckdb
 import msgspec
 
-from broker.audit import database, erasures, tables
+from broker.audit import database, erasures, models, tables
 from broker.audit.checkpoints import VerifierKey, read_checkpoints, read_verifier_key
 from broker.audit.findings import Findings, OnProgress, Step, VerificationFailed, silently
 from broker.audit.history import History
@@ -110,9 +110,10 @@ def _run_steps(
     with tables.checking_columns(connection, findings, progress):
         history.check(progress)
 
-    # 7 and 8. The policy sets and the runs are those that the bodies name.
+    # 7 and 8. The policy sets, the runs and their models are those that the bodies name.
     policy_sets = tables.check_policy_sets(connection, findings)
     runs = tables.check_runs(connection, findings, progress)
+    models.check(connection, findings)
 
     # 13. Nothing was blanked, and nothing that stays was changed, but as an `erased` receipt says.
     erased = erasures.check(connection, findings)

@@ -54,7 +54,7 @@ def sql(
     """Run a read-only query. A QUERY of - is read from standard input.
 
     \b
-    Tables: receipts, checkpoints, policy_sets, simulation_runs
+    Tables: receipts, checkpoints, policy_sets, simulation_runs, simulation_models
     Views:  clients, grants, grant_usage, denials_by_rule, disclosures, approvals,
             operation_timeline, unknown_outcomes, simulation_success, outbound,
             rule_changes, access_changes, configuration_changes, refusals

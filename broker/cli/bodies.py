@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from broker.domain.decoding import parse_json
@@ -17,8 +18,14 @@ def read_request(file: BinaryIO) -> dict[str, Any]:
 
 
 def parse_arguments(text: str) -> dict[str, Any]:
+    if text.startswith("@"):  # A command line holds only 128 KiB in one word.
+        try:
+            with Path(text[1:]).open("rb") as file:
+                return _json_object(file.read(_LARGEST_FILE_BYTES + 1), "--arguments")
+        except OSError as error:
+            raise invalid(f"cannot read {quoted(text[1:], 400)}: {error.strerror}") from None
     if not text.lstrip("\ufeff \t\r\n").startswith("{"):
-        hint = """give the JSON itself, as in '{"runs": 8}', or a file's text with "$(cat FILE)\""""
+        hint = """give the JSON itself, as in '{"runs": 8}', or @FILE"""
         raise invalid("--arguments is not a JSON object", hint)
     return _json_object(text.encode(errors="surrogateescape"), "--arguments")
 

@@ -161,7 +161,9 @@ def give_hooks(dialect: str, command: list[str], entry: Row | None, file: Settin
 @click.option(
     "--runs", type=_COUNT, metavar="N", help="The most simulation runs. Default: 10,000 if it simulates."
 )
-@click.option("--task", "tasks", multiple=True, help="Default: every task, if a tool needs one. Repeatable.")
+@click.option(
+    "--task", "tasks", multiple=True, help="Default: all but so101-pick-place, if needed. Repeatable."
+)
 @click.option(
     "--resource", "resources", multiple=True, help="An existing record that it may reach. Repeatable."
 )

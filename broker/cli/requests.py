@@ -213,7 +213,7 @@ def owner(endpoint: Endpoint, credential: Path | None, file: BinaryIO, request_i
 @click.argument("tool")
 @_credential
 @_grant
-@click.option("--arguments", default="{}", help="The tool's arguments, as a JSON object.")
+@click.option("--arguments", default="{}", help="The tool's arguments: a JSON object, or @FILE.")
 @click.option("--expected-revision", help="The revision that an update replaces.")
 @click.option("--user-context", envvar="BROKER_USER_CONTEXT", help="A front end's signed JWT.")
 @_request_id

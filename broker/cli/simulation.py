@@ -1,10 +1,11 @@
-"""`broker simulation`: replay, plot and export from the record. None of it needs the host."""
+"""`broker simulation`: replay, plot, film and export from the record. None of it needs the host."""
 
 import hashlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,16 +13,21 @@ from typing import Any
 import click
 import msgspec
 
+from broker.audit import models
 from broker.audit.reading import find_evidence, run_bodies
 from broker.cli.common import Command, json_option, note, print_json, printable, root_option
 from broker.cli.record import client_option, file_option, opened_record
-from broker.domain.errors import SetupError, quoted
+from broker.cli.recordings import find_task, import_recording
+from broker.domain.errors import SetupError
 from broker.simulation import plots, tables
 from broker.simulation import replay as replaying
 from broker.simulation.experiment import Job, SimulationError
-from broker.simulation.physics import Outcome
+from broker.simulation.processes import call_once
+from broker.simulation.renderers import find_renderer
 from broker.simulation.results import Evidence
-from broker.simulation.tasks import Task, builtin_tasks
+from broker.simulation.robot import Network, Robot
+from broker.simulation.scoring import Outcome
+from broker.simulation.tasks import Task
 from broker.workspace import Workspace
 
 
@@ -39,30 +45,27 @@ class _Recorded:
     spans: list[range]
     lines: dict[int, bytes]
     workspace: Workspace
+    robot: Robot | Network | None
+    network: Robot | Network | None
 
+    @cached_property
     def task(self) -> Task:
-        name = self.job.experiment.task
-        if task := builtin_tasks().get(name):
-            return task
-        from broker.host.catalog import load_tasks
-
-        if task := load_tasks(self.workspace).get(name):
-            return task
-        message = f"the workspace has no task {quoted(name)}"
-        raise SetupError("unknown_task", message, "put it back in broker.toml to replay its runs")
+        if isinstance(self.robot, Robot) and not isinstance(self.network, Robot):
+            return replaying.recorded_task(self.job, self.robot, self.network)
+        return find_task(self.workspace, self.job.experiment.task)  # 0.1.0 kept no models.
 
     def rerun(self, indexes: Sequence[int]) -> Outcome:
         """Runs for a plot or an export, with a warning if they are not the recorded ones."""
         if not indexes:
             raise SetupError("no_runs", "no run of this operation finished")
-        outcome = replaying.replay_runs(self.task(), self.job, indexes)
+        outcome = replaying.replay_runs(self.task, self.job, indexes)
         for run in outcome.runs:
             if msgspec.json.encode(run) != self.lines[run.run_index]:
                 note(f"warning: run {run.run_index} differs from the record: {self.why()}")
         return outcome
 
     def why(self) -> str:
-        reasons = replaying.reasons_to_differ(self.evidence)
+        reasons = replaying.reasons_to_differ(self.job, self.evidence)
         return "; ".join(reasons) or "versions and platform are the same, so run `broker audit verify`"
 
 
@@ -106,6 +109,9 @@ def _recorded(
         except msgspec.DecodeError as error:
             message = f"the operation's evidence cannot be read: {error}"
             raise SetupError("archive_damaged", message, "run `broker audit verify`") from None
+        robot, network = (
+            models.read(connection, digest) for digest in (job.model_digest, job.controller_digest)
+        )
     if rows.hexdigest() != noted.digest:
         message = "the operation's rows in `simulation_runs` do not match the digest in its receipt"
         raise SetupError("archive_damaged", message, "run `broker audit verify`")
@@ -113,7 +119,7 @@ def _recorded(
         held = ", ".join(f"{span.start} to {span.stop - 1}" for span in spans[:8]) or "none"
         raise SetupError("unknown_run", f"the operation has no run {absent[0]}", f"its runs are: {held}")
     try:
-        yield _Recorded(job, evidence, noted.digest, spans, lines, workspace)
+        yield _Recorded(job, evidence, noted.digest, spans, lines, workspace, robot, network)
     except SimulationError as error:
         hint = "restore the model that it ran on" if error.code == "model_changed" else error.hint
         raise SetupError(error.code, error.message, hint) from None
@@ -121,7 +127,13 @@ def _recorded(
 
 @click.group()
 def simulation() -> None:
-    """Replay, plot and export simulations. OPERATION is the id of a simulation.start."""
+    """Replay, plot, film and export simulations, and import recordings.
+
+    OPERATION is the id of a simulation.start.
+    """
+
+
+simulation.add_command(import_recording)
 
 
 @simulation.command()
@@ -136,7 +148,7 @@ def replay(run: int | None, as_json: bool, **source: Any) -> None:
             subject, runs = f"all {recorded.evidence.runs:,} runs", recorded.evidence.runs
             expected, found = recorded.digest, _replay_all(recorded)
         else:
-            (again,) = replaying.replay_runs(recorded.task(), recorded.job, [run]).runs
+            (again,) = replaying.replay_runs(recorded.task, recorded.job, [run]).runs
             subject, runs = f"run {run} ({again.failure or 'success'})", 1
             lines = recorded.lines[run], msgspec.json.encode(again)
             expected, found = (hashlib.sha256(line + b"\n").hexdigest() for line in lines)
@@ -163,7 +175,7 @@ def _replay_all(recorded: _Recorded) -> str:
         click.progressbar(length=recorded.evidence.runs, file=errors, hidden=not errors.isatty()) as bar,
     ):
         return replaying.replay_all(
-            recorded.task(),
+            recorded.task,
             recorded.job,
             recorded.spans,
             Path(folder),
@@ -203,8 +215,27 @@ def plot(kind: str, runs: tuple[int, ...], output: Path, **source: Any) -> None:
             image = plots.error_over_time(job, recorded.rerun(runs or evidence.trajectory_runs), format)
         else:
             outcome = recorded.rerun(runs or [worst.run_index for worst in evidence.worst[:1]])
-            image = plots.arm_path(job, recorded.task().scene, outcome, format)
+            image = plots.arm_path(job, recorded.task.scene, outcome, format)
     output.write_bytes(image)
+    note(f"wrote {output}")
+
+
+@simulation.command()
+@click.option("--run", type=click.IntRange(min=0), help="The run's index. Default: the worst run.")
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="A .gif or .mp4."
+)
+@_operation_options
+def video(run: int | None, output: Path, **source: Any) -> None:
+    """Film any run."""
+    if (format := output.suffix.lower()[1:]) not in ("gif", "mp4"):
+        raise click.BadParameter("the name must end in .gif or .mp4", param_hint="--output")
+    runs = [] if run is None else [run]
+    with _recorded(runs, **source) as recorded:
+        (filmed,) = recorded.rerun(runs or [worst.run_index for worst in recorded.evidence.worst[:1]]).runs
+        task, job = recorded.task, recorded.job
+        given = task.robot, task.network(job.experiment), job, filmed.run_index, format
+        output.write_bytes(call_once("broker.simulation.filming:film", *given, gl=find_renderer()))
     note(f"wrote {output}")
 
 

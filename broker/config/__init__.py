@@ -9,6 +9,7 @@ from pydantic import AnyHttpUrl, Field, StrictBool, StrictInt, field_validator
 from broker.config.external import CodingAgent, ExternalTools
 from broker.config.models import StrictModel, validate
 from broker.config.secrets import Secret
+from broker.config.simulation import OwnController, OwnTask, SimulationSettings
 from broker.config.teams import OAuthSettings, Offer, SignInSettings
 from broker.config.upstreams import ResultSettings, Upstream
 from broker.domain.bounds import Bounds
@@ -38,27 +39,6 @@ class ToolSettings(ResultSettings):
     """May raise a built-in tool's band, never lower it."""
     labels: tuple[Label, ...] = ()
     """Labels for rules to name, and for `context.seen`."""
-
-
-class OwnTask(StrictModel):
-    mjcf: Path
-    """The robot's model, absolute or from the workspace."""
-    tip_site: str
-    """The site that must reach the goal."""
-    joints: list[str]
-    """The hinges and slides to drive, each with a position servo."""
-    start: list[float] | None = None
-    """The joints' start positions."""
-    sha256: str | None = None
-    """The model's digest. If given, a changed model stops the host."""
-    description: str = ""
-
-
-class SimulationSettings(StrictModel):
-    workers: Annotated[StrictInt, Field(ge=1, le=1024)] | None = None
-    """Worker processes. Default: one for each core."""
-    scheduler: str | None = None
-    """A Dask scheduler's address. Needs the `cluster` extra."""
 
 
 class FrontEnd(StrictModel):
@@ -123,6 +103,7 @@ class Config(StrictModel):
     bounds: Bounds = Bounds()
     tools: dict[str, ToolSettings] = {}
     tasks: dict[Label, OwnTask] = {}
+    controllers: dict[Label, OwnController] = {}
     simulation: SimulationSettings = SimulationSettings()
     upstreams: dict[str, Upstream] = {}
     external: ExternalTools = {}

@@ -75,7 +75,7 @@ class Offer(StrictModel):
     runs: Count | None = None
     """The most simulation runs. Default: 10,000 if it simulates."""
     tasks: tuple[str, ...] = ()
-    """Default: every task, if a tool needs one."""
+    """Default: every task but `so101-pick-place`, if a tool needs one."""
     per_day: Annotated[StrictInt, Field(ge=1, le=86400)] | None = None
     """The most grants that one person takes in 24 hours. Default: as many as cover that time."""
 

@@ -20,7 +20,7 @@ ERASED = "erased"
 _REMNANT = re.compile(rb'\{"erased":"([0-9a-f]{64})')
 
 Kind = Literal["call", "outcome", "approval", "owner", "system"]
-AttachmentKind = Literal["policy_set", "simulation_runs"]
+AttachmentKind = Literal["policy_set", "simulation_runs", "simulation_models"]
 Spans = tuple[tuple[int, int], ...]
 """Ascending ranges of numbers, each from its first up to, and not including, its second."""
 
@@ -101,6 +101,8 @@ class Detail(Struct, kw_only=True, omit_defaults=True):
     """A grant that this receipt creates."""
     revoked_grants: tuple[str, ...] = ()
     evidence: EvidenceNote | None = None
+    models: tuple[str, ...] = ()
+    """The digests, in `simulation_models`, of the model and any learned controller that the evidence used."""
     masked: tuple[str, ...] = ()
     """The kinds of text that were replaced: in a result, or in the facts of a denied or waiting call."""
     masked_by: tuple[str, ...] = ()
@@ -154,6 +156,7 @@ class Attachment(Struct, frozen=True):
 
     `policy_set`: `content` is the set's document, whose SHA-256 is a `policy_digest`.
     `simulation_runs`: `content` is the path, from the workspace, of that receipt's runs as JSON lines.
+    `simulation_models`: the same for documents that its `models` names, one on each line.
     """
 
     seq: int

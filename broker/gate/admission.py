@@ -141,7 +141,10 @@ class Admission:
         if tool is None or tool.definition != call.submission.definition:
             raise Refusal("tool_changed", "the tool's definition changed while the call waited")
         parsed = tool.parse(call.submission.arguments)
-        if json.encode(parsed.input, order="sorted") != json.encode(item.arguments, order="sorted"):
+        seen = (
+            tool.parse(item.arguments).input if tool.first_schemas else item.arguments
+        )  # With new defaults.
+        if json.encode(parsed.input, order="sorted") != json.encode(seen, order="sorted"):
             raise Refusal("tool_changed", "a path that the call names now leads elsewhere")
         self._carry_out(call, self._decide(call, tool, parsed))
 

@@ -14,7 +14,7 @@ from broker.domain.facts import Facts, Resource
 from broker.domain.grants import NOTHING, Grant, Usage, User, grant_scope
 from broker.domain.inbox import Item
 from broker.domain.operations import Progress
-from broker.domain.receipts import Detail
+from broker.domain.receipts import AttachmentKind, Detail
 from broker.domain.records import Record, RecordKind
 from broker.domain.times import later
 from broker.gate.clock import Clock
@@ -51,7 +51,7 @@ class Call:
         """Goes into the outcome's receipt."""
         self.returned: Usage = NOTHING
         """The part of the reservation that was not spent."""
-        self.runs_file: str | None = None
+        self.attachments: tuple[tuple[AttachmentKind, str], ...] = ()
         """Simulation runs for the archive, as a path from the workspace."""
         self.named: dict[str, Resource] = {}
         self._resolved: dict[str, Record] = {}

@@ -121,8 +121,8 @@ class Releases:
             detail=None if call.detail == _NO_DETAIL else call.detail,
             **release.receipt,
         )
-        if call.runs_file:
-            self._recorder.attach(row.receipt, "simulation_runs", call.runs_file)
+        for kind, content in call.attachments:
+            self._recorder.attach(row.receipt, kind, content)
         if row.discloses and row.key in store.signals:
             # Whoever waits is answered on this decision. Any later delivery has one of its own.
             store.database.notify(row.key, describe(store, row, result))

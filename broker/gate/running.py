@@ -71,7 +71,7 @@ def guarded(call: Call, step: Any, *arguments: Any, mishap: BrokerError | None =
         log.exception("%s failed", call.row.tool)
         outcome = mishap or _unexpected()
     call.named.clear()
-    call.detail, call.runs_file = Detail(), None
+    call.detail, call.attachments = Detail(), ()
     return outcome
 
 

@@ -98,11 +98,13 @@ class Tool:
     """Whatever else, as JSON, makes this the tool that a person approved: an upstream's address, say."""
     shown: dict[str, Any] = field(default_factory=dict)
     """Further fields of its `ToolDescription`. No rule reads them, and no approval rests on them."""
+    first_schemas: dict[str, Any] = field(default_factory=dict)
+    """For a built-in that has only gained optional fields: those of 0.1.0, so that approvals outlast that."""
 
     @cached_property
     def definition(self) -> str:
         """Waiting calls and standing approvals store it, so a key that a tool does not use is left out."""
-        fields = msgspec.structs.asdict(self.spec)
+        fields = msgspec.structs.asdict(self.spec) | self.first_schemas
         used = {key: value for key, value in fields.items() if value or key in _FIRST_KEYS}
         return digest([used, self.origin])
 

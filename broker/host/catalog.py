@@ -1,10 +1,12 @@
 """Which tools and tasks a workspace has. Works with no host."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
+from importlib.resources import files
 
-from msgspec import structs
+from msgspec import json, structs
 
 from broker.config import Config, ToolSettings, load_config
 from broker.config.upstreams import result_settings
@@ -13,7 +15,7 @@ from broker.domain.tools import BANDS, Catalog
 from broker.gate.tool import Tool
 from broker.simulation.experiment import SimulationError
 from broker.simulation.runner import Runner
-from broker.simulation.tasks import Task, builtin_tasks, own_task
+from broker.simulation.tasks import PICK_PLACE, Task, builtin_tasks, own_network, own_task
 from broker.state.store import read_state
 from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.evidence import evidence_tools
@@ -30,19 +32,33 @@ _CODING_AGENT = "coding_agent."
 
 
 def load_tasks(workspace: Workspace, config: Config | None = None) -> dict[str, Task]:
-    tasks = dict(builtin_tasks())
-    for name, own in (config or load_config(workspace)).tasks.items():
+    config, tasks = config or load_config(workspace), builtin_tasks()
+    for name, own in config.tasks.items():
         place = f"{workspace.config}: the task {quoted(name)}"
-        if name in tasks:
+        if name in tasks and name != PICK_PLACE:  # An owner may have taken that name before it shipped.
             raise SetupError("invalid_config", f"{place} is built in", "give yours another name")
-        mjcf = workspace.root / expand_home(own.mjcf)
-        try:
+        with _loading(place):
             tasks[name] = own_task(
-                name, mjcf, own.tip_site, own.joints, own.start, own.sha256, own.description
+                name, workspace.root / expand_home(own.mjcf), **own.model_dump(exclude={"mjcf"})
             )
-        except SimulationError as error:
-            raise SetupError(error.code, f"{place}: {error.message}", error.hint) from None
+    for name, controller in config.controllers.items():
+        place = f"{workspace.config}: the controller {quoted(name)}"
+        with _loading(place):
+            network = own_network(workspace.root / expand_home(controller.onnx), controller.sha256)
+        if not any(network.fits(task.robot) for task in tasks.values()):
+            message = f"{place} has {network.inputs} inputs and {network.outputs} outputs, and fits no task"
+            raise SetupError("invalid_controller", message, "; ".join(task.shape for task in tasks.values()))
+        for task in tasks.values():
+            task.networks[name] = network
     return tasks
+
+
+@contextmanager
+def _loading(place: str) -> Iterator[None]:
+    try:
+        yield
+    except SimulationError as error:
+        raise SetupError(error.code, f"{place}: {error.message}", error.hint) from None
 
 
 def fixed_tools(
@@ -57,6 +73,8 @@ def fixed_tools(
         *PEOPLE_TOOLS,
         *CONVERSATION_TOOLS,
     ]
+    first = json.decode(files("broker.tools").joinpath("first_schemas.json").read_bytes())
+    defined = [replace(tool, first_schemas=first.get(tool.spec.id, {})) for tool in defined]
     own = {name: table for name, table in config.tools.items() if not name.startswith(_CODING_AGENT)}
     others = [*_configured(workspace, defined, own), *plugin_tools(config.plugins, config.upstreams)]
     return with_external_tools(workspace, config, others)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from broker.simulation.experiment import JointInfo
+from broker.simulation.experiment import Experiment, JointInfo, TablePoint
 
 Vector = tuple[float, float, float]
 
@@ -27,6 +27,19 @@ class Plane(Struct, frozen=True):
         return sum((p - o) * n for p, o, n in zip(point, self.origin, self.normal, strict=True)) < 0
 
 
+class Movable(Struct, frozen=True):
+    """A task's object, as its model has it."""
+
+    start: Vector
+    half_width_m: float
+    half_height_m: float
+    """How far its shapes extend from its origin."""
+
+    def start_in(self, experiment: Experiment) -> Vector:
+        place = experiment.object_start
+        return self.start if place == TablePoint() else (place.x, place.y, self.start[2])
+
+
 class Arm(Struct, frozen=True, kw_only=True):
     joints: list[JointInfo]
     steered: list[int]
@@ -34,8 +47,7 @@ class Arm(Struct, frozen=True, kw_only=True):
     links: list[Link]
     start_tip: Vector
     ground: list[Plane]
-    object_half_size_m: float
-    """Zero where nothing is pushed."""
+    object: Movable | None
     timestep_s: float
 
 

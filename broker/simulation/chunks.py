@@ -10,7 +10,7 @@ from broker.simulation import tables
 from broker.simulation.experiment import Job, Obstacle
 from broker.simulation.folder import Chunk
 from broker.simulation.physics import simulate
-from broker.simulation.robot import Robot
+from broker.simulation.robot import Network, Robot
 from broker.simulation.scene import Scene
 from broker.simulation.summary import FIRST_RUNS, figures_of, worst_of
 
@@ -18,8 +18,10 @@ MAX_INTERVALS = 200
 """A longer trajectory is thinned to this for trajectories.csv. Replay gives every sample."""
 
 
-def run_chunk(checkpoint: Callable[[], None], robot: Robot, job: Job, span: range) -> bytes:
-    outcome = simulate(scene_for(robot, job), job, span, checkpoint)
+def run_chunk(
+    checkpoint: Callable[[], None], robot: Robot, network: Network | None, job: Job, span: range
+) -> bytes:
+    outcome = simulate(scene_for(robot, job), job, span, network, checkpoint)
     figures = figures_of(outcome.runs)
     notable = {*worst_of(figures)["run_index"].tolist(), *(i for i in range(FIRST_RUNS) if i in span)}
     stride = math.ceil((len(outcome.time_s) - 1) / MAX_INTERVALS)

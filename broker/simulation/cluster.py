@@ -16,7 +16,7 @@ from broker.simulation.chunks import run_chunk
 from broker.simulation.environment import environment
 from broker.simulation.experiment import Job, SimulationError
 from broker.simulation.results import Environment
-from broker.simulation.robot import Robot
+from broker.simulation.robot import Network, Robot
 
 CONNECT_S = 10
 NO_WORKERS_S = 60
@@ -24,7 +24,7 @@ _POLL_S = 0.02
 
 _lock = threading.Lock()
 _clients: dict[str, Any] = {}
-_robots: dict[tuple[str, str], Any] = {}
+_sent: dict[tuple[str, str], Any] = {}
 
 
 def count_slots(checkpoint: Callable[[], None], address: str) -> int:
@@ -39,13 +39,17 @@ def count_slots(checkpoint: Callable[[], None], address: str) -> int:
         return int(threads)
 
 
-def relay_chunk(checkpoint: Callable[[], None], address: str, robot: Robot, job: Job, span: range) -> bytes:
+def relay_chunk(
+    checkpoint: Callable[[], None], address: str, robot: Robot, network: Network | None, job: Job, span: range
+) -> bytes:
     """Dask itself runs the chunk again elsewhere if its worker is lost."""
     with _connected(address) as client:
         key = f"broker-chunk-{uuid.uuid4().hex}"
         # As one opaque argument: Dask would otherwise look inside for tasks and keys.
-        work = _Work(job, span, environment())
-        future = client.submit(_on_cluster, _shared(client, robot), work, key=key)
+        work = _Work(job, span, environment(job))
+        future = client.submit(
+            _on_cluster, _shared(client, robot), network and _shared(client, network), work, key=key
+        )
         done = threading.Event()
         future.add_done_callback(lambda _: done.set())
         try:
@@ -67,10 +71,10 @@ class _Work:
         self.job, self.span, self.expected = job, span, expected
 
 
-def _on_cluster(robot: Robot, work: _Work) -> bytes | None:
+def _on_cluster(robot: Robot, network: Network | None, work: _Work) -> bytes | None:
     from distributed import get_worker
 
-    for name, there, here in environment().differences(work.expected):
+    for name, there, here in environment(work.job).differences(work.expected):
         raise _failed(
             f"a cluster worker has {name} {there}, and the host {here}",
             "install the same versions on the same platform: evidence must replay",
@@ -84,7 +88,7 @@ def _on_cluster(robot: Robot, work: _Work) -> bytes | None:
             raise InterruptedError
 
     with suppress(InterruptedError):
-        return run_chunk(checkpoint, robot, work.job, work.span)
+        return run_chunk(checkpoint, robot, network, work.job, work.span)
     return None
 
 
@@ -102,16 +106,16 @@ async def _until_gone(key: str, dask_worker: Any) -> None:
         await asyncio.sleep(_POLL_S / 4)
 
 
-def _shared(client: Any, robot: Robot) -> Any:
-    """The robot as a task's result: sent once and, unlike scattered data, remade if its worker is lost."""
+def _shared(client: Any, large: Robot | Network) -> Any:
+    """As a task's result: sent once and, unlike scattered data, remade if its worker is lost."""
     with _lock:
-        if (client.id, robot.digest) not in _robots:
-            _robots[client.id, robot.digest] = client.submit(_same, robot, key=f"broker-robot-{robot.digest}")
-        return _robots[client.id, robot.digest]
+        if (client.id, large.digest) not in _sent:
+            _sent[client.id, large.digest] = client.submit(_same, large, key=f"broker-file-{large.digest}")
+        return _sent[client.id, large.digest]
 
 
-def _same(robot: Robot) -> Robot:
-    return robot
+def _same(large: object) -> object:
+    return large
 
 
 @contextmanager

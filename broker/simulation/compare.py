@@ -1,6 +1,7 @@
 """Two results, paired run for run. With one seed, run i meets the same draws in both, so luck cancels."""
 
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -53,6 +54,16 @@ def compare(checkpoint: Callable[[], None], folder_a: Path, folder_b: Path) -> C
         time_to_reach_s=_difference(a["time_to_reach_s"][won_a & won_b], b["time_to_reach_s"][won_a & won_b]),
         peak_torque_nm=_difference(a["peak_torque_nm"], b["peak_torque_nm"]),
     )
+
+
+def some_runs(
+    checkpoint: Callable[[], None], folder: Path, first: int, count: int, failed: bool
+) -> list[Run]:
+    """From the index `first` on; with `failed`, only those."""
+    wanted = (
+        run for run in _runs(checkpoint, folder) if run.run_index >= first and not (failed and run.success)
+    )
+    return list(islice(wanted, count))
 
 
 def _runs(checkpoint: Callable[[], None], folder: Path) -> Iterator[Run]:

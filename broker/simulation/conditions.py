@@ -38,11 +38,15 @@ class Conditions:
         self.ik_damping = setting("damping", experiment.controller.damping)
         self.max_speed_rad_s = setting("max_speed_rad_s", experiment.controller.max_speed_rad_s)
 
-        self.mass_scale = rounded(1 + spread.mass * mass)
-        self.friction_scale = rounded(1 + spread.friction * friction)
-        self.damping_scale = rounded(1 + spread.damping * damping)
+        self.mass_scale = rounded(setting("mass_scale", 1) * (1 + spread.mass * mass))
+        self.friction_scale = rounded(setting("friction_scale", 1) * (1 + spread.friction * friction))
+        self.damping_scale = rounded(setting("damping_scale", 1) * (1 + spread.damping * damping))
+        self.servo_gain_scale = setting("servo_gain_scale", 1)
         self.encoder_offset = rounded(setting("encoder_offset_rad", spread.encoder_offset_rad) * offset)
-        start = scene.start[:, None] + spread.start_rad * start
+        start = (
+            np.array(experiment.start_qpos or scene.start)[:, None]
+            + setting("start_rad", spread.start_rad) * start
+        )
         self.start_qpos = rounded(np.clip(start, scene.low[:, None], scene.high[:, None]))
         payload = setting("payload_kg", experiment.payload_kg) + spread.payload_kg * payload
         self.payload_kg = rounded(np.maximum(payload, 0))
@@ -53,10 +57,14 @@ class Conditions:
         self.goal = rounded(np.array(nominal) + spread.goal_m * goal)
 
         self.object_start: Array | None = None
-        if scene.object_at is not None:
-            self.goal[2] = scene.object_half_size_m
-            place = np.array([[experiment.object_start.x], [experiment.object_start.y]])
-            self.object_start = rounded(np.vstack([place + spread.object_start_m * placing, self.goal[2]]))
+        if moved := scene.arm.object:
+            x, y, z = moved.start_in(experiment)
+            # A goal within the object's own height means the surface that it stands on.
+            self.goal[2] = np.where(abs(nominal[2] - z) <= moved.half_height_m, z, nominal[2])
+            place = (
+                np.array([setting("object_x", x), setting("object_y", y)]) + spread.object_start_m * placing
+            )
+            self.object_start = rounded(np.vstack([place, np.full(len(indexes), z)]))
 
 
 def rounded(values: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The plots of a finished operation, from its folder. A host has a worker draw them."""
+"""The plots and films of a finished operation, from its folder. A host has a worker make them."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -6,12 +6,11 @@ from typing import Any
 
 import matplotlib
 
-from broker.simulation import plots
+from broker.simulation import documents, plots
 from broker.simulation.chunks import scene_for
-from broker.simulation.experiment import Job
 from broker.simulation.folder import Folder
 from broker.simulation.physics import simulate
-from broker.simulation.results import Evidence
+from broker.simulation.results import Cell
 from broker.simulation.robot import Robot
 
 _INK, _CLEAR = "#e7eaf0", "none"
@@ -22,17 +21,33 @@ _ON_DARK: dict[Any, Any] = {
 
 
 def draw(
-    _checkpoint: Callable[[], None], kind: str, dark: bool, robot: Robot, folder: Path, evidence: Evidence
+    checkpoint: Callable[[], None],
+    kind: str,
+    dark: bool,
+    folder: Path,
+    runs: list[int],
+    cells: list[Cell],
+    models: Path,
+    robot: Robot | None,
 ) -> bytes:
-    """A dark plot has no background of its own. Colours are set for the process, so draw one at a time."""
+    """`robot` is the job's, if the host still has it. Else it is read from `models`.
+
+    A dark plot has no background of its own. Colours are set for the process, so draw one at a time.
+    """
+
+    def kept(digest: str | None) -> Any:
+        return digest and documents.decode(documents.path_of(models, digest).read_bytes())
+
+    job = Folder(folder).job()
     with matplotlib.rc_context(_ON_DARK if dark else {}):
-        return _drawn(kind, robot, Folder(folder).job(), evidence)
+        if kind == "map":
+            return plots.success_map(job, cells, "png")
+        robot, network = robot or kept(job.model_digest), kept(job.controller_digest)
+        if kind == "film":
+            from broker.simulation.filming import film
 
-
-def _drawn(kind: str, robot: Robot, job: Job, evidence: Evidence) -> bytes:
-    if kind == "map":
-        return plots.success_map(job, evidence.cells, "png")
-    scene = scene_for(robot, job)
-    if kind == "error":
-        return plots.error_over_time(job, simulate(scene, job, evidence.trajectory_runs), "png")
-    return plots.arm_path(job, scene, simulate(scene, job, [evidence.worst[0].run_index]), "png")
+            return film(checkpoint, robot, network, job, runs[0], "gif")
+        outcome = simulate(scene := scene_for(robot, job), job, runs, network, checkpoint)
+        if kind == "error":
+            return plots.error_over_time(job, outcome, "png")
+        return plots.arm_path(job, scene, outcome, "png")

@@ -15,11 +15,15 @@ MAX_RUNS = 1_000_000
 MAX_SEED = 2**63 - 1
 MAX_CELLS = 400
 MAX_JOINTS = 32
-MAX_WAYPOINTS = 32
+MAX_JOINT_WAYPOINTS = 4000
+MAX_CARTESIAN_WAYPOINTS = 32
 MAX_OBSTACLES = 16
-MAX_DURATION_S = 60.0
+MAX_DURATION_S = 120.0
 HOLD_S = 0.25
 """A run succeeds only if it stays within tolerance for this long at its end."""
+SCORING = 2
+"""Raise this with any change to draws, controllers or judging that alters a run, and keep the old way for
+the jobs that name it. 1 judged an object from above alone, and measured no tracking error."""
 
 
 class SimulationError(Exception):
@@ -52,6 +56,9 @@ _Payload = Annotated[float, Meta(ge=0, le=20)]
 _Delay = Annotated[float, Meta(ge=0, le=0.5)]
 _Offset = Annotated[float, Meta(ge=0, le=0.2)]
 _Spread = Annotated[float, Meta(ge=0, le=0.9)]
+_Scale = Annotated[float, Meta(ge=0.001, le=100)]
+_Scatter = Annotated[float, Meta(ge=0, le=1)]
+_Position = Annotated[float, Meta(ge=-100, le=100)]
 _Time = Annotated[
     float, Meta(ge=0, le=MAX_DURATION_S, description="When to be there, in seconds from the start of the run")
 ]
@@ -99,7 +106,7 @@ class JointWaypoint(Struct, kw_only=True, forbid_unknown_fields=True):
 
     time_s: _Time
     qpos: Annotated[
-        list[Annotated[float, Meta(ge=-100, le=100)]],
+        list[_Position],
         Meta(
             min_length=1,
             max_length=MAX_JOINTS,
@@ -130,21 +137,30 @@ class Controller(Struct, kw_only=True, forbid_unknown_fields=True):
     joint_waypoints: Annotated[
         list[JointWaypoint],
         Meta(
-            max_length=MAX_WAYPOINTS,
+            max_length=MAX_JOINT_WAYPOINTS,
             description="Joint positions, joined by straight lines, played open loop",
         ),
     ] = field(default_factory=list)
     cartesian_waypoints: Annotated[
         list[CartesianWaypoint],
         Meta(
-            max_length=MAX_WAYPOINTS,
+            max_length=MAX_CARTESIAN_WAYPOINTS,
             description="Tip positions, joined by straight lines, followed by inverse kinematics",
         ),
     ] = field(default_factory=list)
+    learned: Annotated[
+        Annotated[str, Meta(min_length=1, max_length=64)] | None,
+        Meta(description="A learned controller's name, from tasks.discover"),
+    ] = None
 
     def __post_init__(self) -> None:
-        if self.joint_waypoints and self.cartesian_waypoints:
-            raise ValueError("give `joint_waypoints` or `cartesian_waypoints`, not both")
+        given = [
+            f"`{name}`"
+            for name in ("joint_waypoints", "cartesian_waypoints", "learned")
+            if getattr(self, name)
+        ]
+        if len(given) > 1:
+            raise ValueError(f"give {given[0]} or {given[1]}, not both")
         for earlier, later in itertools.pairwise(self.times_s):
             if later <= earlier:
                 raise ValueError(f"waypoint times must increase, but `time_s` {later:g} follows {earlier:g}")
@@ -157,8 +173,8 @@ class Controller(Struct, kw_only=True, forbid_unknown_fields=True):
 class Randomization(Struct, kw_only=True, forbid_unknown_fields=True):
     """How runs differ. Each figure is the half-width of a uniform draw around the nominal value."""
 
-    start_rad: Annotated[float, Meta(ge=0, le=1, description="Each joint's start position, ± radians")] = 0.1
-    mass: Annotated[_Spread, Meta(description="Mass of the links and the cube, ± this fraction")] = 0.1
+    start_rad: Annotated[_Scatter, Meta(description="Each joint's start position, ± radians")] = 0.1
+    mass: Annotated[_Spread, Meta(description="Mass of the links and the object, ± this fraction")] = 0.1
     friction: Annotated[_Spread, Meta(description="Joint and surface friction, ± this fraction")] = 0.2
     damping: Annotated[_Spread, Meta(description="Joint damping, ± this fraction")] = 0.2
     encoder_offset_rad: Annotated[
@@ -170,7 +186,7 @@ class Randomization(Struct, kw_only=True, forbid_unknown_fields=True):
     )
     goal_m: Annotated[float, Meta(ge=0, le=1, description="Each coordinate of the goal, ± metres")] = 0.0
     object_start_m: Annotated[
-        float, Meta(ge=0, le=0.1, description="Push only: the cube's start in x and y, ± metres")
+        float, Meta(ge=0, le=0.1, description="The object's start in x and y, ± metres")
     ] = 0.01
 
 
@@ -178,7 +194,7 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
     """One question for the simulator: a task, a goal, a controller and the conditions."""
 
     task: Annotated[str, Meta(min_length=1, max_length=128, description="A task's id, from tasks.discover")]
-    goal: Annotated[Point, Meta(description="Where the tip (Reach) or the cube (Push) should end")]
+    goal: Annotated[Point, Meta(description="Where the task's object should end, or else the tip")]
     name: Annotated[str, Meta(max_length=200, description="A label for people")] = ""
     tolerance_m: Annotated[
         _Tolerance,
@@ -197,12 +213,17 @@ class Experiment(Struct, kw_only=True, forbid_unknown_fields=True):
     command_delay_s: Annotated[
         _Delay, Meta(description="Time from a command to the servos receiving it, in seconds")
     ] = 0.0
-    object_start: Annotated[TablePoint, Meta(description="Push only: where the cube starts")] = field(
-        default_factory=TablePoint
-    )
+    object_start: Annotated[
+        TablePoint,
+        Meta(description="Where the task's object starts; if left at (0.22, 0), where its model has it"),
+    ] = field(default_factory=TablePoint)
     randomization: Annotated[Randomization, Meta(description="How runs differ from each other")] = field(
         default_factory=Randomization
     )
+    start_qpos: Annotated[
+        list[_Position],
+        Meta(max_length=MAX_JOINTS, description="Where the joints start, in place of the task's start"),
+    ] = field(default_factory=list)
 
 
 def _axis(description: str) -> Meta:
@@ -233,6 +254,23 @@ class Sweep(Struct, kw_only=True, forbid_unknown_fields=True):
     encoder_offset_rad: Annotated[
         list[_Offset], _axis("Values of randomization.encoder_offset_rad, ± radians")
     ] = field(default_factory=list)
+    start_rad: Annotated[list[_Scatter], _axis("Values of randomization.start_rad, ± radians")] = field(
+        default_factory=list
+    )
+    object_x: Annotated[list[_Coordinate], _axis("Values of object_start.x, in metres")] = field(
+        default_factory=list
+    )
+    object_y: Annotated[list[_Coordinate], _axis("Values of object_start.y, in metres")] = field(
+        default_factory=list
+    )
+    mass_scale: Annotated[list[_Scale], _axis("Factors on every mass")] = field(default_factory=list)
+    friction_scale: Annotated[list[_Scale], _axis("Factors on joint and surface friction")] = field(
+        default_factory=list
+    )
+    damping_scale: Annotated[list[_Scale], _axis("Factors on joint damping")] = field(default_factory=list)
+    servo_gain_scale: Annotated[list[_Scale], _axis("Factors on the servos' kp")] = field(
+        default_factory=list
+    )
 
     @property
     def axes(self) -> dict[str, list[float]]:
@@ -243,6 +281,15 @@ class Sweep(Struct, kw_only=True, forbid_unknown_fields=True):
         return math.prod(len(values) for values in self.axes.values())
 
 
+SWEPT_FIELDS = {
+    **{f"goal_{axis}": f"goal.{axis}" for axis in "xyz"},
+    **{f"object_{axis}": f"object_start.{axis}" for axis in "xy"},
+    **{name: f"controller.{name}" for name in ("gain", "damping", "max_speed_rad_s")},
+    **{name: f"randomization.{name}" for name in ("encoder_offset_rad", "start_rad")},
+}
+"""The field of an experiment that an axis of a sweep stands in for, where their names differ."""
+
+
 class Job(Struct, forbid_unknown_fields=True):
     """All that decides a batch's results. The record keeps it, as JSON, for replay."""
 
@@ -251,6 +298,9 @@ class Job(Struct, forbid_unknown_fields=True):
     seed: Seed
     model_digest: str
     sweep: Sweep | None = None
+    scoring: int = 1
+    """Jobs of 0.1.0 name none. A new job names `SCORING`."""
+    controller_digest: str | None = None
 
     @property
     def simulated_seconds(self) -> int:
@@ -289,10 +339,11 @@ class TaskInfo(Struct, kw_only=True, forbid_unknown_fields=True):
     """What an agent needs to know to write an experiment for a task."""
 
     id: str
-    kind: Literal["reach", "push"]
+    kind: Literal["reach", "push", "pick-place"]
     description: str
     model_digest: str
     joints: list[JointInfo]
     start_tip: Annotated[Point, Meta(description="Where the tip is at the nominal start")]
     example_goal: Annotated[Point, Meta(description="A goal that prepares")]
     example_duration_s: Annotated[float, Meta(description="Enough time for the default controller")]
+    controllers: Annotated[list[str], Meta(description="Names for `controller.learned`")] = []

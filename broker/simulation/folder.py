@@ -47,9 +47,11 @@ class Folder:
 
     def open(self, job: Job, environment: Environment) -> Evidence | list[range]:
         """The evidence, if the job is complete; or else the runs that are finished so far."""
-        for directory in [*reversed(self.path.parents), self.path]:
-            _make_private(directory)
+        make_private(self.path)
         earlier = self._origin() if self._origin_file.exists() else None
+        if earlier and earlier.job.scoring != job.scoring:  # The host was upgraded while it ran.
+            self._evidence.unlink(missing_ok=True)
+            earlier = None
         if earlier and earlier.job != job:
             raise SimulationError("simulation_failed", "the operation's folder holds the runs of another job")
         if self._evidence.exists():
@@ -59,7 +61,7 @@ class Folder:
             # Chunks from two versions of MuJoCo would make a digest that neither can replay.
             self.drop_chunks()
             _write(self._origin_file, msgspec.json.encode(_Origin(job, environment)))
-        _make_private(self._chunks)
+        make_private(self._chunks)
         for leftover in self.path.glob(f"*{PARTIAL}"):
             leftover.unlink(missing_ok=True)
         return self.finished()
@@ -122,8 +124,9 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
 
 
-def _make_private(directory: Path) -> None:
+def make_private(directory: Path) -> None:
     if not directory.is_dir():
+        make_private(directory.parent)
         directory.mkdir(mode=0o700, exist_ok=True)
         sync(directory.parent)
 

@@ -45,32 +45,33 @@ class Chain:
         self._along = np.array([np.outer(axis, axis) for axis in axes])[..., None]
         self._across = _IDENTITY - self._along
 
-    def locate(self, qpos: Array) -> tuple[Array, Array]:
-        """From positions (joints, runs): the tip (3, runs) and its Jacobian (3, joints, runs)."""
+    def locate(self, qpos: Array, jacobian: bool = True) -> tuple[Array, Array]:
+        """From positions (joints, runs): the tip (3, runs) and, if wanted, its Jacobian (3, joints, runs)."""
         moved = (qpos - self._home[:, None])[self._joints]
         phase = np.exp(1j * moved)[:, None, None]
         turns = self._across * phase.real.copy() + self._skew * phase.imag.copy() + self._along
         # Every joint turns the tip and the columns of the joints beyond it alike, so they share an array.
-        carried, filled = np.empty((1 + len(self._steered), 3, qpos.shape[1])), 1
+        steered = self._steered if jacobian else []
+        carried, filled = np.empty((1 + len(steered), 3, qpos.shape[1])), 1
         tip = carried[0]
         tip[:] = self._home_tip
         for link, axis, anchor, amount, turn, skew in zip(
             self._inward, self._axes, self._anchors, moved, turns, self._skew, strict=True
         ):
             if link.slides:
+                tip += axis * amount
                 column = axis
-                tip += column * amount
             else:
                 tip -= anchor
                 carried[:filled] = _times(turn, carried[:filled])
-                column = _times(skew, tip)
+                column = _times(skew, tip) if link.joint in steered else axis
                 tip += anchor
-            if link.joint in self._steered:
+            if link.joint in steered:
                 carried[filled] = column
                 filled += 1
-        jacobian = np.zeros((3, *qpos.shape))
-        jacobian[:, self._steered] = carried[1:].swapaxes(0, 1)
-        return tip, jacobian
+        columns = np.zeros((3, *qpos.shape))
+        columns[:, steered] = carried[1:].swapaxes(0, 1)
+        return tip, columns
 
 
 def _times(matrix: Array, vectors: Array) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 
 from broker.simulation.experiment import Job, Obstacle, SimulationError
 from broker.simulation.kinematics import Array
-from broker.simulation.physics import Outcome
 from broker.simulation.results import Cell
 from broker.simulation.scene import Scene
+from broker.simulation.scoring import Outcome
 
 Format = Literal["svg", "png"]
 
@@ -55,10 +55,10 @@ def arm_path(job: Job, scene: Scene, outcome: Outcome, format: Format = "svg") -
                 label=f"arm at the {when}",
             )
         for position, run in enumerate(outcome.runs):
-            tip, cube = outcome.tip[..., position], outcome.cube[..., position]
+            tip, cube = outcome.log.tip[..., position], outcome.log.pose[..., position]
             axes.plot(tip[:, 0], tip[:, up], label=f"tip, run {run.run_index}: {run.failure or 'success'}")
             if run.object_start:
-                axes.plot(cube[:, 0], cube[:, up], "s:", color="peru", markevery=[0, -1], label="cube")
+                axes.plot(cube[:, 0], cube[:, up], "s:", color="peru", markevery=[0, -1], label="object")
         axes.plot(goals[:, 0], goals[:, up], "*", color="crimson", markersize=12, label="goal")
         axes.set(title=view, xlabel="x (m)", ylabel=f"{'xyz'[up]} (m)")
         axes.set_aspect("equal", adjustable="datalim")

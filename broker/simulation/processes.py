@@ -18,14 +18,14 @@ from broker.simulation.experiment import SimulationError
 ATTEMPTS = 3
 """How often a call is made before the death of its worker fails it."""
 
-# A worker is one core's work and draws nothing, so it needs neither thread pools nor OpenGL.
-_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "MUJOCO_GL": "disable"}
+# A worker is one core's work, so it needs no thread pools.
+_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class _Process:
     """One life of a worker."""
 
-    def __init__(self, module: str, niceness: int) -> None:
+    def __init__(self, module: str, niceness: int, gl: str) -> None:
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         try:
@@ -33,7 +33,7 @@ class _Process:
                 [sys.executable, "-P", "-m", worker.__name__, str(niceness), module],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                env=os.environ | _ENVIRONMENT | {"MUJOCO_GL": gl, "PYTHONPATH": os.pathsep.join(sys.path)},
                 process_group=0,  # Out of reach of the terminal's Ctrl-C, even while it starts.
             )
         except OSError:
@@ -43,14 +43,14 @@ class _Process:
             theirs.close()
         self.pid, self.alive = self._child.pid, True
         self._numbers = itertools.count()
-        self._robots: set[str] = set()
+        self._sent: set[str] = set()
         self._outgoing: asyncio.Queue[bytes] = asyncio.Queue()
         self._answers: dict[int, asyncio.Future[bytes | None]] = {}
         self.ended = asyncio.create_task(self._converse())
 
     async def call(self, call: object, grace_s: float) -> bytes | None:
         """The pickled answer, or None if the process died. A cancel returns once the work has ceased."""
-        number, packed = next(self._numbers), worker.pack_call(call, self._robots)
+        number, packed = next(self._numbers), worker.pack_call(call, self._sent)
         answer: asyncio.Future[bytes | None] = asyncio.get_running_loop().create_future()
         self._answers[number] = answer
         self._outgoing.put_nowait(worker.HEADER.pack(number, len(packed)) + packed)
@@ -101,9 +101,13 @@ class Worker:
     """Calls functions in another process. Each takes first a checkpoint, which raises once it should stop.
 
     A call that is cancelled has `grace_s` to reach its checkpoint, and then the process is killed.
+    `gl` is its renderer.
     """
 
-    def __init__(self, module: str, *, niceness: int, grace_s: float, idle_s: float) -> None:
+    def __init__(
+        self, module: str, *, niceness: int, grace_s: float, idle_s: float, gl: str = "disable"
+    ) -> None:
+        self._gl = gl
         self._module, self._niceness, self._grace_s, self._idle_s = module, niceness, grace_s, idle_s
         self._processes: list[_Process] = []
         self._users = 0
@@ -160,15 +164,15 @@ class Worker:
             raise SimulationError("simulation_failed", "the simulator has shut down")
         if not self.pids:
             dying = [process for process in self._processes if not process.ended.done()]
-            self._processes = [*dying, _Process(self._module, self._niceness)]
+            self._processes = [*dying, _Process(self._module, self._niceness, self._gl)]
         return self._processes[-1]
 
 
-def call_once(function: str, *arguments: object) -> Any:
+def call_once(function: str, *arguments: object, gl: str = "disable") -> Any:
     """Blocks on one call to a worker, which then leaves."""
 
     async def call() -> Any:
-        once = Worker(function.partition(":")[0], niceness=0, grace_s=0, idle_s=0)
+        once = Worker(function.partition(":")[0], niceness=0, grace_s=0, idle_s=0, gl=gl)
         try:
             return await once.call(function, *arguments)
         finally:

@@ -9,16 +9,25 @@ import msgspec
 from broker.simulation.chunks import scene_for
 from broker.simulation.environment import environment
 from broker.simulation.experiment import Job
-from broker.simulation.physics import Outcome, simulate
+from broker.simulation.physics import simulate
 from broker.simulation.results import Environment, Evidence
+from broker.simulation.robot import Network, Robot
 from broker.simulation.runner import Runner
+from broker.simulation.scoring import Outcome
 from broker.simulation.tasks import Task
+
+
+def recorded_task(job: Job, robot: Robot, network: Network | None) -> Task:
+    task = Task(job.experiment.task, robot, scene_for(robot, job).arm, "")
+    if network and (name := job.experiment.controller.learned):
+        task.networks[name] = network
+    return task
 
 
 def replay_runs(task: Task, job: Job, indexes: Sequence[int]) -> Outcome:
     """A few runs with every sample, in this process. A host calls it only in a worker."""
     task.check(job)
-    return simulate(scene_for(task.robot, job), job, indexes)
+    return simulate(scene_for(task.robot, job), job, indexes, task.network(job.experiment))
 
 
 def replay_all(
@@ -53,10 +62,10 @@ def differing_fields(recorded: bytes, replayed: bytes) -> list[str]:
     return [name for name in old | new if old.get(name) != new.get(name)]
 
 
-def reasons_to_differ(evidence: Evidence) -> list[str]:
+def reasons_to_differ(job: Job, evidence: Evidence) -> list[str]:
     recorded = Environment(evidence.versions, evidence.platform)
-    names = {"mujoco": "MuJoCo", "numpy": "NumPy", "engine": "simulation engine"}
+    names = {"mujoco": "MuJoCo", "numpy": "NumPy"}
     return [
         f"it was recorded with {names.get(name, name)} {then}, and this is {now}"
-        for name, then, now in recorded.differences(environment())
+        for name, then, now in recorded.differences(environment(job))
     ]

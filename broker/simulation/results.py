@@ -8,11 +8,15 @@ RUNS_JSONL = "runs.jsonl"
 RUNS_CSV = "runs.csv"
 TRAJECTORIES_CSV = "trajectories.csv"
 
-Failure = Literal["missed", "contact", "unstable"]
+Failure = Literal["missed", "not_released", "dropped", "not_grasped", "contact", "invalid_action", "unstable"]
+"""From the mildest to the gravest."""
 
 
-class Run(Struct, kw_only=True):
-    """One line of runs.jsonl. An unstable run has its drawn parameters, and null for every measurement."""
+class Run(Struct, kw_only=True, omit_defaults=True):
+    """One line of runs.jsonl. A run that broke off has its drawn parameters, and null for every measurement.
+
+    A new field needs a default, which leaves it out, so that older runs keep their bytes.
+    """
 
     run_index: int
     cell: int
@@ -37,6 +41,7 @@ class Run(Struct, kw_only=True):
     command_delay_s: float
     object_start: list[float] | None
     swept: dict[str, float]
+    tracking_error_rad: list[float] | None = None
 
 
 class Interval(Struct):
@@ -54,11 +59,15 @@ class Percentiles(Struct):
 
 
 class Failures(Struct):
-    """Failed runs, each under its gravest reason: unstable, then contact, then missed."""
+    """Failed runs, each under its gravest reason."""
 
     missed: int = 0
     contact: int = 0
     unstable: int = 0
+    not_grasped: int = 0
+    dropped: int = 0
+    not_released: int = 0
+    invalid_action: int = 0
 
 
 class Cell(Struct, kw_only=True):
@@ -132,6 +141,10 @@ class Evidence(Struct, kw_only=True):
     versions: dict[str, str]
     platform: str
     files: list[File]
+    tracking_error_rad: Annotated[
+        Percentiles | None, Meta(description="RMS distance from the joint waypoints, at a run's worst joint")
+    ] = None
+    controller_digest: Annotated[str | None, Meta(description="SHA-256 of the learned controller")] = None
 
 
 class Difference(Struct, kw_only=True):

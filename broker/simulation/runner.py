@@ -18,8 +18,8 @@ from broker.simulation.environment import environment
 from broker.simulation.experiment import Job
 from broker.simulation.folder import Folder
 from broker.simulation.processes import Worker
-from broker.simulation.results import Comparison, Evidence
-from broker.simulation.robot import Robot
+from broker.simulation.results import Comparison, Evidence, Run
+from broker.simulation.robot import Network, Robot
 from broker.simulation.scheduling import FairSlots, cut, missing
 from broker.simulation.tasks import Task
 
@@ -47,11 +47,11 @@ class _Cores:
     async def measure(self) -> None:
         """The cores do not change."""
 
-    async def run(self, robot: Robot, job: Job, span: range) -> bytes:
+    async def run(self, robot: Robot, network: Network | None, job: Job, span: range) -> bytes:
         worker = max(self._free, key=lambda worker: len(worker.pids))  # One that is already up, if any.
         self._free.remove(worker)
         try:
-            chunk: bytes = await worker.call(f"{_CHUNKS}:run_chunk", robot, job, span)
+            chunk: bytes = await worker.call(f"{_CHUNKS}:run_chunk", robot, network, job, span)
             return chunk
         finally:
             self._free.append(worker)
@@ -73,8 +73,10 @@ class _Cluster:
             self.slots.resize(await self._relay.call(f"{_CLUSTER}:count_slots", self._address))
             self._measure_at = time.monotonic() + self._MEASURE_EVERY_S
 
-    async def run(self, robot: Robot, job: Job, span: range) -> bytes:
-        chunk: bytes = await self._relay.call(f"{_CLUSTER}:relay_chunk", self._address, robot, job, span)
+    async def run(self, robot: Robot, network: Network | None, job: Job, span: range) -> bytes:
+        chunk: bytes = await self._relay.call(
+            f"{_CLUSTER}:relay_chunk", self._address, robot, network, job, span
+        )
         return chunk
 
 
@@ -112,7 +114,7 @@ class Runner:
         After a cancel or any error, calling again resumes.
         """
         job, store = job.plain(), Folder(folder)
-        here = await asyncio.to_thread(environment)
+        here = await asyncio.to_thread(environment, job)
         found = await asyncio.to_thread(store.open, job, here)
         if isinstance(found, Evidence):
             progress(found.runs)
@@ -134,7 +136,7 @@ class Runner:
         async def run_chunk(span: range) -> None:
             nonlocal finished
             async with self._backend.slots.slot(client):
-                chunk = await self._backend.run(task.robot, job, span)
+                chunk = await self._backend.run(task.robot, task.network(job.experiment), job, span)
             await _uninterrupted(keep(span, chunk))
             finished += len(span)
             progress(finished)
@@ -164,6 +166,10 @@ class Runner:
     async def compare(self, folder_a: Path, folder_b: Path) -> Comparison:
         comparison: Comparison = await self._clerk.call(f"{_COMPARE}:compare", folder_a, folder_b)
         return comparison
+
+    async def some_runs(self, folder: Path, first: int, count: int, *, failed: bool) -> list[Run]:
+        runs: list[Run] = await self._clerk.call(f"{_COMPARE}:some_runs", folder, first, count, failed)
+        return runs
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.close() for worker in (*self._backend.workers, self._clerk)))

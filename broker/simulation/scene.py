@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import mujoco
 import numpy as np
+from numpy.typing import NDArray
 
-from broker.simulation.arm import Arm, Link, Plane, Vector, outside_limits
+from broker.simulation.arm import Arm, Link, Movable, Plane, Vector, outside_limits
 from broker.simulation.experiment import JointInfo, Obstacle, invalid_model
-from broker.simulation.kinematics import Array, Chain, total
+from broker.simulation.kinematics import Array, Chain
 from broker.simulation.robot import Robot
 
 CONTROL_PERIOD_S = 0.02
@@ -27,7 +28,18 @@ _log.logto_console = _log.logto_file = False
 _log.set()
 
 
+class Contacts(NamedTuple):
+    """Whether there is one, for each reading of the sensors."""
+
+    forbidden: NDArray[np.bool_]
+    held: NDArray[np.bool_]
+    """Between the object and the arm."""
+    supported: NDArray[np.bool_]
+    """Between the object and anything else."""
+
+
 class _Servo(NamedTuple):
+    actuator: int
     ctrl: int
     gear: float
     low: float
@@ -50,7 +62,7 @@ class Scene:
                 self._find_parts()
                 resting = self._resting_contacts(spec)
                 self._add_parts(spec, obstacles)
-                self._contact_signs = self._add_sensors(spec, resting)
+                self._add_sensors(spec, resting)
                 self.model = spec.compile(vfs=files)
             except ValueError as error:
                 raise invalid_model(f"MuJoCo cannot load `{robot.main}`: {error}") from None
@@ -66,10 +78,15 @@ class Scene:
     def tip(self, sensordata: Array) -> Array:
         return sensordata[..., self._tip_sensor : self._tip_sensor + 3]
 
-    def forbidden_contacts(self, sensordata: Array) -> Array:
-        # The contact counters come last.
-        counters = np.moveaxis(sensordata, -1, 0)[-len(self._contact_signs) :]
-        return total(counters * self._contact_signs[:, None, None])
+    def contacts(self, sensordata: Array) -> Contacts | None:
+        """None if nothing touches, as is usual without an object."""
+        counters = sensordata[..., self._tip_sensor + 3 :]
+        if not counters.any():
+            return None
+        arm, *others = np.moveaxis(counters, -1, 0)
+        held, blocked, touched = others[-3:] if self.robot.object_body else np.zeros((3, *arm.shape))
+        resting = sum(others[:-3] if self.robot.object_body else others)
+        return Contacts(arm - resting - held + blocked > 0, held > 0, touched > held)
 
     def skeleton(self, qpos: Array) -> Array:
         """The base, each joint on the way out, and the tip, for drawing."""
@@ -101,11 +118,33 @@ class Scene:
         self._find_servos(joints)
         self._find_start()
         self.object_at: int | None = None
-        self.object_half_size_m = 0.0
-        if robot.pushed_body:
-            pushed = model.body(robot.pushed_body)
-            self.object_at = int(model.jnt_qposadr[pushed.jntadr[0]])
-            self.object_half_size_m = float(model.geom_size[pushed.geomadr[0], 0])
+        self.object_geoms: list[int] = []
+        if robot.object_body:
+            self._find_object(robot.object_body)
+
+    def _find_object(self, name: str) -> None:
+        model = self.model
+        body = _find("body", name, [model.body(i).name for i in range(model.nbody)])
+        solid = (model.geom_contype | model.geom_conaffinity) != 0
+        self.object_geoms = np.flatnonzero(solid & (model.body_rootid[model.geom_bodyid] == body)).tolist()
+        joint = model.body_jntadr[body]
+        if joint < 0 or model.jnt_type[joint] != int(mujoco.mjtJoint.mjJNT_FREE) or not self.object_geoms:
+            raise invalid_model(
+                f"the body `{name}` cannot be moved",
+                "an object needs a `<freejoint/>`, and a shape that collides",
+            )
+        self.object_at = int(model.jnt_qposadr[joint])
+
+    def _movable(self) -> Movable | None:
+        if self.object_at is None:
+            return None
+        data, geoms, origin = self._at_start, self.object_geoms, self.rest_qpos[self.object_at :][:3]
+        turns, boxes = data.geom_xmat[geoms].reshape(-1, 3, 3), self.model.geom_aabb[geoms][:, None]
+        centres = data.geom_xpos[geoms] + (turns * boxes[..., :3]).sum(axis=2)
+        x, y, z = (
+            (abs(centres - origin) + (abs(turns) * boxes[..., 3:]).sum(axis=2)).max(axis=0).round(9).tolist()
+        )
+        return Movable(_vector(origin), max(x, y), z)
 
     def _measured(self) -> Arm:
         model, data, joints = self.model, self._at_start, self._joints
@@ -122,7 +161,7 @@ class Scene:
             ],
             start_tip=_vector(data.site_xpos[self._site]),
             ground=[Plane(_vector(data.geom_xpos[g]), _vector(data.geom_xmat[g, 2::3])) for g in planes],
-            object_half_size_m=self.object_half_size_m,
+            object=self._movable(),
             timestep_s=self.timestep_s,
         )
 
@@ -140,10 +179,9 @@ class Scene:
                     f"joint `{name}` has no position servo",
                     f'add `<position joint="{name}" kp="…"/>` to the MJCF\'s `<actuator>`',
                 )
-        ctrl, self.gear, self.low, self.high, self.torque_limit = map(
+        self.actuators, self.ctrl_at, self.gear, self.low, self.high, self.torque_limit = map(
             np.array, zip(*(self._servos[joint] for joint in joints), strict=True)
         )
-        self.ctrl_at = ctrl
 
     def _find_start(self) -> None:
         model, robot = self.model, self.robot
@@ -166,7 +204,9 @@ class Scene:
         model = self.model
         names = []
         for pair in sorted({tuple(sorted(contact.geom.tolist())) for contact in self._at_start.contact}):
-            if min(pair) >= 0 and any(self._path[0] in _joints_to(model, model.geom_bodyid[g]) for g in pair):
+            if min(pair) < 0 or set(pair) & set(self.object_geoms):
+                continue
+            if any(self._path[0] in _joints_to(model, model.geom_bodyid[g]) for g in pair):
                 first, second = (next(geom for geom in spec.geoms if geom.id == g) for g in pair)
                 for geom in (first, second):
                     geom.name = geom.name or f"broker:geom{geom.id}"
@@ -194,8 +234,8 @@ class Scene:
                 group=0,
             )
 
-    def _add_sensors(self, spec: Any, resting: list[tuple[str, str]]) -> Array:
-        """Returns the signs with which the contact counters add up to the contacts that fail a run."""
+    def _add_sensors(self, spec: Any, resting: list[tuple[str, str]]) -> None:
+        """The tip, and after it the counters that `contacts` reads."""
         spec.option.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
         spec.option.enableflags &= ~int(mujoco.mjtEnableBit.mjENBL_SLEEP)
         spec.add_sensor(
@@ -205,17 +245,15 @@ class Scene:
             objname=self.robot.tip_site,
         )
         arm = {"objtype": _SUBTREE, "objname": self._root_name}
-        counters = [(1, arm)]
-        counters += [
-            (-1, {"objtype": _GEOM, "objname": a, "reftype": _GEOM, "refname": b}) for a, b in resting
-        ]
-        if self.robot.pushed_body:
-            cube = {"reftype": _BODY, "refname": self.robot.pushed_body}
-            counters += [(-1, arm | cube), (1, {"objtype": _BODY, "objname": _OBSTACLES} | cube)]
+        counters = [arm]
+        counters += [{"objtype": _GEOM, "objname": a, "reftype": _GEOM, "refname": b} for a, b in resting]
+        if name := self.robot.object_body:
+            moved = {"reftype": _SUBTREE, "refname": name}
+            obstacles = {"objtype": _BODY, "objname": _OBSTACLES}
+            counters += [arm | moved, obstacles | moved, {"objtype": _SUBTREE, "objname": name}]
         found = 1 << int(mujoco.mjtConDataField.mjCONDATA_FOUND)
-        for _, between in counters:
+        for between in counters:
             spec.add_sensor(type=mujoco.mjtSensor.mjSENS_CONTACT, intprm=[found, 0, 1], **between)
-        return np.array([sign for sign, _ in counters], dtype=float)
 
 
 def _vector(xyz: Array) -> Vector:
@@ -232,7 +270,7 @@ def _find(kind: str, name: str, names: list[str]) -> int:
         return names.index(name)
     known = [known for known in names if known]
     near = difflib.get_close_matches(name, known, n=1)
-    hint = f"did you mean `{near[0]}`?" if near else f"its {kind}s are: {', '.join(known) or 'none'}"
+    hint = f"did you mean `{near[0]}`?" if near else f"it has: {', '.join(known) or 'none'}"
     raise invalid_model(f"the model has no {kind} `{name}`", hint)
 
 
@@ -269,5 +307,5 @@ def _position_servos(model: Any) -> dict[int, _Servo]:
             limits.append(abs(model.actuator_forcerange[actuator] * gear).min())
         if model.jnt_actfrclimited[joint]:
             limits.append(abs(model.jnt_actfrcrange[joint]).min())
-        servos[joint] = _Servo(ctrl, gear, low, high, min(limits))
+        servos[joint] = _Servo(actuator, ctrl, gear, low, high, min(limits))
     return servos

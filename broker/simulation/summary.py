@@ -32,16 +32,27 @@ FIRST_RUNS, WORST_RUNS = 3, 5
 _GRAVITY: tuple[Failure | None, ...] = (None, *get_args(Failure))
 _MEASURES = ("final_error_m", "time_to_reach_s", "peak_torque_nm", "hold_torque_nm", "saturation_fraction")
 FIGURES = np.dtype(
-    [("run_index", "<i4"), ("cell", "<i2"), ("gravity", "i1"), *((m, "<f8") for m in _MEASURES)]
+    [
+        ("run_index", "<i4"),
+        ("cell", "<i2"),
+        ("gravity", "i1"),
+        *((m, "<f8") for m in (*_MEASURES, "tracking_error_rad")),
+    ]
 )
-"""All that is held in memory for a run: 47 bytes. Null is NaN."""
+"""All that is held in memory for a run: 55 bytes. Null is NaN."""
 
 Figures = NDArray[np.void]
 
 
 def figures_of(runs: Iterable[Run]) -> Figures:
     rows = (
-        (run.run_index, run.cell, _GRAVITY.index(run.failure), *(getattr(run, name) for name in _MEASURES))
+        (
+            run.run_index,
+            run.cell,
+            _GRAVITY.index(run.failure),
+            *(getattr(run, name) for name in _MEASURES),
+            max(run.tracking_error_rad or [np.nan]),
+        )
         for run in runs
     )
     return np.fromiter(rows, FIGURES)
@@ -84,6 +95,7 @@ def summarise(
         peak_torque_nm=_percentiles(figures["peak_torque_nm"]),
         hold_torque_nm=_percentiles(figures["hold_torque_nm"]),
         saturation_fraction=_percentiles(figures["saturation_fraction"]),
+        tracking_error_rad=_percentiles(figures["tracking_error_rad"]),
         cells=_cells(job, figures),
         worst=[
             WorstRun(
@@ -95,6 +107,7 @@ def summarise(
         digest=runs.digest,
         seed=job.seed,
         model_digest=job.model_digest,
+        controller_digest=job.controller_digest,
         versions=environment.versions,
         platform=environment.platform,
         files=[runs.table, _write_trajectories(folder, runs.spans, traced, joints)],
@@ -139,8 +152,8 @@ def _cell(index: int, swept: dict[str, float], figures: Figures) -> Cell:
 
 
 def _failures(figures: Figures) -> Failures:
-    _, missed, contact, unstable = np.bincount(figures["gravity"], minlength=len(_GRAVITY)).tolist()
-    return Failures(missed, contact, unstable)
+    counts = np.bincount(figures["gravity"], minlength=len(_GRAVITY)).tolist()
+    return Failures(**dict(zip(get_args(Failure), counts[1:], strict=True)))
 
 
 def _percentiles(values: NDArray[np.float64]) -> Percentiles | None:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from broker.simulation.kinematics import Array
 
 _POINTS = ("final_tip", "final_object", "goal", "object_start")
-_PER_JOINT = ("final_qpos", "start_qpos", "encoder_offset_rad")
+_PER_JOINT = ("final_qpos", "start_qpos", "encoder_offset_rad", "tracking_error_rad")
 
 
 def _suffixes(field: str, joints: int, axes: Iterable[str]) -> list[str]:
@@ -48,7 +48,12 @@ def trajectory_columns(joints: int) -> list[str]:
         "time_s",
         "error_m",
         *(f"{thing}_{axis}" for thing in ("tip", "object") for axis in "xyz"),
-        *(f"{quantity}_{joint}" for quantity in ("qpos", "torque_nm") for joint in range(joints)),
+        *(
+            f"{quantity}_{joint}"
+            for quantity in ("qpos", "torque_nm", "command", "qvel")
+            for joint in range(joints)
+        ),
+        *(f"object_q{part}" for part in "wxyz"),
     ]
 
 

@@ -21,7 +21,7 @@ from contextlib import suppress
 from typing import Any
 
 from broker.simulation.experiment import SimulationError
-from broker.simulation.robot import Robot
+from broker.simulation.robot import Network, Robot
 
 HEADER = struct.Struct("!QQ")
 
@@ -30,15 +30,15 @@ class Stopped(Exception):
     """Raised by a call's checkpoint once the host has asked it to stop."""
 
 
-def pack_call(call: object, known_robots: set[str]) -> bytes:
-    """A robot's files can be many megabytes, so each robot crosses to a worker once."""
+def pack_call(call: object, sent: set[str]) -> bytes:
+    """A robot or a network can be many megabytes, so each crosses to a worker once."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: object) -> tuple[str, bytes | None] | None:
-            if not isinstance(value, Robot):
+            if not isinstance(value, Robot | Network):
                 return None
-            known = value.digest in known_robots
-            known_robots.add(value.digest)
+            known = value.digest in sent
+            sent.add(value.digest)
             return value.digest, None if known else pickle.dumps(value)
 
     packed = io.BytesIO()
@@ -46,13 +46,13 @@ def pack_call(call: object, known_robots: set[str]) -> bytes:
     return packed.getvalue()
 
 
-def _unpack_call(packed: bytes, robots: dict[str, Robot]) -> Any:
+def _unpack_call(packed: bytes, received: dict[str, object]) -> Any:
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, reference: tuple[str, bytes | None]) -> Robot:
+        def persistent_load(self, reference: tuple[str, bytes | None]) -> object:
             digest, pickled = reference
             if pickled:
-                robots[digest] = pickle.loads(pickled)
-            return robots[digest]
+                received[digest] = pickle.loads(pickled)
+            return received[digest]
 
     return Unpickler(io.BytesIO(packed)).load()
 
@@ -76,11 +76,11 @@ class _Service:
         os._exit(0)
 
     def serve(self) -> None:
-        robots: dict[str, Robot] = {}
+        received: dict[str, object] = {}
         while True:
             number, packed = self._calls.get()
             threading.Thread(
-                target=self._answer, args=(number, *_unpack_call(packed, robots)), daemon=True
+                target=self._answer, args=(number, *_unpack_call(packed, received)), daemon=True
             ).start()
 
     def _answer(self, number: int, function: str, arguments: tuple[object, ...]) -> None:

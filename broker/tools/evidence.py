@@ -102,7 +102,8 @@ def _list(call: Call, arguments: List) -> EvidencePage:
 
 def _read(call: Call, arguments: Read) -> dict[str, Any]:
     record = call.record(arguments.evidence, "evidence")
-    findings = dict(record.body["summary"])
+    # Evidence of 0.1.0 gains the newer fields.
+    findings: dict[str, Any] = msgspec.to_builtins(msgspec.convert(record.body["summary"], Evidence))
     count = len(findings.pop("files"))
     # An evidence's artifacts are the records filed right after it.
     following = call.store.records.of_experiment(record.experiment_id, "artifact", record.record_id)

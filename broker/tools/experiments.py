@@ -180,9 +180,14 @@ def experiment_tools(tasks: Mapping[str, Task]) -> list[Tool]:
         revision = call.record(arguments.revision, "revision")
         _require_current(call.store.records, revision.experiment_id, revision.record_id)
         task = known_task(tasks, revision.task)
+        experiment = msgspec.convert(revision.body, Experiment)
         with as_failure():
-            task.prepare(msgspec.convert(revision.body, Experiment))
-        preparation = call.add_record("preparation", {"model_digest": task.model_digest}, revision, task.id)
+            task.prepare(experiment)
+        network = task.network(experiment)
+        pinned = {"model_digest": task.model_digest} | (
+            {"controller_digest": network.digest} if network else {}
+        )
+        preparation = call.add_record("preparation", pinned, revision, task.id)
         return Prepared(call.handle(preparation))
 
     return [

@@ -16,7 +16,8 @@ from broker.domain.receipts import EvidenceNote
 from broker.domain.records import Record
 from broker.gate.call import Call, Work
 from broker.gate.tool import Marker, Stopped, Tool, define
-from broker.simulation.experiment import Experiment, Job, Runs, Seed, Sweep
+from broker.simulation import documents
+from broker.simulation.experiment import SCORING, Experiment, Job, Runs, Seed, Sweep
 from broker.simulation.folder import Folder
 from broker.simulation.results import RUNS_JSONL, Evidence
 from broker.simulation.runner import Runner
@@ -44,7 +45,8 @@ class Started(Struct):
 
 def _job(records: Records, preparation: Record, arguments: Start) -> Job:
     experiment = msgspec.convert(records[preparation.parent_id].body, Experiment)
-    return Job(experiment, arguments.runs, arguments.seed, preparation.body["model_digest"], arguments.sweep)
+    model, controller = preparation.body["model_digest"], preparation.body.get("controller_digest")
+    return Job(experiment, arguments.runs, arguments.seed, model, arguments.sweep, SCORING, controller)
 
 
 def _job_of(call: Call, arguments: Start) -> Job:
@@ -91,6 +93,8 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
         while True:
             try:
                 with as_failure():
+                    used = task.robot, task.network(job.experiment)
+                    await asyncio.to_thread(documents.keep, workspace.models, *used)
                     evidence = await runner.run(
                         task,
                         job,
@@ -133,7 +137,12 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
             simulation_runs=job.runs - evidence.runs,
             simulated_seconds=job.simulated_seconds - finished.simulated_seconds,
         )
-        call.runs_file = str(folder / RUNS_JSONL)
+        models = workspace.models.relative_to(workspace.root)
+        call.detail.models = tuple(filter(None, (job.model_digest, job.controller_digest)))
+        call.attachments = (
+            ("simulation_runs", str(folder / RUNS_JSONL)),
+            *(("simulation_models", str(documents.path_of(models, digest))) for digest in call.detail.models),
+        )
         call.detail.evidence = EvidenceNote(
             record_id=record.record_id,
             experiment_id=record.experiment_id,

@@ -47,7 +47,7 @@ class Workbench:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.record = RecordReader(host)
-        self.plotter = Plotter()
+        self.plotter = Plotter(host.workspace.models)
         self.verifier = Verifier(host.workspace)
         self.templates = make_environment()
         self.policy_of = lru_cache(4)(Policy.from_document)

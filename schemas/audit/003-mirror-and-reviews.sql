@@ -174,3 +174,15 @@ FROM (
     FROM receipts WHERE event = 'refused'
 ) LEFT JOIN clients ON client_id = caller;
 COMMENT ON VIEW refusals IS 'Requests that were refused before any call was decided, counted by way in, error code and caller.';
+
+-- What a simulation needs in order to be run again from the record alone.
+
+CREATE TABLE simulation_models (digest VARCHAR, seq BIGINT, document VARCHAR);
+COMMENT ON TABLE simulation_models IS 'Every model and learned controller that evidence used, once.';
+COMMENT ON COLUMN simulation_models.digest IS 'The model_digest or controller_digest of that evidence.';
+COMMENT ON COLUMN simulation_models.seq IS 'The receipt that it came with.';
+COMMENT ON COLUMN simulation_models.document IS 'One line of JSON, with its files in base64.';
+
+ALTER TABLE simulation_runs ADD COLUMN tracking_error_rad DOUBLE[];
+COMMENT ON COLUMN simulation_runs.tracking_error_rad IS 'Under joint waypoints: the RMS distance of each joint from them.';
+COMMENT ON COLUMN simulation_runs.failure IS 'missed, not_released, dropped, not_grasped, contact, invalid_action or unstable; null for a success.';

@@ -99,7 +99,7 @@ def test_fmt_keeps_comments_and_writes_nothing_if_a_file_does_not_parse(run, tmp
         ("explain --tool experiments.sav", 1, "did you mean `experiments.save`?"),
         ("explain --tool experiments.save --arguments [1]", 1, "not a JSON object"),
         ("explain --tool experiments.save --set present=maybe", 1, "`present=maybe` is not valid TOML"),
-        ("explain --tool experiments.save --arguments @call.json", 1, "$(cat FILE)"),
+        ("explain --tool experiments.save --arguments @call.json", 1, "cannot read `call.json`"),
         ('explain --tool simulation.start --arguments {"runs":1,"runs":600}', 1, "given 2 times"),
         ("replay --fail-on deny", 2, "did you mean `denied`?"),
         ("replay", 1, "there is no workspace"),

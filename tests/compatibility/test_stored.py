@@ -1,5 +1,6 @@
 """What a release stored opens whole."""
 
+import os
 import tarfile
 from hashlib import sha256
 
@@ -8,6 +9,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec import to_builtins
 
+from broker.audit.reading import open_record
 from broker.audit.verify import verify
 from broker.cli.main import main
 from broker.client import Client, Owner, Person, Refusal, result_of
@@ -72,6 +74,17 @@ def test_its_rules_and_their_tests_still_pass(release, tmp_path):
     done = CliRunner().invoke(main, ["policy", "test", "--verbose", "--root", str(root)])
     assert done.exit_code == 0, done.output
     assert "three runs wait" in done.output
+
+
+@each_release
+def test_its_evidence_replays_to_its_digest(release, tmp_path):
+    workspace = Stored(release, tmp_path).workspace
+    with open_record(workspace) as connection:
+        ((operation,),) = connection.execute("SELECT DISTINCT operation_id FROM simulation_runs").fetchall()
+    done = CliRunner().invoke(main, ["simulation", "replay", operation, "--root", str(workspace.root)])
+    if "it was recorded with" in done.output and os.environ.get("CI") != "true":
+        pytest.skip(done.output)
+    assert done.output.startswith("match: replayed all 2 runs")
 
 
 @each_release

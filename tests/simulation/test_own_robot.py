@@ -1,6 +1,5 @@
 import asyncio
 import hashlib
-import pkgutil
 import shutil
 
 import msgspec
@@ -9,11 +8,12 @@ import pytest
 from broker.config import Config
 from broker.domain.errors import SetupError
 from broker.host.catalog import load_tasks
-from broker.simulation import tasks
 from broker.simulation.experiment import SimulationError
 from broker.simulation.tasks import own_task
 from broker.workspace import Workspace
-from tests.simulation.support import experiment, job, outcome
+from tests.simulation.support import experiment, job, loaded_here, outcome
+
+__all__ = ["loaded_here"]
 
 # A SCARA with a slide, a geared servo, a mesh, degrees, and a first link that rests on its base.
 SCARA = """<mujoco><compiler meshdir="parts"/><option integrator="implicitfast"/>
@@ -30,12 +30,6 @@ TOOL = "v 0 0 0\nv 1 0 0\nv 0 1 0\nv 0 0 1\nf 1 3 2\nf 1 2 4\nf 1 4 3\nf 2 3 4\n
 STIFF = """<mujoco><worldbody><body><joint name="a" axis="0 1 0"/><site name="tip" pos="0.2 0 0"/>
 <geom size="0.01" pos="0.2 0 0" mass="0.01"/></body></worldbody>
 <actuator><position joint="a" kp="2000"/></actuator></mujoco>"""
-
-
-@pytest.fixture(autouse=True)
-def loaded_here(monkeypatch):
-    """Spares each load the start of a process."""
-    monkeypatch.setattr(tasks, "call_once", lambda name, *given: pkgutil.resolve_name(name)(None, *given))
 
 
 @pytest.fixture

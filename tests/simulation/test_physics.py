@@ -41,7 +41,7 @@ def test_the_model_and_the_controllers_kinematics_give_menageries_tip(qpos, tip)
     assert jacobian[:, :4, 0] == pytest.approx(true_tip(qpos)[1][:, :4])
 
 
-@pytest.mark.parametrize("name", ["so101-reach", "so101-push"])
+@pytest.mark.parametrize("name", ["so101-reach", "so101-push", "so101-pick-place"])
 def test_a_shipped_arm_is_what_mujoco_makes_of_its_model(name):
     def rounded(arm):
         return json.loads(msgspec.json.encode(arm), parse_float=lambda digits: round(float(digits), 9))

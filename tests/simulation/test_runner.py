@@ -271,7 +271,7 @@ def test_chunks_cover_exactly_the_unfinished_runs(runs, done, slots):
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([math.nan, 0, 1e-18, 0.5, 1, 7, 1e9]))))
 def test_the_worst_runs_are_the_gravest_then_the_farthest_then_the_first(runs):
-    figures = np.array([(i, 0, *run, 0, 0, 0, 0) for i, run in enumerate(runs)], FIGURES)
+    figures = np.array([(i, 0, *run, 0, 0, 0, 0, 0) for i, run in enumerate(runs)], FIGURES)
     expected = sorted(range(len(runs)), key=lambda i: (-runs[i][0], -np.nan_to_num(runs[i][1]), i))
     assert worst_of(figures)["run_index"].tolist() == expected[:5]
 

@@ -221,6 +221,12 @@ def test_every_page_passes_axe_and_fits_its_screen(host, browse):
     press("link", re.compile("^Reach the tray$"))
     assert page.locator("main img").evaluate_all(CORNERS) == [[0, 0, 0, 0]] * 3, "dark plots are clear"
     check()
+    page.go_back()
+    page.get_by_role("link", name="Reach the tray", exact=True).last.click()
+    press("link", "Choose among the failed runs")
+    check()
+    press("link", re.compile(r"^Run \d+$"))
+    check()
     press("button", "Sign out")
     check()
     assert faults == []

@@ -54,6 +54,7 @@ def test_a_running_simulation_shows_its_progress_and_can_be_stopped(host, visit)
     owner.post(f"/operations/{agent.client_id}/{running.operation_id}/stop").raise_for_status()
     stopped = agent.wait(running)
     assert stopped.status == "cancelled"
+    assert re.search(r"of 500 <span[^>]*>cancelled<", owner.get("/experiments").text)
     for path in re.findall(r'href="[^"]*(/evidence/[^"]*)"', owner.get("/experiments").text):
         owner.get(path).raise_for_status()
 

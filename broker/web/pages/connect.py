@@ -13,6 +13,7 @@ from uuid import uuid4
 
 from litestar.datastructures import MultiDict
 
+from broker.admin.consent import usual_tasks
 from broker.admin.dialects import DIALECTS
 from broker.config.models import validate
 from broker.domain.errors import BrokerError, Failure, Refusal, invalid, quoted
@@ -73,7 +74,7 @@ async def _form(visit: Visit, entered: dict[str, Any], error: BrokerError | None
 @page("/connect", "delegate")
 async def choose(visit: Visit) -> Reply:
     entered = _entered(visit.query)
-    starting = {} if entered["preset"] else _STARTING | {"tasks": list(visit.host.tasks)}
+    starting = {} if entered["preset"] else _STARTING | {"tasks": usual_tasks(visit.host.tasks)}
     return await _form(visit, entered | starting)
 
 
