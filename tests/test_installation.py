@@ -55,7 +55,9 @@ def test_the_demo_runs_from_the_wheel_outside_the_checkout(site, tmp_path):
         "limit-simulation-runs",
         "256/256",
         "of 256 runs reached",
+        "that would make 356 runs in 24 hours",
         "verified",
+        "3 of 3 guarantees proved",
         "Try next",
     ]
     places = [printed.index(part) for part in story]

@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,14 +21,20 @@ from broker.workspace import Workspace
 _BROKER = [sys.executable, "-P", "-m", "broker"]
 _RUNS = 256
 _START_S = 120
-_RULE = """\
+_RULES = """\
 @id("big-batch")
 @approval("owner")
 @message("more than 200 runs need approval")
 forbid (principal, action == Action::"simulation.start", resource)
 when { context.input.runs > 200 }
 unless { context.approvals.contains("big-batch") };
+
+@id("daily-runs")
+@message("that would make {tally.simulated} runs in 24 hours, over the 300 allowed")
+forbid (principal, action == Action::"simulation.start", resource)
+when { context.tally.simulated > 300 };
 """
+_TALLY = '[simulated]\ntools = ["simulation.start"]\nsum = "cost.simulation_runs"\nwindow = "24h"\n'
 _CALLS = "SELECT seq, tool, decision, rules FROM receipts WHERE kind = 'call' ORDER BY seq"
 _RESULTS = "SELECT success, count(*) AS runs FROM simulation_runs GROUP BY ALL"
 
@@ -115,8 +122,8 @@ def _govern(workspace: Workspace, owner: Owner, credential: Path) -> None:
         _step("3. It tries to simulate, and Cedar denies the call")
         _show(agent.call("simulation.start", start))
 
-    _step(f"4. The owner gives a second grant, for {_RUNS} runs on the records of the first")
-    second = _grant(owner, client_id, ["simulation.start", "evidence.*"], _RUNS, [f"grant:{first}"])
+    _step("4. The owner gives a second grant, for 1,000 runs on the records of the first")
+    second = _grant(owner, client_id, ["simulation.start", "evidence.*"], 1000, [f"grant:{first}"])
     with Client(credential, second, root=workspace.root) as agent:
         _step("5. A workspace rule holds large batches for a person, and the owner approves this one")
         operation = _show(agent.call("simulation.start", start))
@@ -124,12 +131,27 @@ def _govern(workspace: Workspace, owner: Owner, credential: Path) -> None:
         result_of(_show(owner.act("resolve", decision)))
         _step("6. MuJoCo runs the batch, and the agent reads the evidence")
         _simulate(agent, agent.inspect(operation.operation_id))
+        _step("7. The grant has runs left, but a rule remembers today's, and denies a second batch")
+        _show(agent.call("simulation.start", start | {"runs": 100}))
 
 
-def _run(workspace: Workspace, *arguments: str) -> None:
-    click.echo(f"$ broker {_quoted(arguments)}")
-    if subprocess.run([*_BROKER, *arguments, "--root", workspace.root], check=False).returncode:
-        raise SetupError("demo", f"`broker {arguments[0]} {arguments[1]}` failed")
+def _run_together(workspace: Workspace, steps: dict[str, list[tuple[str, ...]]]) -> None:
+    """Each command's start takes longer than its work, so they run at once and are shown in turn."""
+
+    def run(arguments: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
+        command = [*_BROKER, *arguments, "--root", str(workspace.root)]
+        return subprocess.run(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+        )
+
+    with ThreadPoolExecutor() as pool:
+        runs = {arguments: pool.submit(run, arguments) for step in steps.values() for arguments in step}
+        for title, commands in steps.items():
+            _step(title)
+            for arguments in commands:
+                click.echo(f"$ broker {_quoted(arguments)}\n{runs[arguments].result().stdout}", nl=False)
+                if runs[arguments].result().returncode:
+                    raise SetupError("demo", f"`broker {arguments[0]} {arguments[1]}` failed")
 
 
 def _quoted(arguments: tuple[str, ...]) -> str:
@@ -147,14 +169,20 @@ def demo(root: Path | None) -> None:
     workspace = Workspace.locate(root or tempfile.mkdtemp(prefix="broker-demo-"))
     for folder in (workspace.root, workspace.policies, workspace.credentials):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (workspace.policies / "big-batch.cedar").write_text(_RULE)
+    (workspace.policies / "batches.cedar").write_text(_RULES)
+    (workspace.policies / "tallies.toml").write_text(_TALLY)
     with _host(workspace, workspace.root / "host.log"), Owner(root=workspace.root) as owner:
         _govern(workspace, owner, workspace.credentials / "demo.json")
 
-    _step("7. The host has stopped. An auditor queries the record, and verifies it")
-    _run(workspace, "audit", "sql", _CALLS)
-    click.echo()
-    _run(workspace, "audit", "verify", "--deep")
+    audit = [("audit", "sql", _CALLS), ("audit", "verify", "--deep")]
+    proof = [("policy", "prove", "--shipped")]
+    _run_together(
+        workspace,
+        {
+            "8. The host has stopped. An auditor queries the record, and verifies it": audit,
+            "9. A reviewer proves, for every possible call, what these rules never allow": proof,
+        },
+    )
 
     _step(f"The workspace is {workspace.root}")
     click.echo("Try next:")

@@ -69,6 +69,7 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
     },
 }
 COMMANDS = {name: target for section in SECTIONS.values() for name, (target, _) in section.items()}
+_FIRST = ("demo", "serve", "upstream", "connect", "open")
 
 
 class Broker(click.Group):
@@ -90,9 +91,13 @@ class Broker(click.Group):
         return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, section in SECTIONS.items():
+        summaries = {name: text for section in SECTIONS.values() for name, (_, text) in section.items()}
+        later = {
+            title: [name for name in section if name not in _FIRST] for title, section in SECTIONS.items()
+        }
+        for title, names in {"Start here": _FIRST, **later}.items():
             with formatter.section(title):
-                formatter.write_dl([(name, summary) for name, (_, summary) in section.items()])
+                formatter.write_dl([(name, summaries[name]) for name in names])
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         """From the table, since a group would load every command to ask for its summary."""

@@ -95,7 +95,7 @@ TAMPERING = {
     "checkpoints changed": (
         "UPDATE checkpoints SET note = replace(note, e'\\n9\\n', e'\\n8\\n');"
         "UPDATE checkpoints SET frontier = NULL WHERE size = 18;"
-        "INSERT INTO checkpoints (size, note, frontier) SELECT 20, note, frontier FROM checkpoints WHERE size = 26",
+        "INSERT INTO checkpoints SELECT * REPLACE (20 AS size) FROM checkpoints WHERE size = 26",
         [(Step.CHECKPOINTS,)] * 3,
     ),
     "columns changed": (
