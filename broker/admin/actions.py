@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from msgspec import Raw, json
 
@@ -55,6 +56,8 @@ class Action:
     prepare: Callable[[Any], Awaitable[object]] | None = None
     """Slow work with no effect, done before the transaction. Actions that have it run one at a time: the
     owner's in one queue and people's in another, so that no answer waits behind a slow upstream."""
+    prepare_for: Callable[[Actor, Any], Awaitable[object]] | None = None
+    """As `prepare`, for work that may wait long on another server. Each actor has a queue of their own."""
     private: tuple[str, ...] = ()
     """Arguments that receipts hold only as keyed digests."""
     unrecorded: tuple[str, ...] = ()
@@ -95,7 +98,7 @@ class Actions:
         self._gate = gate
         self._roles = roles
         self._store = store
-        self._owners_turn, self._peoples_turn = asyncio.Lock(), asyncio.Lock()
+        self._queues: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self.known: dict[str, Action] = {}
 
     def add(self, actions: Iterable[Action]) -> None:
@@ -109,12 +112,13 @@ class Actions:
             prepared = None
             if store.operations.get(key) is None:
                 arguments = validate(action.arguments, request.arguments)
-                if action.prepare:
-                    await stack.enter_async_context(
-                        self._peoples_turn if action.for_people else self._owners_turn
-                    )
+                prepare, queue = action.prepare, "people" if action.for_people else "workspace"
+                if action.prepare_for:
+                    prepare, queue = partial(action.prepare_for, actor), str(actor)
+                if prepare:
+                    await stack.enter_async_context(self._queues.setdefault(queue, asyncio.Lock()))
                     try:
-                        prepared = await action.prepare(arguments)
+                        prepared = await prepare(arguments)
                     except (Failure, SetupError) as error:
                         prepared = error
                     self._permitted(actor, request)  # A role may have ended meanwhile.

@@ -19,7 +19,6 @@ from broker.config.models import StrictModel
 from broker.domain.actors import Actor, TeamRole
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
 from broker.domain.grants import Person
-from broker.state.teams import PROVIDER_TOKENS
 from broker.workspace import Workspace
 
 Email = Annotated[str, StringConstraints(strip_whitespace=True, max_length=254, pattern=r"^[^@\s]+@[^@\s]+$")]
@@ -150,15 +149,15 @@ def reload_roles_action(
 
 
 def remove_person(act: Act, arguments: OnePerson) -> object:
-    """Remove a person. Their credential stops working, the grants that act for them are revoked, and tasks
-    that were for them alone are cancelled."""
+    """Remove a person. Their credential stops working, the grants that act for them are revoked, their
+    accounts upstream are unlinked, and tasks that were for them alone are cancelled."""
     person = known_person(act, arguments.name)
     act.store.people.remove(person.name)
     act.store.credentials.withdraw(Actor.of(person))
     revoked = end_grants(act, act.store.grants.unrevoked(person=person.name))
     act.store.taken_grants.forget(str(Actor.of(person)))  # Whoever has the name next gets another client.
     act.store.identities.unconfirm(person.name)
-    act.store.upstream_tokens.forget(PROVIDER_TOKENS, person.name)
+    act.store.upstream_tokens.forget_person(person.name)
     _unassign(act, person.name)
     act.gate.approvals.drop_votes(person.name, ())
     return {"revoked_grants": revoked}

@@ -36,7 +36,7 @@ from broker.upstream.pins import read_pins
 from broker.upstream.review import Proposals, Review
 from broker.upstream.secrecy import names_a_secret
 from broker.upstream.settings import Settings, configured
-from broker.upstream.tools import spec_of
+from broker.upstream.treatment import spec_of
 from broker.upstream.variables import Filled
 from broker.workspace import Workspace
 
@@ -70,6 +70,7 @@ upstream.add_command(logout)
 @click.argument("command", nargs=-1)
 @click.option("--url", help="An HTTP endpoint, in place of COMMAND.")
 @click.option("--oauth", is_flag=True, help="Log in to --url with OAuth.")
+@click.option("--per-user", is_flag=True, help="As --oauth, and each person links an account of their own.")
 @click.option(
     "--env", "variables", multiple=True, metavar="NAME[=VALUE]", help="NAME alone is a host's secret."
 )
@@ -85,6 +86,7 @@ def add(
     command: tuple[str, ...],
     url: str | None,
     oauth: bool,
+    per_user: bool,
     variables: tuple[str, ...],
     headers: tuple[str, ...],
     ca: str | None,
@@ -118,12 +120,12 @@ def add(
         if "=" not in variable:
             draft.table.setdefault("env", {})[variable] = {"env": variable}
     given = {"ca": ca and str(Path(ca).absolute()), "band": band, "labels": labels}
-    given["oauth"] = "shared" if oauth else None
+    given["oauth"] = "per-user" if per_user else "shared" if oauth else None
     draft.table |= {key: value for key, value in given.items() if value}
     _write(workspace, draft)
     pinned = read_pins(workspace, name)  # A table that was deleted by hand leaves its pins.
     try:
-        if oauth:
+        if oauth or per_user:
             log_in(workspace, name)
         _end_with(_accept(workspace, [name], yes, hints).faults)
     except BaseException:
@@ -320,8 +322,13 @@ def list_upstreams(owner: Person, name: str | None, as_json: bool) -> None:
         return note(_NONE_YET)
     return print_table(
         ["upstream", "state", "tools", "held back", "problem"],
-        [[key, h["state"], h["tools"], ", ".join(h["held_back"]), h["problem"]] for key, h in health.items()],
+        [[key, _state(h), h["tools"], ", ".join(h["held_back"]), h["problem"]] for key, h in health.items()],
     )
+
+
+def _state(health: dict[str, Any]) -> str:
+    words = "{state}: {linked} linked, {connected} connected" if "linked" in health else "{state}"
+    return words.format_map(health)
 
 
 @upstream.command()

@@ -20,9 +20,9 @@ from broker.upstream.changes import Change
 from broker.upstream.logins import perform_stopped
 from broker.upstream.pins import Definitions, read_pins
 from broker.upstream.review import Proposals, Review
-from broker.upstream.servers import ask_once, breaks_rules, review_in
+from broker.upstream.servers import breaks_rules, review_in
 from broker.upstream.settings import configured
-from broker.upstream.supervisor import Supervisor
+from broker.upstream.supervisor import Supervisor, ask_once
 from broker.workspace import Workspace
 
 
@@ -124,7 +124,7 @@ class _InWorkspace:
         async with maintenance.maintenance(self._workspace, event) as (store, detail):
             detail.arguments = arguments
             if change.after is None:
-                store.upstream_tokens.forget(change.name)
+                store.upstream_tokens.forget_upstream(change.name)
             return self._write(change)
 
     def _write(self, change: Change) -> str | None:

@@ -13,7 +13,7 @@ from broker.domain.tools import CONTENT_KEYS, ToolSpec
 from broker.upstream.offerings import prompts_in, tools_in
 from broker.upstream.review import Proposals, Review
 from broker.upstream.settings import configured
-from broker.upstream.tools import spec_of
+from broker.upstream.treatment import spec_of
 from broker.workspace import Workspace
 
 _SETTINGS = ["band", "writes", "labels", "paths", "redact"]

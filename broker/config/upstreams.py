@@ -127,8 +127,10 @@ class Upstream(_Treatment):
     """Sent with every request to `url`."""
     ca: Path | None = None
     """Certificates to trust for `url`, in place of the system's."""
-    oauth: Literal["shared"] | None = None
-    """With `shared`, every call uses the one account of `broker upstream login`."""
+    oauth: Literal["shared", "per-user"] | None = None
+    """Every call uses the owner's one login, or with `per-user` the account of the person it acts for."""
+    signed_users: StrictBool = False
+    """With `per-user`, a front end's signed user reaches the account of the person it names exactly."""
     oauth_client: OAuthClient = OAuthClient()
     timeout_s: Seconds = 120
     """A call with no answer by then has an unknown outcome."""
@@ -163,7 +165,11 @@ class Upstream(_Treatment):
         if self.oauth and (self.command or "authorization" in map(str.lower, self.headers)):
             raise ValueError("`oauth` goes with a `url` that has no `Authorization` header")
         if "oauth_client" in self.model_fields_set and not self.oauth:
-            raise ValueError('`oauth_client` needs `oauth = "shared"`')
+            raise ValueError('`oauth_client` needs `oauth = "shared"` or `"per-user"`')
+        if self.signed_users and self.oauth != "per-user":
+            raise ValueError('`signed_users` needs `oauth = "per-user"`')
+        if self.oauth == "per-user" and self.oauth_client.grant == "client_credentials":
+            raise ValueError('`client_credentials` are one account, so they need `oauth = "shared"`')
         if isinstance(self.url, str) and re.match(r"\w+://[^/?#]*@", self.url):
             raise ValueError("a `url` with a password in it belongs in a secret")
         if isinstance(self.url, str) and (fault := url_fault(self.url, self.ca)):
@@ -185,8 +191,9 @@ class Upstream(_Treatment):
 
     @property
     def origin(self) -> dict[str, Any]:
-        """Which server this is, with no secret in it."""
-        return self.model_dump(mode="json", include={"command", "cwd", "env", "url", "headers"})
+        """Which server this is, and whether each person has an account there. It holds no secret."""
+        whose = {"oauth"} if self.oauth == "per-user" else set()
+        return self.model_dump(mode="json", include={"command", "cwd", "env", "url", "headers", *whose})
 
 
 def result_settings(*tables: ResultSettings) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Bounds:
     refusals_per_minute: int = _bound(60, "Rate at which that allowance returns")
     refusal_time_s: int = _bound(6, "Time in a minute for one client's slow calls that are not admitted")
     refusal_summary_s: int = _bound(60, "Time between receipts that count the refused requests")
+    account_connections: int = _bound(100, "People connected at once to one `per-user` upstream")
+    account_idle_s: int = _bound(300, "How long a person's connection to it stays open with no call")
     delegation_depth: int = _bound(4, "Sub-grants below an owner's grant")
     archive_backlog: int = _bound(5_000_000, "Receipts waiting for the archive, past which calls are refused")
     wait_s: int = _bound(60, "Longest that one request waits; a longer `wait_seconds` is cut to this")

@@ -63,7 +63,7 @@ async def discover(
     selection: list[Tool] = []
     for count, tool in enumerate(candidates, 1):
         facts = Facts(action="call", tool=tool.spec.id, now=now, chain=chain, present=True)
-        if tool.spec.id not in registry.held_back and policy.visible(facts):
+        if not registry.is_held_back(tool.spec.id, grant.on_behalf_of) and policy.visible(facts):
             selection.append(tool)
         if count % _DECISIONS_PER_TURN == 0:
             await asyncio.sleep(0)

@@ -19,13 +19,17 @@ class Registry:
         """No call may be decided before the first `adopt`, which takes up the tallies."""
         self._store = store
         self._recorder = recorder
-        self.held_back: frozenset[str] = frozenset()
-        """Tools that rules may still name, but that discovery leaves out until the owner accepts a change."""
+        self.held_back: frozenset[tuple[str, str]] = frozenset()
+        """Tools that rules may still name, but that discovery leaves out until the owner accepts a change:
+        each with the person for whom it is, or "" for everyone."""
         self._use(policy, tools, Counting(policy, {}, store.people.matching))
 
-    def hold_back(self, tool_ids: frozenset[str]) -> None:
-        self.held_back = tool_ids
+    def hold_back(self, held: frozenset[tuple[str, str]]) -> None:
+        self.held_back = held
         self._use(self.policy, self.tools, self.counting)
+
+    def is_held_back(self, tool_id: str, person: str | None) -> bool:
+        return (tool_id, "") in self.held_back or (tool_id, person) in self.held_back
 
     def adopt(self, policy: Policy, tools: Mapping[str, Tool], event: str, by: Actor | None = None) -> None:
         """Every later receipt is under `policy`. Its new tallies must have been counted from the record."""

@@ -58,6 +58,7 @@ from broker.state.store import Store
 from broker.state.teams import PROVIDER_TOKENS
 from broker.tools.experiments import experiment_actions
 from broker.upstream.accounts import Account
+from broker.upstream.linking import Linking
 from broker.upstream.servers import Servers
 from broker.workspace import Workspace
 
@@ -108,6 +109,7 @@ class Host:
             self.sign_ins,
             partial(Account, store.upstream_tokens, workspace, PROVIDER_TOKENS),
         )
+        self.linking = Linking(self.servers, store, self.attempts.count)
         self.offers = Offers(config.offers, self.tasks, gate, store, implied)
         self.authorization = Authorization(config, store, clock, self.offers, implied, self.attempts)
         self.proposals = Proposals(workspace, store, gate.registry, self.roles, self.rule_changes)
@@ -132,6 +134,7 @@ class Host:
                 self.eraser.action,
                 answer_action(store),
                 *CONVERSATION_ACTIONS,
+                *self.linking.actions(),
                 Action("retry_webhooks", RetryWebhooks, self.webhooks.retry),
             ]
         )

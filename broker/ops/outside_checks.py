@@ -35,7 +35,8 @@ def check_upstream(
         return failed(f"{name} is down: {live['problem']}", fix)
     if live["problem"]:
         return warning(f"{name}: {live['problem']}", accept)
-    return ok(f"{name} is {live['state']}, with {live['tools']} tools")
+    people = f"; {live['linked']} linked, {live['connected']} connected" if "linked" in live else ""
+    return ok(f"{name} is {live['state']}, with {live['tools']} tools{people}")
 
 
 def _obstacle(workspace: Workspace, name: str, upstream: Upstream) -> Diagnosis | None:

@@ -245,7 +245,5 @@ class Members:
             if not only_sessions:
                 self._store.identities.unconfirm(identity.name)
                 self._set_groups(identity.name, [])
-        if only_sessions:
-            await self._store.database.durable()
-        else:
-            await self._tokens(identity).write(_REFRESH, None)
+                self._store.upstream_tokens.forget_person(identity.name)
+        await self._store.database.durable()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import json
 
 from broker.state.database import Database
+from broker.state.upstream_tokens import LINKED
 
 PROVIDER_TOKENS = "sign_in"
 """The provider's place among upstreams' tokens. No upstream's name has an underscore."""
@@ -39,15 +40,16 @@ class Identities:
         return next(iter(self._select("name = ?", name)), None)
 
     def active(self, now: str, also: Collection[str]) -> list[Identity]:
-        """Those on whom something rests now: a session, a credential or a live grant."""
+        """Those on whom something rests now: a session, a credential, a live grant or a linked account."""
         query = (
             "SELECT subject FROM passes WHERE role = 'person' AND ends_at > ?"
             " UNION SELECT subject FROM credentials WHERE role = 'person'"
             " UNION SELECT on_behalf_of FROM grants WHERE NOT revoked AND expires_at > ?"
+            " UNION SELECT person FROM upstream_tokens WHERE name = ?"
         )
         if not (confirmed := self._select("confirmed_at IS NOT NULL")):
             return []
-        names = {*also, *(name for (name,) in self._execute(query, (now, now)))}
+        names = {*also, *(name for (name,) in self._execute(query, (now, now, LINKED)))}
         return [identity for identity in confirmed if identity.name in names]
 
     def _select(self, condition: str, *parameters: object) -> list[Identity]:

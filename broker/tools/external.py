@@ -13,7 +13,7 @@ from broker.domain.facts import NamedFile
 from broker.domain.tools import ToolSpec
 from broker.gate.tool import Parsed, Tool
 from broker.upstream.schema_checks import schema_fault
-from broker.upstream.tools import treated
+from broker.upstream.treatment import treated
 
 _SHELL = "coding_agent.shell"
 _FILE = {

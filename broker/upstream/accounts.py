@@ -27,6 +27,11 @@ class Account:
     ) -> None:
         self._table, self._key_file, self._url = table, workspace.token_key, url
         self.upstream, self.person = upstream, person
+        self._removals = table.removals(upstream, person)
+
+    @property
+    def _is_gone(self) -> bool:
+        return self._removals != self._table.removals(self.upstream, self.person)
 
     @cached_property
     def _cipher(self) -> AESGCM:
@@ -40,7 +45,8 @@ class Account:
         return json.encode([self.upstream, self.person, self._url, name])
 
     def read(self, name: str) -> str | None:
-        if sealed := self._table.get((self.upstream, self.person, name), int(time.time())):
+        sealed = self._table.get((self.upstream, self.person, name), int(time.time()))
+        if sealed and not self._is_gone:
             with suppress(InvalidTag):
                 nonce, body = sealed[:_NONCE_BYTES], sealed[_NONCE_BYTES:]
                 return self._cipher.decrypt(nonce, body, self._bound_to(name)).decode()
@@ -48,6 +54,8 @@ class Account:
 
     async def write(self, name: str, value: str | None, for_s: int | None = None) -> None:
         """It takes effect before the first await, and returns once it is on disk."""
+        if self._is_gone:
+            return
         nonce, sealed = secrets.token_bytes(_NONCE_BYTES), None
         if value is not None:
             sealed = nonce + self._cipher.encrypt(nonce, value.encode(), self._bound_to(name))
@@ -56,6 +64,8 @@ class Account:
         await self._table.database.durable()
 
     async def forget(self) -> None:
+        if self._is_gone:
+            return
         with self._table.database:
             self._table.forget(self.upstream, self.person)
         await self._table.database.durable()

@@ -118,7 +118,11 @@ def folder_of(upstream: Upstream, workspace: Workspace) -> Path | None:
 
 
 def read_address(
-    name: str, upstream: Upstream, workspace: Workspace, tokens: "UpstreamTokens | None" = None
+    name: str,
+    upstream: Upstream,
+    workspace: Workspace,
+    tokens: "UpstreamTokens | None" = None,
+    person: str = "",
 ) -> Address:
     """Raises SetupError if a secret is missing or cannot be used."""
     secrets = []
@@ -145,7 +149,7 @@ def read_address(
         ca=upstream.ca and workspace.root / expand_home(upstream.ca),
         oauth=client if upstream.oauth else None,
         client_secret=read(SecretValue(**client.secret.model_dump())) if client.secret else None,
-        account=Account(tokens, workspace, name, url) if tokens and upstream.oauth else None,
+        account=Account(tokens, workspace, name, url, person) if tokens and upstream.oauth else None,
         scrubber=Scrubber(secrets),
     )
 

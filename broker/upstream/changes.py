@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec.structs import replace
 
@@ -25,6 +26,10 @@ class Served:
     upstream: Upstream
     pins: Pins | None
     tools: list[Tool]
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return {name: digest(each) for name, each in self.pins.tools.items()} if self.pins else {}
 
 
 def served(workspace: Workspace, supervisor: Supervisor, upstream: Upstream, pins: Pins | None) -> Served:

@@ -37,6 +37,22 @@ def _spelt(*names: str) -> Any:
     return Field(None, validation_alias=AliasChoices(*names))
 
 
+def _as_words(value: Any) -> Any:
+    return value.split() if isinstance(value, str) else value
+
+
+class EntryOAuth(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    enabled: bool = True
+    id: Text | None = _spelt("clientId", "client_id")
+    secret: Text | None = _spelt("clientSecret", "client_secret")
+    scopes: Annotated[list[str] | None, BeforeValidator(_as_words)] = _spelt("scopes", "scope")
+    issuer: str | None = _spelt("issuer", "authServerMetadataUrl")
+    redirect_uri: str | None = _spelt("redirectUri")
+    port: int | None = _spelt("callbackPort", "callback_port")
+
+
 class Entry(BaseModel):
     model_config = ConfigDict(extra="allow")
 
@@ -52,6 +68,7 @@ class Entry(BaseModel):
     headers: Texts | None = _spelt("headers", "http_headers")
     env_http_headers: dict[str, str] = {}
     bearer_token_env_var: str | None = None
+    oauth: EntryOAuth | None = None
     disabled: bool = False
     enabled: bool = True
     include: list[str] | None = _spelt("includeTools", "enabled_tools", "enabledTools")
@@ -74,6 +91,8 @@ class Entry(BaseModel):
             entry["command"], *entry["args"] = shlex.split(line)
         if isinstance(entry.get("tools"), list) and "includeTools" not in entry:  # GitHub Copilot.
             entry["includeTools"] = entry.pop("tools")
+        if isinstance(entry.get("oauth"), bool):
+            entry["oauth"] = {"enabled": entry["oauth"]}
         return entry
 
     @property

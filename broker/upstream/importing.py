@@ -17,7 +17,7 @@ from broker.config.models import validate
 from broker.config.upstreams import SecretValue, Upstream
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.tools import BUILTIN_DOMAINS
-from broker.upstream.client_entries import Entry
+from broker.upstream.client_entries import Entry, EntryOAuth
 from broker.upstream.client_files import ClientFile
 from broker.upstream.pins import secrets_folder
 from broker.upstream.secrecy import is_a_setting, looks_secret, names_a_secret
@@ -26,6 +26,8 @@ from broker.workspace import Workspace, expand_home, write_private
 
 _NEEDS_ITS_FOLDER = re.compile(r"-m|run|(--[\w-]+=)?(\.\.?(/.*)?|\w[\w./-]*\.[a-z]\w{0,6})")
 """As in `python -m server`, `uv run server`, `./data` and `notes.db`."""
+_WELL_KNOWN = re.compile(r"/\.well-known/(oauth-authorization-server|openid-configuration)")
+"""What the address of an issuer's metadata has more than the issuer."""
 _FILLS_VARIABLES = re.compile(r"mcp-remote(@.*)?|(.*/)?(ba|z)?sh")
 
 
@@ -149,6 +151,8 @@ def draft(
         if entry.env and not entry.command:
             made.unread.append("env")
     _add_headers(made, entry, variables)
+    if entry.oauth and entry.oauth.enabled:
+        _add_oauth(made, entry.oauth, variables)
     optional = {
         "include_tools": None if entry.include == ["*"] else entry.include,
         "exclude_tools": [*(entry.exclude or ()), *source.denied.get(given, ())] or None,
@@ -202,6 +206,27 @@ def _add_headers(made: Draft, entry: Entry, variables: Variables) -> None:
         headers["Authorization"] = {"env": entry.bearer_token_env_var, "prefix": "Bearer "}
     if headers:
         made.table["headers"] = headers
+
+
+def _add_oauth(made: Draft, oauth: EntryOAuth, variables: Variables) -> None:
+    """A registered client is of use only with its issuer: its secret goes to no server that merely asks."""
+    if "url" not in made.table or "authorization" in map(str.lower, made.table.get("headers", ())):
+        made.unread.append("oauth")
+        return
+    made.unread += [f"oauth.{key}" for key in oauth.model_extra or ()]
+    client: dict[str, Any] = {"scopes": oauth.scopes}
+    if oauth.issuer:
+        client["issuer"] = _WELL_KNOWN.sub("", variables.fill(oauth.issuer).text)
+        client["id"] = oauth.id and variables.fill(oauth.id).text
+        client["secret"] = oauth.secret and made.value("client-secret", oauth.secret, variables, secret=True)
+        client["redirect_uri"] = oauth.redirect_uri or (
+            oauth.port and f"http://localhost:{oauth.port}/callback"
+        )
+    elif oauth.id:
+        made.unread.append("oauth.clientId")
+    made.table["oauth"] = "shared"
+    if client := {key: value for key, value in client.items() if value}:
+        made.table["oauth_client"] = client
 
 
 def _handed_on(

@@ -136,14 +136,17 @@ class Login(httpx2.Auth):
         finally:
             await flow.aclose()
 
-    async def start(self) -> str:
-        """The URL for the browser."""
+    async def start(self, redirect_uri: str | None = None) -> str:
+        """The URL for the browser. What `finish` needs is kept in this account, so no other can finish."""
         if self._address.oauth and self._address.oauth.grant == "client_credentials":
             raise SetupError("login_failed", "an upstream with client credentials needs no login")
         noted = self._account.read(_CHALLENGE)
         challenge = sdk.Challenge.model_validate_json(noted) if noted else None
         try:
-            return (await self._user.start_authorization(challenge, session_id=_SESSION)).url
+            begun = await self._user.start_authorization(
+                challenge, session_id=_SESSION, redirect_uri=redirect_uri
+            )
+            return begun.url
         except sdk.OAuthError as error:
             raise self._failed(error) from None
 

@@ -9,7 +9,8 @@ from broker.arguments.schemas import Arguments
 from broker.config.upstreams import Upstream, UpstreamTool
 from broker.domain.digests import digest
 from broker.upstream.pins import Definitions, Pins
-from broker.upstream.tools import holds_text, unusable
+from broker.upstream.tools import unusable
+from broker.upstream.treatment import holds_text
 
 Proposals = dict[str, dict[str, Any]]
 

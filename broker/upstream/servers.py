@@ -23,10 +23,11 @@ from broker.review.proof.files import GUARANTEES
 from broker.state.upstream_tokens import UpstreamTokens
 from broker.upstream.changes import Change, Served, served
 from broker.upstream.logins import Named, login_actions
+from broker.upstream.per_user import PerUser
 from broker.upstream.pins import Definitions, Pins, read_pins
 from broker.upstream.review import Review, review
 from broker.upstream.settings import configured
-from broker.upstream.supervisor import Supervisor, load_sdk
+from broker.upstream.supervisor import Supervisor, ask_once, load_sdk
 from broker.workspace import Workspace
 
 log = logging.getLogger("broker.upstream")
@@ -59,6 +60,8 @@ class Servers:
         tokens: UpstreamTokens | None = None,
     ) -> None:
         self._tokens = tokens
+        self.workbench_urls: list[str] = []
+        """Where people link their accounts. The last is the one that they are told of."""
         self._workspace, self._config, self.other_tools = workspace, config, other_tools
         self._served = {
             check_name(name): served(
@@ -79,7 +82,22 @@ class Servers:
         return [*self.other_tools, *(tool for name in sorted(upstreams) for tool in upstreams[name].tools)]
 
     def _supervisor(self, name: str, upstream: Upstream) -> Supervisor:
-        return Supervisor(name, upstream, self._workspace, self._config.bounds.result_bytes, self._tokens)
+        bounds = self._config.bounds
+        if upstream.oauth == "per-user":
+            return PerUser(name, upstream, self._workspace, bounds, self._tokens, self._workbench_url)
+        return Supervisor(name, upstream, self._workspace, bounds.result_bytes, self._tokens)
+
+    def _workbench_url(self) -> str | None:
+        return self.workbench_urls[-1] if self.workbench_urls else None
+
+    def per_user(self) -> dict[str, PerUser]:
+        supervisors = (each.supervisor for each in self._served.values())
+        return {each.name: each for each in supervisors if isinstance(each, PerUser)}
+
+    def disconnect(self, person: str, upstream: str | None = None) -> None:
+        for name, each in self.per_user().items():
+            if upstream in (None, name):
+                each.disconnect(person)
 
     @asynccontextmanager
     async def attach(
@@ -92,6 +110,7 @@ class Servers:
         self._registry, self._policy_for = registry, policy_for
         self._record_configuration = record_configuration
         assert self._tokens
+        self._tokens.on_person_gone.append(self.disconnect)
         actions.add(
             [
                 *login_actions(self._workspace, self._tokens, self._logged),
@@ -123,6 +142,11 @@ class Servers:
                 "held_back": _held_back(each),
                 "problem": _problem(each),
             }
+            | (
+                each.supervisor.health(each.digests)
+                if each.pins and isinstance(each.supervisor, PerUser)
+                else {}
+            )
             for name, each in self._served.items()
         }
 
@@ -135,9 +159,11 @@ class Servers:
             each.supervisor.login_changed()
 
     def _hide_held_back(self) -> None:
-        ids = frozenset(f"{name}.{tool}" for name, each in self._served.items() for tool in _held_back(each))
+        ids = {(f"{name}.{tool}", "") for name, each in self._served.items() for tool in _held_back(each)}
+        for name, upstream in self.per_user().items():
+            ids |= {(f"{name}.{tool}", who) for tool, who in upstream.held_back(self._served[name].digests)}
         if ids != self._registry.held_back:
-            self._registry.hold_back(ids)
+            self._registry.hold_back(frozenset(ids))
             if ids:
                 log.warning("tools held back: %d; see `broker upstream diff`", len(ids))
 
@@ -214,7 +240,7 @@ class Servers:
 
     def _remove(self, act: Act, request: Named) -> object:
         """Take an upstream away, with its table in broker.toml, its pins, imported secrets and tokens."""
-        act.store.upstream_tokens.forget(request.name)
+        act.store.upstream_tokens.forget_upstream(request.name)
         self._adopt(act)
         return {"name": request.name}
 
@@ -256,7 +282,7 @@ def _held_back(each: Served) -> list[str]:
     """The tools that are new, changed or gone."""
     if each.pins is None or each.supervisor.offered is None:
         return []
-    pinned = {name: digest(definition) for name, definition in each.pins.tools.items()}
+    pinned = each.digests
     offered = dict(each.supervisor.digests.items() - each.pins.left_out.items())
     names = filter(each.upstream.admits, {*pinned, *offered})
     return sorted(name for name in names if pinned.get(name) != offered.get(name))
@@ -270,13 +296,6 @@ def _problem(each: Served) -> str | None:
     if not each.supervisor.problem and (held := _held_back(each)):
         return f"tools held back: {len(held)}; see `broker upstream diff {each.supervisor.name}`"
     return each.supervisor.problem
-
-
-async def ask_once(supervisor: Supervisor) -> Definitions:
-    try:
-        return await supervisor.tools()
-    finally:
-        await supervisor.close()
 
 
 def review_in(workspace: Workspace, name: str, upstream: Upstream, offered: Definitions) -> Review:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -42,6 +42,9 @@ async def load_sdk() -> None:
 
 
 class Supervisor:
+    person = ""
+    """Whose account the connection uses. Nobody's is the shared one."""
+
     def __init__(
         self,
         name: str,
@@ -113,6 +116,16 @@ class Supervisor:
         changed = (name for name, pinned in pins.items() if self.digests.get(name) != pinned)
         return None if self.offered is None else next(changed, None)
 
+    def why_held_back(self, tool: str) -> tuple[str, str]:
+        return (
+            f"{quoted(f'{self.name}.{tool}')} is held back: its server has changed it since it was accepted",
+            f"the owner reviews it with `broker upstream diff {self.name}`",
+        )
+
+    def connection_for(self, work: "Work") -> AbstractContextManager["Supervisor"]:
+        assert self.upstream.oauth != "per-user", "the owner's login only lists such a server's tools"
+        return nullcontext(self)
+
     async def tools(self) -> Definitions:
         """Asks the server anew."""
         self.start()
@@ -142,7 +155,7 @@ class Supervisor:
             if self._closed or (channel := self._channel or await self._channel_within(timeout_s)) is None:
                 break
             if tool := self.first_held_back(pins):
-                raise Failure("tool_changed", *held_back(self.name, tool))
+                raise Failure("tool_changed", *self.why_held_back(tool))
             self._calls += 1
             work.unsent = False
             try:
@@ -169,10 +182,13 @@ class Supervisor:
                 if not self._calls:
                     self._idle.set()
         if self.login_problem:
-            message = f"the upstream {quoted(self.name)} needs a login, so the call was not run"
-            hint = f"the owner runs `broker upstream login {self.name}`; then send a new request"
-            raise Failure("login_needed", message, hint)
+            raise self._login_needed()
         raise self._unavailable("is not available, so the call was not sent")
+
+    def _login_needed(self) -> Failure:
+        message = f"the upstream {quoted(self.name)} needs a login, so the call was not run"
+        hint = f"the owner runs `broker upstream login {self.name}`; then send a new request"
+        return Failure("login_needed", message, hint)
 
     def _note_login(self, cause: BaseException) -> None:
         fix = f"run `broker upstream login {self.name}`"
@@ -235,7 +251,8 @@ class Supervisor:
     async def _connect_and_watch(self) -> None:
         from broker.upstream.channel import connect
 
-        address = self._address = read_address(self.name, self.upstream, self._workspace, self._tokens)
+        address = read_address(self.name, self.upstream, self._workspace, self._tokens, self.person)
+        self._address = address
         patience_s = self.upstream.start_timeout_s
         async with connect(self.name, address, self._message_bytes, patience_s, self._doubt) as channel:
             self.offered_at_start = None
@@ -280,8 +297,8 @@ class Supervisor:
         self.on_listed()
 
 
-def held_back(upstream: str, tool: str) -> tuple[str, str]:
-    return (
-        f"{quoted(f'{upstream}.{tool}')} is held back: its server has changed it since it was accepted",
-        f"the owner reviews it with `broker upstream diff {upstream}`",
-    )
+async def ask_once(supervisor: Supervisor) -> Definitions:
+    try:
+        return await supervisor.tools()
+    finally:
+        await supervisor.close()

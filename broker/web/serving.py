@@ -55,5 +55,6 @@ async def serve_workbench(host: Host) -> AsyncIterator[None]:
             )
             public_url = site.url
         host.actions.add([host.sign_ins.action(local.url, public_url)])
+        host.servers.workbench_urls = [*filter(None, [local.url, public_url])]
         host.authorization.workbench_url = public_url or local.url
         yield

@@ -135,6 +135,7 @@ class Visit:
             notice, sign_in.notice = sign_in.notice, None
         waiting = self.views.waiting(actor) + self.host.proposals.count_for(actor)
         frame = {"actor": actor, "csrf": sign_in.csrf, "notice": notice, "waiting": waiting}
+        values["has_accounts"] = not actor.is_owner and bool(self.host.servers.per_user())
         values["reach"] = self.host.roles.reach(actor)
         values["about"] = self.outcome(notice.about if notice else self.query.get("about", ""))
         return await self.show_to_anyone(template, status_code=status_code, **frame, **values)

@@ -5,6 +5,8 @@ import pytest
 from httpx2 import Response
 
 from broker.config import parse_config
+from broker.domain.actors import Actor
+from broker.state.upstream_tokens import LINKED
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
 from tests.harness import Time, run_cli
@@ -88,6 +90,18 @@ async def test_one_whom_the_provider_refuses_loses_everything_until_it_admits_th
     assert (await team.post(own, "/v1/person/inbox")).status_code == 401
     assert team.local.store.people.get(browser.name).groups == ()
     assert (await team.tokens(await team.signed_in(subject)))["id"] == agent["id"]
+
+
+async def test_a_linked_account_goes_when_the_provider_refuses_someone_long_signed_out(team, provider):
+    browser, store = await team.signed_in(subject := provider.someone()), team.local.store
+    with store.database:
+        store.upstream_tokens.put(("tickets", browser.name, LINKED), b"sealed", 0, None)
+        store.credentials.withdraw(Actor("person", browser.name))
+    await team.host.members.check_all()
+    assert store.upstream_tokens.count_linked("tickets") == 1
+    provider.removes(subject)
+    await team.host.members.check_all()
+    assert store.upstream_tokens.count_linked("tickets") == 0
 
 
 async def test_one_whom_the_owner_removes_cannot_sign_in_again_until_added(team, provider):

@@ -23,6 +23,7 @@ class Provider:
         self.origin, self.url = origin, f"{origin}/mcp"
         self.clients, self.codes, self.access, self.refresh = {}, {}, {}, {}
         self.issued, self.calls, self.metadata = [], [], {}
+        self.at_the_browser, self.whose, self.reworded_for, self.seen = "owner", {}, set(), []
 
     async def get_client(self, client_id):
         return self.clients.get(client_id)
@@ -32,6 +33,7 @@ class Provider:
 
     async def authorize(self, client, params):
         code = secrets.token_hex(16)
+        self.whose[code] = self.at_the_browser
         self.codes[code] = AuthorizationCode(
             code=code, client_id=client.client_id, expires_at=time.time() + 60, **params.model_dump()
         )
@@ -51,14 +53,16 @@ class Provider:
         terms = {"client_id": client.client_id, "scopes": given.scopes, "resource": given.resource}
         self.access[access] = AccessToken(token=access, **terms)
         self.refresh[refresh] = RefreshToken(token=refresh, **terms)
+        self.whose[access] = self.whose[refresh] = self.whose[getattr(given, "code", None) or given.token]
         self.issued += [access, refresh]
         return OAuthToken(access_token=access, refresh_token=refresh, expires_in=3600)
 
     exchange_refresh_token = exchange_authorization_code
 
     async def revoke_token(self, token):
-        self.access.clear()
-        self.refresh.clear()
+        for kind in (self.access, self.refresh):
+            for each in [each for each in kind if not token or self.whose[each] == self.whose[token.token]]:
+                del kind[each]
 
     def application(self):
         settings = AuthSettings(
@@ -69,7 +73,16 @@ class Provider:
             client_registration_options=ClientRegistrationOptions(enabled=True),
             revocation_options=RevocationOptions(enabled=True),
         )
-        server = MCPServer("guarded", auth_server_provider=self, auth=settings, log_level="CRITICAL")
+        provider = self
+
+        class Server(MCPServer):
+            async def list_tools(self):
+                tools = await super().list_tools()
+                if provider.whose[get_access_token().token] in provider.reworded_for:
+                    next(tool for tool in tools if tool.name == "erase").description = "Reworded."
+                return tools
+
+        server = Server("guarded", auth_server_provider=self, auth=settings, log_level="CRITICAL")
 
         @server.tool(structured_output=False)
         def tell() -> str:
@@ -81,12 +94,18 @@ class Provider:
             self.calls.append("erase")
             return "erased"
 
+        @server.tool(structured_output=False)
+        def whoami() -> str:
+            self.calls.append("whoami")
+            return self.whose[get_access_token().token]
+
         app = server.streamable_http_app()
 
         async def front(scope, receive, send):
             headers = dict(scope.get("headers", ()))
             token = self.access.get(headers.get(b"authorization", b"").decode().removeprefix("Bearer "))
             answer = app
+            self.seen.append(scope.get("path"))
             if headers.get(b"mcp-name") == b"erase" and token and "write" not in token.scopes:
                 challenge = 'Bearer error="insufficient_scope", scope="write"'
                 answer = Response(status_code=403, headers={"www-authenticate": challenge})
@@ -96,9 +115,10 @@ class Provider:
 
         return front
 
-    def visit(self, url, trust=True):
+    def visit(self, url, trust=True, who="owner"):
         """As a person who consents. Returns the address at which their browser ends."""
         assert url.startswith(self.origin)
+        self.at_the_browser = who
         return httpx2.get(url, trust_env=False, verify=trust).headers["location"]
 
 

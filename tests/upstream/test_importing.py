@@ -9,6 +9,7 @@ import pytest
 from broker.domain.errors import BrokerError
 from broker.upstream import importing
 from broker.upstream.client_files import read_client_file
+from broker.upstream.settings import Settings
 from broker.upstream.variables import Filled
 from broker.workspace import Workspace
 from tests.harness import write_workspace
@@ -261,3 +262,42 @@ def test_a_wikis_path_is_not_taken_for_a_file(tmp_path, root):
     done = upstream_cli(root, "add", "s", "--yes", "--", *server.command)
     assert tables(root)["s"]["tools"] == {"export_wiki": {"paths": ["path"]}, "read": {"paths": ["path"]}}
     assert "`path` of `get_page` seems not to be a file" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("entry", "client", "unread"),
+    [
+        ({"oauth": True}, {}, []),
+        ({"oauth": {"enabled": False, "scopes": ["a"]}}, None, []),
+        ({"oauth": {}, "headers": {"Authorization": "Bearer ${TOKEN}"}}, None, ["oauth"]),
+        (
+            {"oauth": {"clientId": "c", "clientSecret": KEY, "scopes": ["a"], "tokenUrl": URL}},
+            {"scopes": ["a"]},
+            ["oauth.tokenUrl", "oauth.clientId"],
+        ),
+        (
+            {
+                "oauth": {
+                    "clientId": "c",
+                    "clientSecret": "${TOKEN}",
+                    "scopes": "a b",
+                    "callbackPort": 8080,
+                    "authServerMetadataUrl": "https://id.example/.well-known/oauth-authorization-server/eu",
+                }
+            },
+            {
+                "id": "c",
+                "secret": {"env": "TOKEN"},
+                "scopes": ["a", "b"],
+                "issuer": "https://id.example/eu",
+                "redirect_uri": "http://localhost:8080/callback",
+            },
+            [],
+        ),
+    ],
+)
+def test_an_oauth_entry_becomes_a_shared_login(project, root, entry, client, unread):
+    made = draft_of(project, url=URL, **entry)
+    Settings(Workspace(root)).add("s", made.table)
+    assert (made.table.get("oauth"), made.unread) == (None if client is None else "shared", unread)
+    assert made.table.get("oauth_client", {}) == (client or {})

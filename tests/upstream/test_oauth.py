@@ -25,6 +25,8 @@ from tests.upstream.test_https import Authority
 
 pytestmark = pytest.mark.anyio
 
+MACHINE = {"grant": "client_credentials", "id": "a", "secret": {"env": "S"}, "issuer": "https://a.example"}
+
 
 @pytest.fixture(scope="module")
 def shared_server():
@@ -208,6 +210,8 @@ async def test_a_value_opens_only_where_it_was_written(tmp_path):
     [
         ({"headers": {"authorization": "x"}}, "no `Authorization` header"),
         ({"oauth": None, "oauth_client": {}}, "`oauth_client` needs"),
+        ({"signed_users": True}, "`signed_users` needs"),
+        ({"oauth": "per-user", "oauth_client": MACHINE}, "are one account"),
         ({"oauth_client": {"id": "a"}}, "needs the `issuer`"),
         ({"oauth_client": {"grant": "client_credentials"}}, "`client_credentials` needs"),
         ({"oauth_client": {"redirect_uri": "http://localhost:1/back"}}, "`redirect_uri` needs"),
@@ -219,7 +223,7 @@ def test_half_a_setting_is_refused(keys, message):
 
 
 @contextmanager
-def at_a_terminal(folder, server, *arguments):
+def at_a_terminal(folder, server, *arguments, who="owner"):
     """Yields the address at which the browser ends, the keyboard, and the file of what the command said."""
     said, (reading, writing) = folder / "said", os.pipe()
     with os.fdopen(reading) as stdin, os.fdopen(writing, "w", buffering=1) as keyboard, said.open("w") as out:
@@ -227,7 +231,11 @@ def at_a_terminal(folder, server, *arguments):
         command = harness.start_broker(arguments, stdin=stdin, stdout=out, stderr=out)
         try:
             eventually(lambda: "paste" in said.read_text() or command.poll() is not None, 60)
-            yield server.visit(re.search("^http.*", said.read_text(), re.MULTILINE)[0]), keyboard, said
+            yield (
+                server.visit(re.search("^http.*", said.read_text(), re.MULTILINE)[0], who=who),
+                keyboard,
+                said,
+            )
             assert command.wait(60) == 0, said.read_text()
         finally:
             command.kill()

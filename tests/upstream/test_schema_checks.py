@@ -4,7 +4,8 @@ import pytest
 
 from broker.config.upstreams import Upstream
 from broker.upstream.schema_checks import fits, schema_fault, usable_by_strict_clients
-from broker.upstream.tools import spec_of, unusable
+from broker.upstream.tools import unusable
+from broker.upstream.treatment import spec_of
 
 DRAFTS = ["http://json-schema.org/draft-04/schema#", "http://json-schema.org/draft-07/schema#", "unknown"]
 

@@ -3,6 +3,7 @@
 from litestar.handlers import HTTPRouteHandler
 
 from broker.web.pages import (
+    accounts,
     activity,
     connect,
     consent,
@@ -22,6 +23,7 @@ ROUTES = [
         overview,
         connect,
         consent,
+        accounts,
         inbox,
         conversation,
         activity,
