@@ -6,9 +6,9 @@ from httpx2 import Response
 
 from broker.config import parse_config
 from broker.domain.actors import Actor
-from broker.state.upstream_tokens import LINKED
 from broker.domain.errors import SetupError
 from broker.domain.grants import User
+from broker.state.upstream_tokens import LINKED
 from tests.harness import Time, run_cli
 from tests.people.team import OFFERS, answer_of, forms_of, team_host
 

@@ -28,7 +28,6 @@ def test_a_person_follows_the_agents_hint_links_in_the_browser_and_unlinks(team,
         page.goto(address.rstrip(","))
         page.get_by_role("button", name="Link s", exact=True).click()
         page.get_by_text("is linked").wait_for()
-        page.screenshot(path="/tmp/acc.png")
         assert result_of(agent.call("s.whoami"))["content"][0]["text"] == "ann"
         page.get_by_role("button", name="Unlink s").click()
         page.get_by_text("is unlinked").wait_for()
