@@ -97,6 +97,7 @@ class _Call:
     ) -> None:
         self._client, self._tool, self._user_context = client, tool, user_context
         self._open_id: str | None = None
+        self._is_abandoned = False
         self.bound = bound
         bound.apply_defaults()
         self._holders: dict[str, dict[str, Any]] = {}
@@ -117,11 +118,14 @@ class _Call:
             first = self._client.call(
                 self._tool, arguments, request_id=request_id, user_context=self._user_context
             )
+            if self._is_abandoned:  # By an async caller, whose cancel came before this request.
+                self.abandon()
+                return
             operation = self._client.wait(first, request_id=request_id)
             if operation.go_ahead:
                 break
             self._open_id = None
-            if first.finished or operation.status in ("denied", "cancelled"):
+            if self._is_abandoned or first.finished or operation.status in ("denied", "cancelled"):
                 raise error_of(operation)
             # An identical call that also waited has used the approval, so this one needs its own.
         for name in operation.go_ahead.arguments.keys() & self._holders.keys():
@@ -151,6 +155,7 @@ class _Call:
         return operation.result
 
     def abandon(self) -> None:
+        self._is_abandoned = True
         if self._open_id:
             with suppress(BrokerError):
                 self._client.cancel(self._open_id)

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -155,3 +156,25 @@ def test_the_guides_example_runs_after_a_reload(host, monkeypatch, capsys):
     exec(program.replace("agent.json", str(host.agent(["billing.*"]).credential)), names)
     names["agent"].close()
     assert capsys.readouterr().out == "A-1 is refunded\n"
+
+
+@pytest.mark.anyio
+async def test_a_call_that_is_cancelled_on_its_way_to_the_host_is_not_left_waiting(host, monkeypatch):
+    client, sending, cancelled = host.agent(["shop.*"]), threading.Event(), threading.Event()
+    call = client.call
+
+    def slow(*given, **named):
+        sending.set()
+        cancelled.wait(30)
+        return call(*given, **named)
+
+    async def deploy():
+        pass
+
+    monkeypatch.setattr(client, "call", slow)
+    task = asyncio.create_task(guard(client, "shop.deploy")(deploy)())
+    await asyncio.to_thread(sending.wait, 30)
+    task.cancel()
+    await asyncio.wait([task])
+    cancelled.set()
+    eventually(lambda: statuses(client) == ["cancelled"], 5)
