@@ -7,6 +7,7 @@ import pytest
 from mcp import Client
 from msgspec import Struct
 
+from broker.domain.actors import Actor
 from broker.domain.errors import OutcomeUnknown, Refusal
 from broker.gate.tool import define
 from broker.mcp import agent as sending
@@ -69,7 +70,7 @@ async def local(tmp_path_factory):
 @pytest.fixture
 async def backend(local, monkeypatch):
     monkeypatch.setattr(sending, "_RETRY_S", 0)
-    return Lossy(local.gate, (await local.agent(["slow.*", "notes.*"])).client_id)
+    return Lossy(local.gate, Actor("client", (await local.agent(["slow.*", "notes.*"])).client_id))
 
 
 @pytest.fixture
@@ -125,7 +126,7 @@ async def test_a_slow_call_and_a_long_wait_are_answered_before_clients_give_up(c
 
 async def test_presence_over_http_is_written_at_most_every_thirty_seconds(local):
     client_id = await local.enroll()
-    backend = LocalBackend(local.gate, client_id)
+    backend = LocalBackend(local.gate, Actor("client", client_id))
 
     async def present_after(*pauses_s):
         for pause_s in pauses_s:
