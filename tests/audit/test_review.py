@@ -123,11 +123,11 @@ def test_each_question_of_the_guide_has_its_right_answer(told):
         ("client_revoked", "owner", "intern", None, None),
     ]
     assert rules == [
-        ("owner", "added", "mask"),
-        ("owner", "removed", "old"),
-        ("owner", "changed", "rivals"),
-        ("owner", "added", "frozen"),
-        ("host", "removed", "frozen"),
+        ("owner", None, "added", "mask"),
+        ("owner", None, "removed", "old"),
+        ("owner", None, "changed", "rivals"),
+        ("owner", None, "added", "frozen"),
+        ("host", None, "removed", "frozen"),
     ]
     ((actor, setting, *commands),) = upstreams
     assert (actor, setting) == ("owner", "upstreams.crm.command")

@@ -8,6 +8,7 @@ from broker.client import Forbidden, Refusal, result_of
 from broker.domain.actors import OWNER, Actor
 from broker.domain.proposals import Assessment
 from broker.review import folders
+from tests.audit.scribe import query
 from tests.harness import local_host
 
 pytestmark = pytest.mark.anyio
@@ -66,6 +67,9 @@ async def test_approval_puts_exactly_that_set_in_force_and_a_rollback_undoes_it(
     assert (folder / "README.md").exists()
     changes = [(r.detail.event, r.detail.by) for r in team.receipts if r.kind == "system"]
     assert changes == [("policy_approved", "person:rita"), ("policy_rolled_back", "person:sam")]
+    who = "SELECT proposed_by, actor FROM rule_changes WHERE rule = 'once' ORDER BY seq"
+    seen = await asyncio.to_thread(query, team.workspace, who)
+    assert seen == [("person:rita", "person:rita"), (None, "person:sam")]
 
 
 async def test_a_start_finishes_writing_the_approved_set(tmp_path, monkeypatch):

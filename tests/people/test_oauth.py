@@ -11,6 +11,7 @@ from httpx2 import Response
 from broker.domain.tokens import token_digest
 from tests.harness import GOAL
 from tests.people.provider import loopback_server
+from tests.audit.scribe import query
 from tests.people.team import OFFERS, REDIRECT, Application, answer_of, forms_of, team_host
 
 pytestmark = pytest.mark.anyio
@@ -83,6 +84,12 @@ async def test_consent_makes_a_client_and_a_grant_whose_receipts_name_the_person
     assert (grant.client_id, grant.on_behalf_of) == (enrolled.detail.client.client_id, browser.name)
     assert (consented.grant_id, consented.detail.arguments["application"]) == (grant.grant_id, "Editor")
     assert not (await team.mcp(await application.redeem(answer["code"]))).json()["result"].get("isError")
+    await team.tokens(browser, None, scope="person")
+    consents = "SELECT person, grant_id, offer, application FROM access_changes WHERE change = 'consented'"
+    assert (await asyncio.to_thread(query, team.local.workspace, consents))[-2:] == [
+        (browser.name, grant.grant_id, "engineering", "Editor"),
+        (browser.name, None, None, None),
+    ]
 
 
 async def test_an_offer_is_open_only_to_its_groups_and_the_owner(team, browser):

@@ -1,3 +1,11 @@
+-- An erased receipt has a remnant in place of its body.
+
+ALTER TABLE receipts ADD COLUMN remnant VARCHAR;
+COMMENT ON COLUMN receipts.remnant IS 'What stays of an erased receipt, as one line of JSON; else null. Its body is then null, and its columns are derived from this.';
+
+ALTER TABLE archive_info ADD COLUMN erasures_from BIGINT;
+COMMENT ON COLUMN archive_info.erasures_from IS 'The erased receipts below this seq have been carried out in this file. Null is 0.';
+
 ALTER TABLE checkpoints ADD COLUMN seen_at TIMESTAMP;
 COMMENT ON COLUMN checkpoints.seen_at IS 'In a mirror: when its keeper first saw this checkpoint, by their own clock, in UTC. Else null. It is not signed.';
 
@@ -20,8 +28,12 @@ WITH role_sets AS (
     SELECT adopted.*, CASE
         WHEN event = 'started' OR (event = 'roles_loaded' AND NOT coalesce(tool = 'reload_roles' AND acts.seq = adopted.seq + 1, false))
         THEN 'host' ELSE actor
-    END AS actor
-    FROM adopted ASOF LEFT JOIN (SELECT seq, actor, tool FROM receipts WHERE kind = 'owner') AS acts ON adopted.seq < acts.seq
+    END AS actor,
+    CASE WHEN event = 'policy_approved' THEN coalesce('person:' || nullif(proposer, 'owner'), proposer) END AS proposed_by
+    FROM adopted ASOF LEFT JOIN (
+        SELECT seq, actor, tool, json_extract_string(body, '$.detail.arguments.proposed_by') AS proposer
+        FROM receipts WHERE kind = 'owner'
+    ) AS acts ON adopted.seq < acts.seq
     WHERE policy_digest IS DISTINCT FROM previous_digest
 ), files AS (
     SELECT digest, unnest(map_keys(texts)) AS file, unnest(map_values(texts)) AS text
@@ -50,7 +62,7 @@ WITH role_sets AS (
     SELECT seq, rules.* FROM changed JOIN rules ON digest = policy_digest
 )
 SELECT
-    seq, recorded_at, actor, event, rule,
+    seq, recorded_at, actor, proposed_by, event, rule,
     CASE WHEN earlier.text IS NULL THEN 'added' WHEN later.text IS NULL THEN 'removed' ELSE 'changed' END AS change,
     coalesce(later.file, earlier.file) AS file,
     earlier.text AS before, later.text AS after,
@@ -86,7 +98,10 @@ WITH acts AS NOT MATERIALIZED (
         unnest(CASE WHEN renews THEN revoked_grants[2:] ELSE revoked_grants END) AS grant_id
     FROM acts WHERE len(revoked_grants) > 0
     UNION ALL BY NAME
-    SELECT seq, recorded_at, actor, tool, CASE WHEN extended THEN 'approval_extended' ELSE 'consented' END AS change, grant_id
+    SELECT seq, recorded_at, actor, tool, CASE WHEN extended THEN 'approval_extended' ELSE 'consented' END AS change, grant_id,
+        CASE WHEN NOT extended THEN nullif(regexp_extract(actor, '(?s)^person:(.*)', 1), '') END AS person,
+        json_extract_string(body, '$.detail.arguments.offer') AS offer,
+        json_extract_string(body, '$.detail.arguments.application') AS application
     FROM acts WHERE extended OR (tool = 'consent' AND status = 'succeeded')
     UNION ALL BY NAME
     SELECT seq, recorded_at, 'host' AS actor, event AS change FROM acts WHERE event = 'owner_credential_issued'
@@ -98,6 +113,7 @@ WITH acts AS NOT MATERIALIZED (
             WHEN 'remove_person' THEN 'person_removed'
             WHEN 'reissue_credential' THEN 'credential_reissued'
             WHEN 'set_groups' THEN 'groups_set'
+            WHEN 'set_email' THEN 'email_set'
             WHEN 'set_roles' THEN 'roles_set'
             WHEN 'end_sign_in' THEN 'sign_in_ended'
         END AS change,
@@ -110,7 +126,7 @@ WITH acts AS NOT MATERIALIZED (
 SELECT
     changes.seq, recorded_at, actor, change, tool,
     clients.client_id, clients.name AS client, grant_id, parent_id, replaces, capabilities, expires_at,
-    coalesce(person, on_behalf_of) AS person, groups, roles
+    coalesce(person, on_behalf_of) AS person, groups, roles, offer, application
 FROM changes
 LEFT JOIN grants USING (grant_id)
 LEFT JOIN clients ON clients.client_id = coalesce(changes.client_id, grants.client_id)
