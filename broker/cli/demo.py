@@ -174,8 +174,8 @@ def demo(root: Path | None) -> None:
     with _host(workspace, workspace.root / "host.log"), Owner(root=workspace.root) as owner:
         _govern(workspace, owner, workspace.credentials / "demo.json")
 
-    audit = [("audit", "sql", _CALLS), ("audit", "verify", "--deep")]
-    proof = [("policy", "prove", "--shipped")]
+    audit: list[tuple[str, ...]] = [("audit", "sql", _CALLS), ("audit", "verify", "--deep")]
+    proof: list[tuple[str, ...]] = [("policy", "prove", "--shipped")]
     _run_together(
         workspace,
         {
