@@ -14,10 +14,19 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import json
+from msgspec.structs import replace
 
 from broker.admin.actions import Act
 from broker.admin.implied import Implied
-from broker.admin.people import APPROVER_WORDS, NewPerson, OnePerson, SetGroups, new_person, set_groups
+from broker.admin.people import (
+    APPROVER_WORDS,
+    NewPerson,
+    OnePerson,
+    SetGroups,
+    known_person,
+    new_person,
+    set_groups,
+)
 from broker.config.models import validate
 from broker.config.teams import SignInSettings
 from broker.domain.actors import HOST, Actor
@@ -48,6 +57,21 @@ class Sealed(Protocol):
 
 class EndSignIn(OnePerson):
     reason: str
+
+
+class SetEmail(OnePerson):
+    email: str | None
+
+
+def _is_address(text: str) -> bool:
+    """Addresses are compared without case, which would make `straße.de` one domain with `strasse.de`."""
+    return bool(re.fullmatch(r"[^@\s]{1,64}@[^@\s]{1,189}", text)) and text.isascii()
+
+
+def _set_email(act: Act, arguments: SetEmail) -> None:
+    act.detail.person = replace(known_person(act, arguments.name), email=arguments.email)
+    act.store.people.save(act.detail.person)
+    act.store.inbox.tell_watchers()
 
 
 def _signed_in(act: Act, arguments: OnePerson) -> None:
@@ -125,7 +149,7 @@ class Members:
             if identity.confirmed_at is None:
                 # Whoever was given a credential for the name meanwhile must not gain this person's groups.
                 store.credentials.withdraw(actor)
-            self._confirm(identity, groups)
+            self._confirm(identity, groups, claims)
             self._implied.do(actor, "sign_in", _signed_in, OnePerson(name=identity.name))
             secret = self._sign_ins.open(actor, base)
         original = {name: claims[name] for name in _COMPARED if name in claims}
@@ -163,17 +187,25 @@ class Members:
         stem = re.sub(r"[^\w.]+", "-", called.partition("@")[0]).strip("-")[:40] or "person"
         names = (f"{stem}#{key[:length]}" for length in range(6, len(key)))
         name = next(n for n in names if not (store.people.find(n) or store.identities.named(n)))
-        person: dict[str, Any] = {"name": name, "groups": groups}
-        email = claims.get("email") if claims.get("email_verified") is True else None
-        if isinstance(email, str) and re.fullmatch(r"[^@\s]{1,64}@[^@\s]{1,189}", email):
-            person["email"] = None if store.people.find(email) else email
+        person: dict[str, Any] = {"name": name, "groups": groups, "email": self._free_address(claims, name)}
         person["tenant"] = settings.tenant or settings.issuer[:200]
         self._implied.do(HOST, "add_person", new_person, validate(NewPerson, person))
         return Identity(key, settings.issuer, name, None)
 
-    def _confirm(self, identity: Identity, groups: list[str]) -> None:
+    def _free_address(self, claims: "Claims", name: str) -> str | None:
+        email = claims.get("email")
+        if not (claims.get("email_verified") is True and isinstance(email, str) and _is_address(email)):
+            return None
+        holder = self._store.people.find(email)
+        return email if holder is None or holder.name == name else None
+
+    def _confirm(self, identity: Identity, groups: list[str], claims: "Claims") -> None:
         self._store.identities.save(identity._replace(confirmed_at=self._clock.now()))
         self._set_groups(identity.name, groups)
+        # An address that they gave up may be someone else's by now. A refreshed token may leave it out.
+        person, email = self._store.people.get(identity.name), self._free_address(claims, identity.name)
+        if person and person.email != email and claims.get("email") not in (None, person.email):
+            self._implied.do(HOST, "set_email", _set_email, SetEmail(name=person.name, email=email))
 
     def _set_groups(self, name: str, groups: list[str]) -> None:
         if (person := self._store.people.get(name)) and set(person.groups) != set(groups):
@@ -211,7 +243,7 @@ class Members:
             if (kept := self._tokens(identity).read(_REFRESH)) is None:
                 return await self._end(identity, "the provider gave no refresh token") if is_stale else None
             async with self._checking:
-                groups = self._groups(await self._ask(identity, *json.decode(kept)))
+                groups = self._groups(claims := await self._ask(identity, *json.decode(kept)))
         except Exception as error:  # Whatever keeps a check from its answer, no session may outlast it.
             if isinstance(error, Refusal) and error.code == "forbidden":
                 return await self._end(identity, error.message)
@@ -220,7 +252,7 @@ class Members:
             raise
         if self._is_current(identity):
             with self._store.database:
-                self._confirm(identity, groups)
+                self._confirm(identity, groups, claims)
             await self._store.database.durable()
         return None
 

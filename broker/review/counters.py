@@ -12,7 +12,7 @@ from broker.domain.inbox import is_user
 from broker.domain.receipts import Receipt
 from broker.domain.tallies import Amount, Claim, Key
 
-_CHANGES_OF_PEOPLE = ("add_person", "set_groups", "remove_person")
+_CHANGES_OF_PEOPLE = ("add_person", "set_groups", "set_email", "remove_person")
 
 
 def is_erased_change_of_people(receipt: Receipt) -> bool:

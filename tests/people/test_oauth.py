@@ -9,9 +9,9 @@ import pytest
 from httpx2 import Response
 
 from broker.domain.tokens import token_digest
+from tests.audit.scribe import query
 from tests.harness import GOAL
 from tests.people.provider import loopback_server
-from tests.audit.scribe import query
 from tests.people.team import OFFERS, REDIRECT, Application, answer_of, forms_of, team_host
 
 pytestmark = pytest.mark.anyio

@@ -57,6 +57,21 @@ async def test_a_person_is_their_issuer_and_subject_and_never_a_name_or_an_addre
     assert (await team.signed_in(provider.knows("1", preferred_username="renamed"))).name == first.name
 
 
+async def test_an_address_passes_to_whoever_has_it_at_the_provider(team, provider):
+    def holder(email):
+        person = team.local.store.people.matching(User(id=email, tenant=team.host.members.settings.issuer))
+        return person and person.name
+
+    first = await team.signed_in(provider.knows("4", email="di@strasse.test", email_verified=True))
+    provider.knows("4", email="di.wed@strasse.test", email_verified=True)
+    await team.host.members.check_all()
+    assert [holder("di@strasse.test"), holder("di.wed@strasse.test")] == [None, first.name]
+    await team.signed_in(provider.knows("5", email="di@straße.test", email_verified=True))
+    second = await team.signed_in(provider.knows("6", email="di@strasse.test", email_verified=True))
+    await team.signed_in(provider.knows("4", email="unproven@strasse.test"))
+    assert [holder(f"{n}@strasse.test") for n in ("di", "di.wed", "unproven")] == [second.name, None, None]
+
+
 async def test_leaving_a_group_ends_its_grants_and_votes_and_no_others(team, provider):
     browser = await team.signed_in(subject := provider.someone("engineers", "analysts", "treasury"))
     wide, narrow = await team.tokens(browser), await team.tokens(browser, "reading")
