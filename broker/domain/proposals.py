@@ -35,3 +35,10 @@ class Proposal(Struct, frozen=True, kw_only=True):
     """None while the host is still at work on it."""
     obstacle: str | None = None
     """Why the reader cannot approve it now, filled in when it is shown."""
+
+
+class ProposalEnding(Struct, frozen=True):
+    proposal_id: str
+    how: str
+    by: str
+    at: str

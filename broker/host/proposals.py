@@ -1,6 +1,7 @@
 """Rules from afar: a folder is proposed, assessed, shown in the inbox, and then approved or rejected."""
 
 import asyncio
+from collections import deque
 from contextlib import suppress
 from typing import Annotated
 from uuid import UUID, uuid4
@@ -18,7 +19,7 @@ from broker.domain.actors import OWNER, Actor
 from broker.domain.digests import digest
 from broker.domain.errors import Failure, Refusal, quoted
 from broker.domain.inbox import OWNER_NAME
-from broker.domain.proposals import Assessment, Proposal
+from broker.domain.proposals import Assessment, Proposal, ProposalEnding
 from broker.gate.registry import Registry
 from broker.host.rule_changes import Ready, RuleChanges
 from broker.policy.rules import OVERRIDES
@@ -27,6 +28,7 @@ from broker.state.store import Store
 from broker.workspace import Workspace
 
 _RETRY_S = 5
+_ENDINGS_KEPT = 50
 _OUTDATED = "the rules or tools in force have changed since it was proposed"
 Words = Annotated[str, Field(max_length=2000)]
 
@@ -54,6 +56,7 @@ class Proposals:
         self._workspace, self._store, self._registry = workspace, store, registry
         self._roles, self._changes = roles, changes
         self._arrived = asyncio.Event()
+        self._endings: deque[ProposalEnding] = deque(maxlen=_ENDINGS_KEPT)
 
     def actions(self) -> list[Action]:
         write = self._changes.write_folder
@@ -79,13 +82,22 @@ class Proposals:
             ),
         ]
 
+    def _concern(self, actor: Actor) -> bool:
+        return any(action in self._roles.reach(actor) for action in ("propose_rules", "approve_rules"))
+
     def count_for(self, actor: Actor) -> int:
         count = self._store.proposals.count()
-        return (
-            count
-            if count and any(a in self._roles.reach(actor) for a in ("propose_rules", "approve_rules"))
-            else 0
-        )
+        return count if count and self._concern(actor) else 0
+
+    def endings_for(self, actor: Actor) -> list[ProposalEnding]:
+        """The latest since the host started, for the pages that still show their cards."""
+        return list(self._endings) if self._endings and self._concern(actor) else []
+
+    def _remove(self, act: Act, proposal: Proposal, how: str) -> None:
+        ending = ProposalEnding(proposal.proposal_id, how, str(act.actor), act.now)
+        act.store.proposals.remove(proposal.proposal_id)
+        act.store.database.after_commit(lambda: self._endings.append(ending))
+        act.store.inbox.tell_watchers()
 
     def shown_to(self, actor: Actor) -> list[Proposal]:
         shown = []
@@ -176,7 +188,7 @@ class Proposals:
             raise Failure("no_change", "these are the rules that are in force")
         for earlier in store.proposals.all():
             if earlier.by == act.actor.id:
-                store.proposals.remove(earlier.proposal_id)
+                self._remove(act, earlier, "replaced")
         proposal = Proposal(
             proposal_id=str(uuid4()),
             by=act.actor.id,
@@ -199,15 +211,15 @@ class Proposals:
 
     def _approve(self, act: Act, arguments: DecideProposal) -> object:
         """Put a proposal in force, exactly as it was assessed. It fails if the rules have changed since."""
-        self._close(act, self._approvable(arguments), arguments)
+        self._close(act, self._approvable(arguments), arguments, "put in force")
         return self._changes.replace_folder(act, "policy_approved")
 
     def _reject(self, act: Act, arguments: DecideProposal) -> object:
         """Reject or withdraw a proposal."""
-        self._close(act, self._waiting(arguments), arguments)
+        self._close(act, self._waiting(arguments), arguments, "rejected")
         return {"proposal_id": arguments.proposal_id}
 
-    def _close(self, act: Act, proposal: Proposal, arguments: DecideProposal) -> None:
+    def _close(self, act: Act, proposal: Proposal, arguments: DecideProposal, how: str) -> None:
         files = act.store.proposals.files(proposal.proposal_id)
         act.detail.reason = arguments.reason
         act.detail.arguments = {
@@ -215,8 +227,7 @@ class Proposals:
             "proposed_by": proposal.by,
             "files_digest": _digest(files),
         }
-        act.store.proposals.remove(proposal.proposal_id)
-        act.store.inbox.tell_watchers()
+        self._remove(act, proposal, how)
 
     async def _ready_previous(self, _: NoArguments) -> Ready:
         return await self._changes.ready_from(self._previous())

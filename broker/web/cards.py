@@ -94,9 +94,8 @@ def named(visit: Visit, item: Item) -> str:
         title = item.arguments["prompt" if item.kind == "question" else "title"]
         return f"the {kind_of(item)} “{_plain(title)}” {source}"
     parts = _arguments(visit, item)
-    first = [
-        (name, value) for name, value in (parts.commands | parts.short).items() if value not in (None, "")
-    ]
+    telling = {name: value for name, value in parts.short.items() if value and not isinstance(value, dict)}
+    first = list((parts.commands or telling).items())
     gist = ", ".join(f"{_plain(name)} `{_plain(_text(value))}`" for name, value in first[:_NAMED_ARGUMENTS])
     return f"`{item.tool}` {source}" + (f" ({gist})" if gist else "")
 
@@ -105,13 +104,18 @@ def _plain(text: str) -> str:
     return quoted(text, 60)[1:-1].replace("`", "'")
 
 
+def ending_in_words(how: str, by: str, at: str) -> str:
+    when = f"{at[:10]} {at[11:19]} UTC"
+    if how == "lapsed":
+        return f"Nobody settled this in time, and it lapsed at {when}."
+    who = {"owner": "the owner", "host": "the host", "client": "the agent"}.get(by)
+    return f"{how.capitalize()} by {who or by.removeprefix('person:')} at {when}."
+
+
 def ended(views: Views, settled: Settled) -> Ended:
-    item, when = settled.item, f"{settled.at[:10]} {settled.at[11:19]} UTC"
-    who = {"owner": "the owner", "host": "the host", "client": "the agent"}.get(settled.by)
+    item = settled.item
     how = "declined" if settled.ending == "denied" and item.kind != "approval" else settled.ending
-    words = f"{how.capitalize()} by {who or settled.by.removeprefix('person:')} at {when}."
-    if settled.ending == "lapsed":
-        words = f"Nobody settled this in time, and it lapsed at {when}."
+    words = ending_in_words(how, settled.by, settled.at)
     goes_on = settled.ending in ("approved", "handled") and not is_request(item)
     outcome = views.outcome((item.client_id, item.operation_id)) if goes_on else None
     return Ended(place_of(item), settled, words, outcome)

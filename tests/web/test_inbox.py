@@ -54,6 +54,16 @@ def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
 
+def violations(page):
+    from axe_playwright_python.sync_playwright import Axe
+
+    options = {"rules": {"target-size": {"enabled": True}}, "resultTypes": ["violations"]}
+    return [
+        (each["id"], each["nodes"][0]["html"])
+        for each in Axe().run(page, options=options).response["violations"]
+    ]
+
+
 def running(host, name):
     agent = host.agent(["coding_agent.*"], name=name)
     return agent, agent.call("coding_agent.read", {"paths": ["/src/a.py"]})
@@ -154,6 +164,19 @@ def test_no_button_arrives_under_a_resting_pointer(host, browse):
     assert not page.evaluate(ACTS_AT, spot)
 
 
+def test_no_button_of_the_next_page_lies_under_the_pointer_that_led_there(host, browse):
+    person, agent = pair(host, "cal")
+    ask(agent, "Now?", ["Yes"])
+    page = browse(person)
+    spot = middle(button(page, "Yes"))
+    page.goto(page.base + "/help")
+    page.mouse.move(*spot)
+    page.goto(page.base + "/inbox")
+    assert not page.evaluate(ACTS_AT, spot)
+    button(page, "Yes").click()
+    expect(card(page, "Now?")).to_contain_text("Answered by cal")
+
+
 def test_text_that_would_not_go_with_a_button_brings_a_warning(host, browse):
     person, agent = pair(host, "dee")
     question = ask(agent, "Deploy?", ["Yes", "No"], allow_freeform=True)
@@ -221,6 +244,7 @@ def test_a_groups_task_says_who_handled_it_and_keeps_what_was_typed(host, browse
     expect(page.get_by_text("What you entered here was not sent.")).to_be_visible()
     expect(page.get_by_label("Measured offset")).to_be_visible()
     expect(page.get_by_label("Measured offset")).to_have_value("1.5")
+    assert violations(page) == []
     late = visit(fay).post(path, decision="deny", reason="too late")
     assert (late.status_code, "Handled by gus" in late.text, "too late" in late.text) == (409, True, True)
     assert "Handled by gus" in visit().get(path).raise_for_status().text
@@ -275,6 +299,9 @@ def test_a_long_file_scrolls_in_a_box_below_its_path(host, browse):
     assert (box.text_content(), write.bounding_box()["height"] < 900) == (content, True)
     assert write.get_by_text("/src/big.py").bounding_box()["y"] < box.bounding_box()["y"]
     expect(write).to_contain_text("1,500 lines")
+    button(write, "Deny").click()
+    expect(page.locator("#notice")).to_contain_text("/src/big.py")
+    assert violations(page) == []
     expect(shell).to_contain_text(
         re.compile(r"ls > out.txt.*/src/out.txt written.*there may be more", re.DOTALL)
     )

@@ -79,7 +79,8 @@ def test_a_second_reviewer_approves_in_the_browser_what_the_first_proposed(team,
         expect(card).to_contain_text("1 newly denied")
         expect(card.locator(".rule")).to_contain_text("draft")
         card.get_by_role("button", name="Put in force").click()
-        expect(page.get_by_text("Put the rules")).to_be_visible()
+        expect(page.get_by_text("Put the proposal from rita in force")).to_be_visible()
+        expect(card).to_contain_text("Put in force by sam")
     assert agent.call("experiments.save", draft).error.rules == ("no-drafts",)
 
     proposed = afar(team, team.sam, "policy", "rollback")

@@ -8,7 +8,7 @@ from broker.domain.errors import BrokerError, Failure, Refusal, invalid, quoted
 from broker.domain.inbox import Item
 from broker.domain.requests import WatchRequest
 from broker.people import forms
-from broker.web.cards import Ended, card_of, ended, is_request, named, place_of
+from broker.web.cards import Ended, card_of, ended, ending_in_words, is_request, named, place_of
 from broker.web.fields import data_of, faults_in_words, fields_of
 from broker.web.visit import LIVE_WAIT_S, Reply, Visit, page, status_of
 
@@ -66,6 +66,10 @@ async def inbox(visit: Visit) -> Reply:
         _endings(visit),
         cards=[card_of(visit, item) for item in items[offset:end]],
         proposals=visit.host.proposals.shown_to(visit.actor),
+        decided={
+            each.proposal_id: ending_in_words(each.how, each.by, each.at)
+            for each in visit.host.proposals.endings_for(visit.actor)
+        },
         total=len(items),
         offset=offset,
         next_offset=end if end < len(items) else None,
@@ -109,12 +113,15 @@ async def one_item(visit: Visit) -> Reply:
 @page("/proposals/{id:str}", "read_rules", "POST")
 async def decide_proposal(visit: Visit) -> Reply:
     arguments = {"proposal_id": visit.segment("id"), "reason": visit.typed("reason") or None}
+    shown = {each.proposal_id: each for each in visit.host.proposals.shown_to(visit.actor)}
+    proposal = shown.get(visit.segment("id").lower())
+    name = f"the proposal from {quoted(proposal.by)}" if proposal else "the proposal"
     if visit.typed("decision") != "approve":
         await visit.act("reject_rules", **arguments)
-        return visit.go("/inbox", "Rejected the proposal, which changed no rule.")
+        return visit.go("/inbox", f"Rejected {name}.", "info")
     digest = (await visit.act("approve_rules", **arguments))["policy_digest"]
     return visit.go(
-        "/inbox", f"Put the rules `{digest[:12]}` in force. `broker policy rollback` undoes that."
+        "/inbox", f"Put {name} in force, as `{digest[:12]}`. To undo it: `broker policy rollback`."
     )
 
 

@@ -9,7 +9,7 @@ const LEAST_POLL_MS = 500;
 const LONGEST_POLL_MS = 45000;
 const RETRY_MS = 3000;
 const REACTION_MS = 700;
-const ACTING = 'form[method="post"] button:not([type="button"])';
+const ACTING = 'form:has([name="request_id"]) button:not([type="button"])';
 const FIELDS = '[data-region] form[method="post"] :is(textarea, select, input:not([type="hidden"], [type="password"]))';
 const ENTRY = "article, tr, li";
 const { actor, base, csrf, signedOut } = document.body.dataset;
@@ -21,10 +21,10 @@ const next = (target, event) => new Promise((resolve) => target.addEventListener
 const parsed = async (reply) => new DOMParser().parseFromString(await reply.text(), "text/html");
 
 // A browser may refuse storage, and the page must go on without it.
-function stored(key, value) {
+function stored(key, value, storage = "localStorage") {
   try {
-    if (value === undefined) return localStorage.getItem(key);
-    value ? localStorage.setItem(key, value) : localStorage.removeItem(key);
+    if (value === undefined) return window[storage].getItem(key);
+    value ? window[storage].setItem(key, value) : window[storage].removeItem(key);
   } catch {}
   return null;
 }
@@ -46,11 +46,14 @@ function announce(text) {
   if (announcer.children.length > 50) announcer.firstChild.remove();
 }
 
-// One notice shows at a time, over the page, so that it moves nothing.
+// One notice shows at a time. It lies over the page, so that it moves nothing, and away from the focus.
 function tell(notice) {
   notice?.removeAttribute("autofocus");
-  byId("notice").replaceChildren(...(notice ? [notice] : []));
-  byId("dismiss").hidden = !notice;
+  steadily(({ focused }) => {
+    byId("notice").replaceChildren(...(notice ? [notice] : []));
+    byId("notices").classList.toggle("high", (focused?.getBoundingClientRect().top ?? pointer?.y) > innerHeight * 0.6);
+    byId("dismiss").hidden = !notice;
+  });
 }
 
 function warn(text) {
@@ -104,6 +107,21 @@ function slide(distance) {
   scrollTo(scrollX, wanted);
 }
 
+function clearPointer(aimed) {
+  for (let step = 0; step < 50 && pointedButton() && pointedButton() !== aimed; step++) slide(-12);
+}
+
+// A press may lead to another page, which learns where the pointer rests only once that moves.
+function carryPointer() {
+  addEventListener("pagehide", () => stored("pointer", pointer && JSON.stringify([pointer.x, pointer.y]), "sessionStorage"));
+  addEventListener("pageshow", () => {
+    const [x, y] = JSON.parse(stored("pointer", undefined, "sessionStorage")) ?? [];
+    if (x === undefined || pointer || performance.getEntriesByType("navigation")[0]?.type !== "navigate") return;
+    pointer = { x, y };
+    clearPointer();
+  });
+}
+
 // Changes the page around what the person is about to use, and lets no other button come under the pointer.
 function steadily(change) {
   const aimed = pointedButton();
@@ -121,7 +139,7 @@ function steadily(change) {
   change({ pointed: pointed(), focused });
 
   slide(anchor?.checkVisibility() ? anchor.getBoundingClientRect().top - top : slack);
-  for (let step = 0; step < 50 && pointedButton() && pointedButton() !== aimed; step++) slide(-12);
+  clearPointer(aimed);
   focused?.focus({ preventScroll: true });
   if (home && (document.activeElement !== focused || focused.disabled)) {
     home.tabIndex = -1; // The focus rests on the entry, and never passes to another button.
@@ -245,6 +263,7 @@ function morphChildren(old, fresh, inUse) {
 function update(page) {
   const atEnd = byId("reply") && innerHeight + scrollY >= document.body.scrollHeight - 120;
   steadily((inUse) => {
+    byId("connection").textContent = "";
     for (const region of all("[data-region]")) {
       const fresh = page.getElementById(region.id);
       if (fresh) morph(region, fresh, inUse);
@@ -294,7 +313,6 @@ async function follow(address) {
       }
       if (!reply.ok) throw new Error(reply.statusText);
       const page = await parsed(reply);
-      connection.textContent = "";
       address = page.getElementById("live")?.dataset.url;
       update(page);
     } catch {
@@ -339,6 +357,7 @@ async function post(form, button, body) {
   }
   if (reply.status < 500) renewId(form);
   const notice = page.querySelector('#notice > *, main [role="alert"]');
+  if (reply.redirected && !notice) announce("Sent.");
   if (notice || reply.ok) tell(notice);
   else warn(`That was refused: ${page.body.textContent.trim().slice(0, 200)}`);
   return reply.redirected;
@@ -371,6 +390,7 @@ for (const type of ["pointermove", "pointerdown"]) {
 }
 document.documentElement.addEventListener("pointerleave", () => (pointer = null));
 document.addEventListener("click", guardPress, { capture: true });
+document.addEventListener("toggle", () => clearPointer(), { capture: true });
 
 document.addEventListener("submit", (event) => {
   const form = event.target;
@@ -401,6 +421,7 @@ for (const button of document.querySelectorAll("[data-copy]")) {
 }
 
 findSession();
+carryPointer();
 restoreDrafts(document);
 if (byId("notice")) {
   byId("dismiss").hidden = !byId("notice").firstElementChild;
