@@ -1,7 +1,9 @@
 """With `oauth = "per-user"`, a call uses the account of the person that it acts for, and no other."""
 
 import asyncio
+import gc
 import time
+import weakref
 from contextlib import asynccontextmanager
 
 import jwt
@@ -36,8 +38,8 @@ def table(server, more=""):
     return f'[upstreams.s]\nurl = "{server.url}"\noauth = "per-user"\nband = "standard"\n{more}\n'
 
 
-async def begin(host, server, person):
-    url = result_of(await host.perform("start_account_link", {"name": "s"}, person=person))["url"]
+async def begin(host, server, person, **more):
+    url = result_of(await host.perform("start_account_link", {"name": "s", **more}, person=person))["url"]
     return {"name": "s", "callback_url": await asyncio.to_thread(server.visit, url, who=person)}
 
 
@@ -210,7 +212,28 @@ async def test_connections_are_bounded_and_close_when_idle(tmp_path, server):
         assert await asyncio.gather(*map(whoami, agents)) == ["ann", "bob", "upstream_unavailable"]
         assert [await whoami(agent) for agent in (agents[0], agents[2])] == ["ann", "cy"]
         assert "bob" not in upstream.connections
+        kept = weakref.WeakSet(each._address.scrubber for each in upstream.connections.values())
+        assert len(kept) == 2
         async with asyncio.timeout(20):
-            while upstream.connections or any("_keep()" in repr(task) for task in asyncio.all_tasks()):
-                await asyncio.sleep(0.05)
+            while kept:
+                await asyncio.sleep(0.6)
+                gc.collect()
         assert await whoami(agents[1]) == "bob"
+
+
+async def test_once_a_shared_upstream_is_accepted_as_per_user_no_call_uses_the_owners_login(tmp_path, server):
+    async with local_host(tmp_path, config=table(server).replace("per-user", "shared")) as host:
+        await log_in(host, server)
+        await accept(host, "s")
+        await host.add_person("ann")
+        ann = await host.agent(["s.*"], on_behalf_of="ann")
+        assert await whoami(ann) == "owner"
+        host.workspace.config.write_text(table(server, f'oauth_client = {{ issuer = "{server.origin}" }}'))
+        assert (await accept(host, "s")).status == "succeeded"
+        assert await whoami(ann) == "login_needed"
+
+        host.host.servers.workbench_urls = ["https://broker.example"]
+        begun = await begin(host, server, "ann", workbench="https://broker.example")
+        assert begun["callback_url"].startswith("https://broker.example/accounts/s/callback?")
+        await host.perform("finish_account_link", begun, person="ann")
+        assert await whoami(ann) == "ann"
