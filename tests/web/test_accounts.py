@@ -4,7 +4,7 @@ from broker.client import result_of
 from tests.harness import HostProcess
 from tests.upstream.authorization import authorization_server
 from tests.upstream.test_oauth import at_a_terminal
-from tests.web.scene import link
+from tests.web.scene import Visitor, link
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,9 @@ def test_a_person_links_at_a_terminal_and_the_owner_sees_how_many_have(team):
         keyboard.write(f"{ended_at}\n")
     assert result_of(agent.call("s.whoami"))["content"][0]["text"] == "bob"
     assert "per-user: 1 linked, 1 connected" in host.cli("upstream", "list").stdout
+    owner = Visitor(link(host.owner))
+    assert "3 of 3 accepted tools served" in owner.get("/").text
+    owner.http.close()
     assert host.cli("upstream", "logout", *own).returncode == 0
     assert agent.call("s.whoami").error.code == "login_needed"
     assert "no changes" in host.cli("upstream", "diff").stdout

@@ -39,11 +39,11 @@ def _upstreams(visit: Visit, health: dict[str, Any]) -> dict[str, dict[str, Any]
     """Each with how many of its accepted tools a call could reach now."""
     held_back = Counter(
         tool.spec.domain
-        for name in visit.host.registry.held_back
-        if (tool := visit.host.registry.tools.get(name))
+        for name, person in visit.host.registry.held_back
+        if not person and (tool := visit.host.registry.tools.get(name))
     )
     return {
-        name: each | {"served": each["tools"] - held_back[name] if each["state"] == "up" else 0}
+        name: each | {"served": each["tools"] - held_back[name] if each["state"] in ("up", "per-user") else 0}
         for name, each in health["upstreams"].items()
     }
 
