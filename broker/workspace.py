@@ -26,7 +26,7 @@ class Workspace:
         return cls(expand_home(chosen).resolve())
 
     def require(self) -> "Workspace":
-        if self.state.exists():
+        if self.has_state:
             return self
         root, to_read = quoted(self.root, 400), "`broker audit` reads its audit.duckdb with --file"
         if self.state_backup.exists():
@@ -80,6 +80,15 @@ class Workspace:
     @property
     def state(self) -> Path:
         return self.root / "state.sqlite"
+
+    @property
+    def membership(self) -> Path:
+        """In place of the state, where that is in PostgreSQL."""
+        return self.root / "state.host"
+
+    @property
+    def has_state(self) -> bool:
+        return self.state.exists() or self.membership.exists()
 
     @property
     def state_backup(self) -> Path:

@@ -20,7 +20,7 @@ from broker.domain.actors import OWNER, Actor
 from broker.domain.decoding import convert
 from broker.domain.operations import Operation
 from broker.workspace import Workspace
-from tests import forking
+from tests import forking, postgres
 
 GOAL = {"task": "so101-reach", "goal": {"x": 0.28, "y": 0.05, "z": 0.15}}
 EXPERIMENT_TOOLS = ["tasks.*", "experiments.*", "simulation.*", "evidence.*", "artifacts.*"]
@@ -38,6 +38,14 @@ def terms(capabilities=EXPERIMENT_TOOLS, *, calls=1000, size=10**7, runs=10**4, 
 
 def write_workspace(root, config="", rules=""):
     (root / "policies").mkdir(parents=True, exist_ok=True)
+    is_rewritten = config or not (root / "broker.toml").exists()
+    if (
+        postgres.EVERYWHERE
+        and is_rewritten
+        and "[state]" not in config
+        and not Workspace(root).state.exists()
+    ):
+        config += postgres.state_table(root)
     if config:
         (root / "broker.toml").write_text(config)
     if rules:
@@ -298,7 +306,7 @@ def _empty_archive():
 
 def copy_empty_archive(root):
     """Making an archive is half of a first start. Workspaces that begin so share their audit key."""
-    if not any(root.glob("audit.*")) and not Workspace(root).state.exists():
+    if not any(root.glob("audit.*")) and not Workspace(root).has_state:
         shutil.copytree(_empty_archive().name, root, dirs_exist_ok=True)
 
 

@@ -22,6 +22,7 @@ from broker.audit import database, erasures, selecting
 from broker.audit.mover import Mover
 from broker.audit.reading import MEMORY_MB, open_record
 from broker.config.models import StrictModel
+from broker.config.state import state_of
 from broker.domain import times
 from broker.domain.actors import HOST, Actor
 from broker.domain.errors import BrokerError, Failure, Refusal, SetupError
@@ -31,6 +32,7 @@ from broker.gate.recorder import Recorder
 from broker.lock import locked
 from broker.simulation.folder import Folder
 from broker.state import erasing
+from broker.state.database import StateError
 from broker.state.operations import OperationRow
 from broker.state.store import Store
 from broker.workspace import Workspace
@@ -154,7 +156,7 @@ class Eraser:
             pattern = mention = selecting.text_pattern(texts[0])
 
         def in_state() -> erasing.Traces:
-            with erasing.searching(self._workspace.state) as state:
+            with erasing.searching(state_of(self._workspace)) as state:
                 return state.holding(_holds(pattern), texts) if pattern else state.older_than(instant)
 
         def in_archive() -> Plan:
@@ -162,7 +164,7 @@ class Eraser:
             memory_mb += 0 if pattern else self._recorder.committed // _RECEIPTS_PER_MB
             with (
                 open_record(file=workspace.archive, memory_mb=memory_mb) as record,
-                erasing.searching(workspace.state) as state,
+                erasing.searching(state_of(workspace)) as state,
             ):
                 if pattern:
                     words = list(map(erasing.plain_words, texts))
@@ -239,7 +241,7 @@ class Eraser:
                 while left := erasing.unfinished(self._store):
                     await self._finish(left)
                 self._problem = None
-            except (BrokerError, OSError) as error:
+            except (BrokerError, OSError, StateError) as error:
                 self._report(f"what was erased has not left the files yet: {error}")
             return self._problem
 
@@ -249,6 +251,7 @@ class Eraser:
             await self.blank_state()
             if problem := await self._mover.move():
                 raise SetupError("archive_unavailable", problem)
+            await self._wait_for_standbys(left.seq)
             store.database.compact()
             self._compacted = left.seq
         for _ in range(int(_READERS_WAIT_S / _RETRY_S)):
@@ -261,6 +264,23 @@ class Eraser:
             if erasing.unfinished(store) == left:
                 erasing.set_unfinished(store, None)
         await store.database.durable()
+
+    async def _wait_for_standbys(self, seq: int) -> None:
+        """Until each has erased its own archive, the outbox keeps receipts for it."""
+        store = self._store
+        for _ in range(_READERS_WAIT_S):
+            if self._mover.cleared > seq or not store.hosts:
+                return
+            await asyncio.sleep(1)
+            await self._mover.move()
+        with store.database:
+            names = (
+                ", ".join(host.name for host in store.hosts.all() if host.archived <= seq)
+                if store.hosts
+                else ""
+            )
+        hint = "start each, or drop it with `broker state drop`"
+        raise SetupError("standby_behind", f"not every host has erased its archive: {names}", hint)
 
     async def _finish_or_refuse(self) -> None:
         if problem := await self.finish():
@@ -311,7 +331,7 @@ def _holds(pattern: str) -> erasing.Holds:
 @asynccontextmanager
 async def eraser_of(workspace: Workspace) -> AsyncIterator[Eraser]:
     """For a workspace whose host is stopped."""
-    with locked(workspace.require()), closing(Store(workspace.state)) as store:
+    with locked(workspace.require()), closing(Store(state_of(workspace))) as store:
         clock = Clock()
         with store.opening():
             recorder = Recorder(store, clock)

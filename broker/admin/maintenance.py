@@ -8,6 +8,8 @@ from cryptography import x509
 
 from broker.admin import identity
 from broker.audit import archive
+from broker.config import Config, load_config
+from broker.config.state import Membership, read_state, state_of
 from broker.connection import read_token
 from broker.domain.actors import OWNER
 from broker.domain.errors import SetupError
@@ -17,21 +19,49 @@ from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
 from broker.lock import locked
 from broker.state.high_water import HighWater, check_not_rewound
-from broker.state.store import Store, create_state, read_state
+from broker.state.location import Server, driver
+from broker.state.store import Store, create_state
 from broker.workspace import Workspace, write_private
 
 
-def make_if_new(workspace: Workspace) -> None:
-    """The state comes last. Until it exists the workspace is unfinished, and this can run again."""
+def make_files_if_new(workspace: Workspace) -> None:
+    """All that needs no server."""
     workspace.root.chmod(0o700)
-    if workspace.state.exists():
-        return
+    if not workspace.has_state:
+        _make_files(workspace)
+        if load_config(workspace).state:
+            Membership.new(workspace.root).write(workspace)
+
+
+def make_if_new(workspace: Workspace) -> bool:
+    """The state comes last. Until it exists the workspace is unfinished, and this can run again."""
+    make_files_if_new(workspace)
+    if isinstance(state := state_of(workspace), Server):
+        # A host that has receipts has lost its state, which opening it then reports.
+        if driver(state).exists(state) or HighWater(workspace.high_water).read():
+            return False
+        _make_files(workspace)
+    elif state.exists():
+        return False
+    create_state(state)
+    return True
+
+
+def require_moved(workspace: Workspace, config: Config) -> None:
+    if config.state and workspace.state.exists():
+        raise SetupError(
+            "state_not_moved",
+            "broker.toml has `[state]`, but the state is in state.sqlite",
+            "move it with `broker state to-postgres`, or remove that table",
+        )
+
+
+def _make_files(workspace: Workspace) -> None:
     archive.create(workspace)
     check_not_rewound(0, HighWater(workspace.high_water).read())
     workspace.policies.mkdir(mode=0o700, exist_ok=True)
     if not workspace.certificate.exists():
         identity.create(workspace)
-    create_state(workspace.state)
 
 
 def checked_certificate(workspace: Workspace, store: Store) -> x509.Certificate:
@@ -80,9 +110,8 @@ def ensure_owner(workspace: Workspace, store: Store, recorder: Recorder) -> None
 def stopped_state(workspace: Workspace) -> Iterator[Store]:
     """The state of a workspace whose host is stopped. It is made if no host has run yet."""
     with locked(workspace):
-        is_new = not workspace.state.exists()
-        make_if_new(workspace)
-        with closing(Store(workspace.state)) as store:
+        is_new = make_if_new(workspace)
+        with closing(Store(state_of(workspace))) as store:
             with store.opening():
                 if is_new:
                     check_identity(workspace, store)

@@ -14,6 +14,7 @@ from broker.admin import targets
 from broker.admin.actions import Act, Action
 from broker.audit import reading
 from broker.config.models import StrictModel
+from broker.config.state import read_state
 from broker.domain.errors import Failure, nearest, quoted
 from broker.domain.facts import Facts
 from broker.domain.grants import Person, User
@@ -23,7 +24,7 @@ from broker.gate.registry import Registry
 from broker.policy.counting import argument, input_part, tenant_part, user_part
 from broker.policy.engine import Policy
 from broker.policy.tallies import PARTIES, PerItem, Tally, covers, field_type
-from broker.state.store import Store, read_state
+from broker.state.store import Store
 from broker.state.tallies import StoredCounter
 from broker.workspace import Workspace
 

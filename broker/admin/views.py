@@ -13,6 +13,7 @@ from msgspec import convert, json, to_builtins
 from msgspec.structs import asdict, replace
 
 from broker.admin.grants import client_id_for
+from broker.config.state import read_state
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal, quoted
 from broker.domain.grants import Client, Grant
@@ -24,7 +25,7 @@ from broker.gate.replies import describe, with_result
 from broker.review.rehearsal import Live
 from broker.simulation.experiment import Experiment, Job
 from broker.state.operations import Key
-from broker.state.store import Store, read_state
+from broker.state.store import Store
 from broker.workspace import Workspace
 
 Row = dict[str, Any]

@@ -17,7 +17,7 @@ from broker.api.shares import Shares
 from broker.domain.decoding import convert, parse_json
 from broker.domain.errors import Refusal, nearest, quoted
 from broker.domain.operations import ErrorReply, Operation, Problem
-from broker.domain.requests import Info
+from broker.domain.requests import Info, Ready
 from broker.host.host import Host
 
 _FEATURES = [
@@ -62,7 +62,7 @@ def _no_route(host: Host, request: Request[Any, Any, Any], error: HTTPException)
     if error.status_code == 405:
         refusal = Refusal("method_not_allowed", f"{path} takes only {method}")
     else:
-        hint = nearest(path, ["/v1/info", "/openapi.json", *(route.path for route in ROUTES)])
+        hint = nearest(path, ["/v1/info", "/v1/ready", "/openapi.json", *(route.path for route in ROUTES)])
         refusal = Refusal("not_found", f"there is no route {quoted(path)}", hint)
     host.refusals.count(request.scope, refusal)
     headers = {"allow": method} if error.status_code == 405 else {}
@@ -99,7 +99,13 @@ def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
 
     @get("/v1/info")
     async def info() -> Info:
-        return Info(version=release, ready=host.fault is None, features=features)
+        return Info(version=release, ready=host.is_ready(), features=features)
+
+    @get("/v1/ready")
+    async def ready() -> Response[Ready | ErrorReply]:
+        if host.is_ready():
+            return Response(Ready(ready=True))
+        return Response(_error_reply(Refusal("unavailable", "this host takes no calls now")), status_code=503)
 
     @get(["/openapi.json", "/v1/openapi.json", "/schema/openapi.json"], media_type="application/json")
     async def openapi_document() -> bytes:
@@ -108,6 +114,7 @@ def make_app(host: Host, mcp: Endpoint | None = None) -> Litestar:
     app = _Api(
         [
             info,
+            ready,
             openapi_document,
             *(oauth.oauth_routes(host) if host.authorization.origins else ()),
             *(asgi(path, copy_scope=False)(handle) for path, handle in calls.items()),

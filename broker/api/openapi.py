@@ -11,7 +11,7 @@ from broker.admin.actions import Action
 from broker.admin.role_rules import role_actions
 from broker.api.routes import ROUTES, Route
 from broker.domain.operations import ErrorReply, Operation
-from broker.domain.requests import Info, OwnerRequest
+from broker.domain.requests import Info, OwnerRequest, Ready
 
 _ERRORS = {
     400: "The request is malformed",
@@ -47,7 +47,7 @@ def _action_schemas(actions: Collection[Action], frame: dict[str, Any]) -> dict[
 
 def document(actions: Collection[Action] = ()) -> dict[str, Any]:
     """Given a host's `actions`, it describes the arguments of each."""
-    types = list(dict.fromkeys([ErrorReply, Info, *(t for r in ROUTES for t in (r.request, r.reply))]))
+    types = list(dict.fromkeys([ErrorReply, Info, Ready, *(t for r in ROUTES for t in (r.request, r.reply))]))
     references, schemas = json.schema_components(types, ref_template="#/components/schemas/{name}")
     content = {t: {"application/json": {"schema": ref}} for t, ref in zip(types, references, strict=True)}
     schemas |= _action_schemas(actions, schemas[OwnerRequest.__name__])
@@ -79,6 +79,8 @@ def document(actions: Collection[Action] = ()) -> dict[str, Any]:
     }
     info = {"operationId": "info", "summary": "Version, readiness and features"}
     paths["/v1/info"] = {"get": {**info, "responses": responses(Info, {200: "OK"})}}
+    ready = {"operationId": "ready", "summary": "200 on the active host alone, and else 503"}
+    paths["/v1/ready"] = {"get": {**ready, "responses": responses(Ready, {200: "OK"})}}
     bearers = {
         role: {"type": "http", "scheme": "bearer"} for role in sorted({route.role for route in ROUTES})
     }

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 _HASHES_AT_ONCE = 32_768
 _LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS line"
 _STATE_HINT = (
-    "state.sqlite and audit.duckdb must come from the same moment: put the matching file back, or go on "
+    "the state and audit.duckdb must come from the same moment: put the matching one back, or go on "
     "from a whole backup with `broker restore`"
 )
 
@@ -55,7 +55,7 @@ ATTACHED: dict[AttachmentKind, Attached] = {
 
 
 def check_continuity(archived: int, outbox: Outbox) -> None:
-    check_not_rewound(outbox.size, archived)
+    check_not_rewound(outbox.size, archived, on_server=outbox.on_server)
     check_no_gap(archived, outbox)
 
 
@@ -73,7 +73,7 @@ def check_same_history(tree: Frontier, outbox: Outbox) -> None:
     if (tree.size, tree.pack()) != (outbox.size, outbox.frontier):
         raise SetupError(
             "history_diverged",
-            f"the archive and state.sqlite tell different histories of the first {outbox.size:,} receipts",
+            f"the archive and the state tell different histories of the first {outbox.size:,} receipts",
             _STATE_HINT,
         )
 

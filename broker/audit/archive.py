@@ -16,6 +16,7 @@ from duckdb import DuckDBPyConnection as Connection
 from broker.audit import appending, database, erasures
 from broker.audit.checkpoints import SigningKey, VerifierKey, read_signing_key, read_verifier_key
 from broker.audit.database import ArchiveBusy
+from broker.config.state import state_of
 from broker.domain.errors import SetupError, quoted
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace, write_private
@@ -105,7 +106,7 @@ class Archiver:
         """Raises SetupError unless archive and outbox together are the history that the state knows."""
         key = workspace_key(self._workspace)
         path = self._workspace.archive
-        with _open(path, write=False) as connection, read_outbox(self._workspace.state) as outbox:
+        with _open(path, write=False) as connection, read_outbox(state_of(self._workspace)) as outbox:
             _check_length(connection, path)
             tree, _ = database.signed_head(connection, path, key.verifier)
             (count,) = database.one_row(connection, "SELECT count(*) FROM receipts")
@@ -143,7 +144,7 @@ class Archiver:
             connection.execute(set_memory_limit)
             tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
             _spare_long_bodies(connection, tree.size)
-            with read_outbox(self._workspace.state) as outbox:
+            with read_outbox(state_of(self._workspace)) as outbox:
                 appending.append(connection, tree, outbox, self._workspace.root, key)
             # Closing would hide a failure of this step, which makes the file whole without its WAL.
             connection.execute("CHECKPOINT audit")

@@ -16,6 +16,7 @@ import msgspec
 from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import database, reading
+from broker.config.state import state_of
 from broker.domain.browsing import Filter, Line
 from broker.domain.errors import Failure
 from broker.domain.receipts import Receipt
@@ -127,7 +128,7 @@ class Timeline(NamedTuple):
 
 def timeline(workspace: Workspace, seq: int, limit: int) -> Timeline:
     """Receipt `seq` and the others of its operation, in order. It opens the archive only once."""
-    with read_outbox(workspace.state) as outbox, archived(workspace.archive) as archive:
+    with read_outbox(state_of(workspace)) as outbox, archived(workspace.archive) as archive:
 
         def read(seqs: list[int]) -> list[Receipt]:
             return outbox.receipts(seqs) + archive.receipts([each for each in seqs if each < outbox.first])

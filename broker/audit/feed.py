@@ -17,6 +17,7 @@ from broker.audit.appending import ATTACHED
 from broker.audit.checkpoints import read_verifier_key
 from broker.audit.database import one_row
 from broker.audit.mover import Mover
+from broker.config.state import state_of
 from broker.domain.errors import BrokerError, Refusal, invalid, nearest, quoted
 from broker.domain.feed import AttachmentsPage, AttachmentsRequest, Part, RecordPage, RecordRequest
 from broker.gate.recorder import Recorder
@@ -73,7 +74,7 @@ class Feed:
         return AttachmentsPage(await self._ask_archive(partial(_parts, pieces[request.kind], request)))
 
     def _from_outbox(self, start: int) -> bytes:
-        with read_outbox(self._workspace.state) as outbox:
+        with read_outbox(state_of(self._workspace)) as outbox:
             return next(outbox.batches(start), b"").replace(b"\n", b",")
 
     async def _ask_archive(self, question: Callable[[Connection], T]) -> T:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from broker.audit.archive import Archiver
 from broker.domain.errors import BrokerError, Refusal
 from broker.gate.recorder import Recorder
+from broker.state.hosts import Hosts
+from broker.state.outbox import read_outbox
 from broker.state.store import Store
 from broker.workspace import Workspace
 
@@ -29,6 +31,8 @@ class Mover:
         self._wanted = asyncio.Event()
         self._moving = asyncio.Lock()
         self._problem: str | None = None
+        self.cleared = 0 if store.hosts else recorder.archived
+        """The receipts below this have left the outbox, which they do once every host has them."""
         recorder.listeners.append(lambda _: self._wanted.set())
 
     async def in_thread(self, function: Callable[[], T]) -> T:
@@ -47,7 +51,7 @@ class Mover:
 
     async def run(self) -> None:
         while True:
-            if not self._recorder.backlog:
+            if self.cleared == self._recorder.committed:
                 self._wanted.clear()
                 await self._wanted.wait()
             await asyncio.sleep(_INTERVAL_S)
@@ -63,12 +67,14 @@ class Mover:
         store, problem = self._store, None
         try:
             size = await self.in_thread(self._archiver.move)
-            while self._recorder.archived < size:
-                cleared = min(size, self._recorder.archived + _CLEARED_PER_COMMIT)
+            if store.hosts:
+                size = await self._report(store.hosts, size)
+            while self.cleared < size:
+                cleared = min(size, self.cleared + _CLEARED_PER_COMMIT)
                 with store.database:
                     store.journal.clear_before(cleared)
                 await store.database.durable()
-                self._recorder.archived = cleared
+                self.cleared, self._recorder.archived = cleared, max(cleared, self._recorder.archived)
         except Refusal as error:
             problem = error.message
         except (BrokerError, OSError) as error:
@@ -81,6 +87,27 @@ class Mover:
         elif self._problem and not problem:
             log.info("archiving again")
         self._problem = problem
+
+    async def _report(self, hosts: Hosts, size: int) -> int:
+        """Returns how many receipts every host has."""
+        database = self._store.database
+        with database:
+            if size != self._recorder.archived:
+                hosts.set_archived(size)
+            oldest, least = self._store.journal.oldest_seq(), min(host.archived for host in hosts.all())
+        await database.durable()
+        self._recorder.archived, self.cleared = size, size if oldest is None else oldest
+        return least
+
+    async def catch_up(self) -> None:
+        """After a takeover. Even if an auditor holds the archive, the evidence must be here."""
+
+        def fetch() -> None:
+            with read_outbox(self._store.location) as outbox:
+                outbox.fetch_evidence(outbox.first)
+
+        if await self.move():
+            await self.in_thread(fetch)
 
     async def close(self) -> None:
         if self._recorder.backlog:

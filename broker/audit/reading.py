@@ -13,6 +13,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import appending, database, erasures
 from broker.audit.database import limit_memory, one_row
+from broker.config.state import state_of
 from broker.domain.bounds import SHORTEST_ID
 from broker.domain.errors import Refusal, SetupError, invalid, quoted
 from broker.domain.facts import Facts
@@ -84,7 +85,7 @@ def read_record(
 
 
 def _add_outbox(connection: Connection, workspace: Workspace) -> Outbox:
-    with read_outbox(workspace.state) as outbox:
+    with read_outbox(state_of(workspace)) as outbox:
         archived = database.archived_size(connection)
         appending.check_no_gap(archived, outbox)
         prefix = ""

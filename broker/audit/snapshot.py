@@ -20,8 +20,10 @@ from broker.audit.checkpoints import VerifierKey
 from broker.audit.database import limit_memory, literal
 from broker.audit.findings import Findings, OnProgress, Step, silently
 from broker.audit.reading import MEMORY_MB, WAIT_S
+from broker.config.state import state_of
 from broker.domain.errors import invalid, quoted
 from broker.domain.receipts import ERASED
+from broker.state.location import Location
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace, sync_folder, write_private
 
@@ -47,7 +49,7 @@ def export(
 ) -> Snapshot:
     """Writes a DuckDB file, or a folder of Parquet files. Never writes over anything."""
     with _drafting(target) as draft:
-        state = workspace.require().state
+        state = state_of(workspace.require())
         with _copy(workspace, state, draft / "audit.duckdb", progress) as (connection, snapshot):
             if format == "parquet":
                 _write_parquet(connection, snapshot, draft / "parquet", progress)
@@ -81,7 +83,7 @@ def _publish(draft: Path, target: Path) -> None:
 
 @contextmanager
 def _copy(
-    workspace: Workspace, state: Path, copy: Path, progress: OnProgress
+    workspace: Workspace, state: Location, copy: Path, progress: OnProgress
 ) -> Iterator[tuple[Connection, Snapshot]]:
     """Copies the file, which is the shortest wait for the archiver, and makes the copy end with `state`."""
     key = workspace_key(workspace)
@@ -89,7 +91,7 @@ def _copy(
         with ExitStack() as stack:
             progress("Copying the archive", 0, 3)
             with database.open_archive(workspace.archive, wait_s=WAIT_S) as original:
-                with read_outbox(workspace.state) as current:
+                with read_outbox(state_of(workspace)) as current:
                     appending.check_continuity(database.archived_size(original), current)
                 outbox = stack.enter_context(read_outbox(state))
                 # The archive last, because closing it by other means than DuckDB's gives up the lock.

@@ -9,6 +9,7 @@ import click
 
 from broker.cli.common import note, root_option
 from broker.cli.values import OutputPath
+from broker.domain.errors import SetupError
 from broker.workspace import Workspace
 
 
@@ -17,17 +18,20 @@ from broker.workspace import Workspace
     "--port", type=click.IntRange(0, 65535), help="0 picks a free one. Default: `host.port`, else 0."
 )
 @click.option("--http-mcp", is_flag=True, help="Also serve MCP at /mcp.")
+@click.option(
+    "--new-settings", is_flag=True, help="As a standby, put this broker.toml in force when taking over."
+)
 @root_option
-def serve(workspace: Workspace, port: int | None, http_mcp: bool) -> None:
+def serve(workspace: Workspace, port: int | None, http_mcp: bool, new_settings: bool) -> None:
     """Run the host in the foreground, making the workspace on first use. Ctrl-C stops it."""
     from broker.cli.server import serve
 
-    def ready(url: str) -> None:
+    def ready(url: str, standing_by: bool = False) -> None:
         # Anywhere else, standard error is a log of JSON lines, which says the same.
         if sys.stderr.isatty():
-            note(f"serving {workspace.root} at {url}")
+            note(f"{'standing by for' if standing_by else 'serving'} {workspace.root} at {url}")
 
-    serve(workspace, port, http_mcp, ready)
+    serve(workspace, port, http_mcp, ready, new_settings)
 
 
 @click.group()
@@ -76,10 +80,20 @@ def backup(workspace: Workspace, target: Path) -> None:
 @root_option
 def restore(workspace: Workspace, source: Path) -> None:
     """Make the new workspace --root from the backup SOURCE. Every grant is revoked."""
+    from broker.config import load_config
     from broker.ops.backup import restore
+    from broker.ops.hosts import move_to_postgres
 
     os.umask(0o077)
     revoked = asyncio.run(restore(source, workspace))
     note(f"restored {workspace.root}; grants revoked: {len(revoked)}")
     note("clients revoked since the backup are back, with no grant: check `broker clients`, then delegate")
     note("people have no credentials: check `broker people list`, then `broker people reissue NAME -o FILE`")
+    if load_config(workspace).state:
+        try:
+            note(f"the state is in {move_to_postgres(workspace)}")
+        except SetupError as error:
+            hint = f"{error.hint}; then run `broker state to-postgres`, or remove `[state]` to stay on SQLite"
+            raise SetupError(
+                error.code, f"the state is still in state.sqlite: {error.message}", hint
+            ) from None

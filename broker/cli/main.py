@@ -22,6 +22,8 @@ SECTIONS: dict[str, dict[str, tuple[str, str]]] = {
         "clock": ("clock:clock", "Return the host to true time."),
         "backup": ("host:backup", "Copy the workspace, also while the host runs."),
         "restore": ("host:restore", "Make a workspace from a backup, with every grant revoked."),
+        "standby": ("state:standby", "Write the workspace of a further host."),
+        "state": ("state:state", "Move the state to PostgreSQL or back, and list or drop hosts."),
     },
     "Own it": {
         "connect": ("connect:connect", "Give an MCP client a grant, and print its configuration."),

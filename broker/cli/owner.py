@@ -100,6 +100,7 @@ def status(owner: Owner, as_json: bool) -> None:
         ("grants", f"{live}{' or more' if live == _COUNTED else ''} live"),
         ("operations", f"{health['running']} running, {health['waiting']} waiting for a person"),
         ("record", f"{archive['receipts']:,} receipts, a backlog of {archive['backlog']:,} for audit.duckdb"),
+        *(("host", f"{h['name']}: {h['role']}, {h['behind']:,} behind") for h in health.get("hosts", ())),
         *(("upstream", f"{name}: {state['state']}") for name, state in health.get("upstreams", {}).items()),
         *(("PROBLEM", f"{part}: {problem}") for part, problem in problems(health)),
     ]

@@ -118,7 +118,7 @@ class _InWorkspace:
         return asyncio.run(perform_stopped(self._workspace, action, arguments))
 
     async def _apply(self, change: Change, event: str, arguments: dict[str, Any]) -> str | None:
-        if not self._workspace.state.exists():
+        if not self._workspace.has_state:
             with locked(self._workspace):
                 return self._write(change)
         async with maintenance.maintenance(self._workspace, event) as (store, detail):

@@ -34,6 +34,17 @@ class HostSettings(StrictModel):
     """How clients on other machines reach the API."""
 
 
+class StateSettings(StrictModel):
+    url: Secret
+    """A `postgresql://` URL. Needs the `postgres` extra."""
+    schema_name: Annotated[str, Field(alias="schema", pattern=r"^[a-z_][a-z0-9_]{0,62}$")] = "broker"
+    """Each workspace in a database has its own."""
+    takeover_s: Annotated[StrictInt, Field(ge=1, le=3600)] = 10
+    """How long an active host may be silent before it loses its place."""
+    drain_s: Annotated[StrictInt, Field(ge=0, le=3600)] = 10
+    """How long a host that is told to stop waits for the calls that it is running."""
+
+
 class ToolSettings(ResultSettings):
     band: Band | None = None
     """May raise a built-in tool's band, never lower it."""
@@ -100,6 +111,7 @@ class RoleSettings(StrictModel):
 
 class Config(StrictModel):
     host: HostSettings = HostSettings()
+    state: StateSettings | None = None
     bounds: Bounds = Bounds()
     tools: dict[str, ToolSettings] = {}
     tasks: dict[Label, OwnTask] = {}

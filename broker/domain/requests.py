@@ -189,6 +189,10 @@ class ReceiptPage(Struct, frozen=True):
     """If `after` is -1 or left out: how many were passed over. After a `seq`, none ever is."""
 
 
+class Ready(Struct):
+    ready: bool
+
+
 class Info(Struct, frozen=True, kw_only=True):
     version: str
     schema_version: int = 1

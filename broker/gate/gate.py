@@ -93,6 +93,7 @@ class Gate:
     ) -> None:
         self._store, self.clock, self.bounds = store, clock, bounds
         self._front_ends = front_ends
+        self.draining = False
         self._calls = calls = Calls(store, clock, bounds)
         self.recorder = recorder = Recorder(store, clock)
         self.registry = registry = Registry(store, recorder, policy, tools)
@@ -127,6 +128,8 @@ class Gate:
         return await self._reply(client_id, await self._execute(client_id, request, wait_s), request)
 
     async def _execute(self, client_id: str, request: ExecuteRequest, wait_s: float | None) -> Operation:
+        if self.draining:
+            raise Refusal("unavailable", "this host is stopping", "send the same request to the next host")
         started = monotonic()
         try:
             with self._store.database:

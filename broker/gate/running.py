@@ -94,6 +94,9 @@ class Running:
         """Includes the operations whose admission is not on disk yet."""
         return self._counts[client_id] + self.external.count(client_id)
 
+    def any_would_be_lost(self) -> bool:
+        return any(job.tool.effect != "resumable" for job in self._jobs.values())
+
     def require_room(self, client_id: str) -> None:
         if self.count(client_id) >= (bound := self._calls.bounds.running_per_client):
             message = f"{bound} operations of this client are already running"

@@ -9,6 +9,7 @@ from importlib.resources import files
 from msgspec import json, structs
 
 from broker.config import Config, ToolSettings, load_config
+from broker.config.state import read_state
 from broker.config.upstreams import result_settings
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import BANDS, Catalog
@@ -16,7 +17,6 @@ from broker.gate.tool import Tool
 from broker.simulation.experiment import SimulationError
 from broker.simulation.runner import Runner
 from broker.simulation.tasks import PICK_PLACE, Task, builtin_tasks, own_network, own_task
-from broker.state.store import read_state
 from broker.tools.conversation import CONVERSATION_TOOLS
 from broker.tools.evidence import evidence_tools
 from broker.tools.experiments import experiment_tools
@@ -117,7 +117,7 @@ def load_catalog(workspace: Workspace) -> Catalog:
     tasks = load_tasks(workspace, config)
     tools = Servers(workspace, config, fixed_tools(workspace, config, tasks, Runner(1))).tools()
     sizes: Counter[str] = Counter()
-    if workspace.state.exists():
+    if workspace.has_state:
         with read_state(workspace) as store:
             sizes.update(group for person in store.people.all() for group in set(person.groups))
     return structs.replace(catalog_of(tools, tasks, sorted(sizes)), group_sizes=dict(sorted(sizes.items())))

@@ -15,14 +15,18 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from broker.config import Config
-from broker.config.secrets import Secret
+from broker.config.secrets import Secret, read_secret
 from broker.config.upstreams import Upstream
 from broker.domain.actors import Actor
 from broker.domain.digests import digest
+from broker.domain.errors import quoted
 from broker.domain.receipts import Detail
 from broker.gate.recorder import Recorder
+from broker.gate.users import FrontEnds
+from broker.host import sharing
 from broker.state.store import Store
 from broker.upstream.secrecy import is_a_setting, looks_secret, names_a_secret
+from broker.workspace import Workspace
 
 RECORDED = "configuration_recorded"
 
@@ -37,8 +41,11 @@ _REPLACED = re.compile(r"<(hidden|env|file) ")
 
 
 class Configuration:
-    def __init__(self, store: Store, recorder: Recorder, front_end_keys: Mapping[str, Any]) -> None:
-        self._store, self._recorder, self._keys = store, recorder, front_end_keys
+    def __init__(
+        self, workspace: Workspace, store: Store, recorder: Recorder, front_end_keys: Mapping[str, Any]
+    ) -> None:
+        self._workspace, self._store, self._recorder = workspace, store, recorder
+        self._settings = _Flattener(store, front_end_keys).settings
         self._in_force: dict[str, Any] = {}
 
     def record(self, config: Config, by: Actor, *taken_up: str) -> None:
@@ -51,9 +58,32 @@ class Configuration:
             store.settings.set(RECORDED, digest(settings))
             detail = Detail(event="configured", by=str(by), configuration=settings)
             self._recorder.append("system", detail=detail)
+        if store.hosts:
+            sharing.publish(self._workspace, store, settings, taken_up)
         store.database.after_commit(lambda: setattr(self, "_in_force", settings))
 
-    def _settings(self, config: Config) -> Iterator[tuple[str, Any]]:
+
+def front_ends_of(workspace: Workspace, config: Config) -> FrontEnds:
+    keys: dict[str, tuple[str, str]] = {
+        name: (end.algorithm, read_secret(end.key, workspace, f"the front end {quoted(name)}"))
+        for name, end in config.front_ends.items()
+    }
+    return FrontEnds(keys, config.bounds.user_context_s)
+
+
+def require_settings_in_force(workspace: Workspace, store: Store, config: Config, new_settings: bool) -> None:
+    """Of a host that would take over. One that was the last to be active may have been edited since."""
+    assert store.hosts is not None
+    if store.hosts.last_active() != store.hosts.server.host:
+        settings = dict(_Flattener(store, front_ends_of(workspace, config).keys).settings(config))
+        sharing.require_same(workspace, store, settings, only_keys=new_settings)
+
+
+class _Flattener:
+    def __init__(self, store: Store, front_end_keys: Mapping[str, Any]) -> None:
+        self._store, self._keys = store, front_end_keys
+
+    def settings(self, config: Config) -> Iterator[tuple[str, Any]]:
         yield from self._flat(config, ())
         for name, key in self._keys.items():
             # Anyone could test guesses at a shared secret against its plain digest.

@@ -24,23 +24,23 @@ from broker.audit.feed import Feed
 from broker.audit.mover import Mover
 from broker.audit.recount import Recount
 from broker.config import Config, load_config
-from broker.config.secrets import read_secret
+from broker.config.state import state_of
 from broker.domain.actors import HOST
-from broker.domain.errors import Refusal, quoted
+from broker.domain.errors import Refusal
 from broker.domain.receipts import Detail
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.gate.gate import Gate
 from broker.gate.housekeeping import Housekeeping
 from broker.gate.tool import Tool
-from broker.gate.users import FrontEnds
 from broker.host.catalog import catalog_of, fixed_tools, load_tasks
-from broker.host.configuration import Configuration
+from broker.host.configuration import Configuration, front_ends_of, require_settings_in_force
 from broker.host.connections import Connections
 from broker.host.proposals import Proposals
 from broker.host.refusals import Refusals
 from broker.host.reloading import reload_tools_action
 from broker.host.rule_changes import RuleChanges, finish_writing
+from broker.host.sharing import adopt_files, describe_hosts
 from broker.lock import locked
 from broker.people.answers import answer_action, post_if_unhandled
 from broker.people.attempts import Attempts
@@ -75,15 +75,17 @@ class Host:
         self.tasks = load_tasks(workspace, config)
         self.runner = Runner(config.simulation.workers, config.simulation.scheduler)
         self.clock = clock
+        self.deposed = asyncio.Event()
+        """Another host has written the state, so this one must close."""
         self.bounds = bounds = config.bounds
         self.connections = Connections(bounds)
         fixed = [*fixed_tools(workspace, config, self.tasks, self.runner), *extra_tools]
         self.servers = Servers(workspace, config, fixed, store.upstream_tokens)
         tools = {tool.spec.id: tool for tool in self.servers.tools()}
         policy = self._first_policy(tools.values())
-        front_ends = self._front_ends()
+        front_ends = front_ends_of(workspace, config)
         self.gate = gate = Gate(store, clock, bounds, policy, tools, front_ends, str(workspace.root))
-        self.configuration = Configuration(store, gate.recorder, front_ends.keys)
+        self.configuration = Configuration(workspace, store, gate.recorder, front_ends.keys)
         self.refusals = Refusals(store, gate.recorder, clock, bounds.refusal_summary_s)
         self.registry, self.recorder = gate.registry, gate.recorder
         self.housekeeping = Housekeeping(store, clock, bounds, gate.approvals, gate.running.external)
@@ -148,6 +150,7 @@ class Host:
             "archive": self.mover.health(),
             "erasure": self.eraser.health(),
             "state": {"problem": self.fault},
+            **({"hosts": describe_hosts(self.store, self.clock.now_ms())} if self.store.hosts else {}),
             "clock": clock_health(self.clock),
             "policy_digest": self.registry.policy.digest,
             "running": len(self.gate.running),
@@ -164,6 +167,18 @@ class Host:
     def fault(self) -> str | None:
         """Why the state cannot be written, if so."""
         return self.store.database.fault
+
+    def is_ready(self) -> bool:
+        writer = self.store.writer
+        return (not writer or writer.confirm(self.store.database)) and not (self.fault or self.gate.draining)
+
+    async def drain(self, within_s: float) -> None:
+        """Refuses new calls, and waits for those that could not go on at another host."""
+        self.gate.draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                while self.gate.running.any_would_be_lost() and not self.deposed.is_set():
+                    await asyncio.sleep(0.02)
 
     def end_waits(self) -> None:
         self.store.signals.close()
@@ -191,13 +206,6 @@ class Host:
         await recount.catch_up()
         return recount
 
-    def _front_ends(self) -> FrontEnds:
-        keys: dict[str, tuple[str, str]] = {
-            name: (end.algorithm, read_secret(end.key, self.workspace, f"the front end {quoted(name)}"))
-            for name, end in self.config.front_ends.items()
-        }
-        return FrontEnds(keys, self.config.bounds.user_context_s)
-
 
 @asynccontextmanager
 async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
@@ -209,23 +217,49 @@ async def background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         await asyncio.gather(task, return_exceptions=True)
 
 
+async def _keep_lock(host: Host) -> None:
+    try:
+        if writer := host.store.writer:
+            await writer.keep(host.store.database)
+            log.warning("the state is no longer as this host left it, so it stands by")
+    finally:
+        if host.store.writer:
+            host.deposed.set()
+
+
 @asynccontextmanager
 async def open_host(
-    workspace: Workspace, *, clock: Clock | None = None, extra_tools: Iterable[Tool] = ()
+    workspace: Workspace,
+    *,
+    clock: Clock | None = None,
+    extra_tools: Iterable[Tool] = (),
+    standby: bool = False,
+    new_settings: bool = False,
 ) -> AsyncIterator[Host]:
-    """Everything is checked before anything is written. On leaving, parts stop in the opposite order."""
+    """Everything is checked before anything is written. On leaving, parts stop in the opposite order.
+
+    A `standby` already holds the folder's lock.
+    """
     async with AsyncExitStack() as stack:
-        stack.enter_context(locked(workspace))
-        workspace.host_file.unlink(missing_ok=True)
+        if not standby:
+            stack.enter_context(locked(workspace))
+            workspace.host_file.unlink(missing_ok=True)
         config = load_config(workspace)
+        maintenance.require_moved(workspace, config)
         maintenance.make_if_new(workspace)
-        store = stack.enter_context(closing(Store(workspace.state)))
+        store = stack.enter_context(closing(Store(state_of(workspace))))
+        if store.writer:
+            store.writer.limit_silence(starting=True)
         with store.opening():
             maintenance.check_identity(workspace, store)
+            if takes_over := bool(store.hosts and store.hosts.last_active() != store.hosts.server.host):
+                require_settings_in_force(workspace, store, config, new_settings)
+                adopt_files(workspace, store)
             finish_writing(workspace, store)
             host = Host(workspace, config, store, clock or Clock(), extra_tools)
             await host.mover.prepare()
 
+        await stack.enter_async_context(background(_keep_lock(host)))
         stack.push_async_callback(host.mover.close)
         stack.push_async_callback(host.runner.close)
         await host.rule_changes.prove_first()
@@ -241,6 +275,8 @@ async def open_host(
             )
         )
         stack.push_async_callback(host.gate.running.close)
+        if takes_over:
+            await host.mover.catch_up()
         await host.eraser.blank_state()
         recount = await host.count_for(host.registry.policy)
         with store.database:
@@ -252,7 +288,11 @@ async def open_host(
             store.rule_sets.put_in_force(host.rule_changes.files)
             host.roles.adopt(host.roles.authority)
             host.gate.running.recover()
+            if store.hosts:
+                store.hosts.become_active()
         await store.database.durable()
+        if store.writer:
+            store.writer.limit_silence()
         stack.push_async_callback(host.record_stop)
         await stack.enter_async_context(background(host.mover.run()))
         await stack.enter_async_context(background(host.housekeeping.run()))

@@ -2,16 +2,21 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
 from broker.admin.maintenance import maintenance
 from broker.audit.snapshot import export_for_backup
+from broker.config.state import state_of
 from broker.domain.actors import Actor
 from broker.domain.errors import SetupError, quoted
 from broker.gate.running import RESTORED
+from broker.host.sharing import adopt_files
 from broker.state import sqlite
+from broker.state.location import Server, driver
+from broker.state.outbox import read_outbox
+from broker.state.store import Store
 from broker.workspace import Workspace, sync_folder
 
 _LOST_AND_FOUND = "lost+found"
@@ -34,7 +39,7 @@ _RUNS_IN_PROGRESS = ("chunks", "*.partial")
 
 
 @contextmanager
-def _filling(target: Path, last: str) -> Iterator[Path]:
+def filling(target: Path, last: str) -> Iterator[Path]:
     """A draft, whose files move into `target`. Only `last` makes that a backup or a workspace.
 
     The draft is inside `target`, because nothing can be renamed onto a mount point, or into one.
@@ -66,7 +71,7 @@ def _filling(target: Path, last: str) -> Iterator[Path]:
             target.rmdir()
 
 
-def _copy_files(root: Path, target: Path) -> None:
+def copy_files(root: Path, target: Path) -> None:
     def left_out(folder: str, names: list[str]) -> list[str]:
         patterns = _DRAFTS
         if Path(folder) == root:
@@ -86,13 +91,20 @@ def back_up(workspace: Workspace, target: Path) -> None:
     target = target.resolve()
     if target.is_relative_to(workspace.require().root):
         raise SetupError("inside_workspace", "a backup cannot go inside the workspace", "name another folder")
-    with _filling(target, workspace.state_backup.name) as draft:
+    with filling(target, workspace.state_backup.name) as draft:
         backup = Workspace(draft)
         # The state comes first. Files that it names never change, so later copies of them agree with it.
-        sqlite.copy(workspace.state, backup.state_backup)
+        driver(state := state_of(workspace)).copy(state, backup.state_backup)
+        if isinstance(state, Server):
+            with read_outbox(state) as outbox:
+                outbox.fetch_evidence(outbox.first)
         sqlite.check_integrity(backup.state_backup, "keep your earlier backups")
         export_for_backup(workspace, backup.state_backup, backup.archive)
-        _copy_files(workspace.root, draft)
+        copy_files(workspace.root, draft)
+        if isinstance(state, Server):
+            with closing(Store(state, read_only=True)) as store:
+                if store.hosts and store.hosts.last_active() != state.host:
+                    adopt_files(backup, store)
 
 
 async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
@@ -103,9 +115,9 @@ async def restore(source: Path, workspace: Workspace) -> tuple[str, ...]:
     if workspace.root.is_relative_to(source.resolve()):
         raise SetupError("inside_backup", "a workspace cannot go inside its backup", "name another --root")
     sqlite.check_integrity(backup.state_backup, "use another backup")
-    with _filling(workspace.root, workspace.state.name) as draft:
+    with filling(workspace.root, workspace.state.name) as draft:
         restored = Workspace(draft)
-        _copy_files(source, draft)
+        copy_files(source, draft)
         shutil.copy(backup.state_backup, restored.state)
         shutil.copy(backup.archive, restored.archive)
         async with maintenance(restored, "restored") as (store, detail):

@@ -13,19 +13,22 @@ import httpx2
 from cryptography import x509
 
 from broker.admin.clock import SLACK_MS
-from broker.admin.maintenance import check_owner, checked_certificate
+from broker.admin.maintenance import check_owner, checked_certificate, require_moved
 from broker.audit.archive import ArchiveBusy, Archiver
 from broker.audit.verify import last_verification
 from broker.client import Owner, result_of
 from broker.config import Config, load_config
 from broker.config.secrets import Secret
+from broker.config.state import read_state, state_of
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, SetupError, advice
 from broker.domain.tools import Catalog
 from broker.gate.clock import Clock
 from broker.host.catalog import load_catalog
+from broker.host.configuration import require_settings_in_force
 from broker.host.exposure import addresses, own_certificate, public_workbench
 from broker.host.host import Host
+from broker.host.sharing import describe_hosts
 from broker.lock import is_locked
 from broker.ops.diagnosis import Diagnosis, failed, ok, warning
 from broker.ops.health import problems
@@ -38,8 +41,8 @@ from broker.review.proof.files import read_guarantees
 from broker.review.proof.guarantees import prove
 from broker.simulation.results import RUNS_JSONL
 from broker.state.database import StateError
-from broker.state.sqlite import check_integrity
-from broker.state.store import Store, read_state
+from broker.state.location import Server, driver
+from broker.state.store import Store
 from broker.workspace import Workspace, expand_home
 
 Diagnoses = Iterator[Diagnosis]
@@ -51,7 +54,16 @@ _ARCHIVE_WAIT_S = 2
 _MOST_EVIDENCE = 50_000
 _RESTORE = "keep the folder as evidence, and go on from a backup with `broker restore`"
 _RENEW = "stop the host, then run `broker certificate renew`"
-_STATE_FAULTS = ("damaged_state", "newer_format", "migration_failed")
+_STATE_FAULTS = (
+    "damaged_state",
+    "newer_format",
+    "migration_failed",
+    "older_format",
+    "state_missing",
+    "unknown_host",
+    "database_down",
+    "database_refused",
+)
 _HOST_FIXES = {
     "archive": "close any program that holds audit.duckdb, or make room; the host then catches up",
     "state": "make room on the disk; the host then goes on by itself",
@@ -141,7 +153,7 @@ class _Doctor:
         files: list[Path | None] = []
         with suppress(_Blocked):
             config = self._config
-            files += [config.host.key, config.workbench.key]
+            files += [config.host.key, config.workbench.key, config.state.url.file if config.state else None]
             files += [secret.file for secret in _provider_secrets(config)]
             files += [secret.file for hook in config.webhooks for secret in hook.secrets]
             files += [end.key.file for end in config.front_ends.values() if end.algorithm == "HS256"]
@@ -151,9 +163,17 @@ class _Doctor:
         yield from list(permission_faults(self._workspace, secret_files)) or [ok("only the owner has access")]
 
     def _state(self) -> Diagnoses:
-        check_integrity(self._workspace.state, _RESTORE)
+        with suppress(_Blocked):
+            require_moved(self._workspace, self._config)
+        driver(state := state_of(self._workspace)).check_integrity(state, _RESTORE)
         self._store.check()
-        yield ok(f"state.sqlite is sound, and knows {self._store.journal.tree()[0]:,} receipts")
+        name = state if isinstance(state, Server) else state.name
+        yield ok(f"{name} is sound, and knows {self._store.journal.tree()[0]:,} receipts")
+        if isinstance(state, Server):
+            for host in describe_hosts(self._store, time.time_ns() // 10**6):
+                if host["problem"] and host["name"] != state.host:
+                    yield warning(host["problem"], "see `broker state hosts`")
+            require_settings_in_force(self._workspace, self._store, self._config, new_settings=False)
 
     def _archive(self) -> Diagnoses:
         self._after("state")
@@ -241,14 +261,19 @@ class _Doctor:
         url = endpoint.address()
         try:
             # A client would wait a minute and a half for a host that hangs.
-            httpx2.get(f"{url}/v1/info", verify=endpoint.tls, timeout=_ANSWER_WITHIN_S, trust_env=False)
+            info = httpx2.get(
+                f"{url}/v1/info", verify=endpoint.tls, timeout=_ANSWER_WITHIN_S, trust_env=False
+            )
         except httpx2.HTTPError as error:
             raise SetupError("no_answer", f"it runs, but {url} does not answer: {error}") from None
+        if not workspace.state.exists() and not info.json()["ready"]:
+            yield ok(f"it stands by at {url}")
+            return
         with Owner(root=workspace.root) as owner:
             self._health = result_of(owner.act("status"))
         yield ok(f"it answers at {url}")
         for name, part in self._health.items():
-            for _, problem in problems(part) if name != "upstreams" else ():
+            for _, problem in problems(part) if name not in ("upstreams", "hosts") else ():
                 yield warning(f"{name}: {problem}", _HOST_FIXES.get(name, "read the host's log"))
 
     def _policies(self) -> Diagnoses:
@@ -313,7 +338,7 @@ def _guarded(check: Callable[[], Diagnoses], general_fix: str) -> Diagnoses:
     except OSError as error:
         yield failed(str(error), "check that the file is there, and that this user may read it")
     except StateError as error:
-        yield failed(f"cannot read state.sqlite: {error}", advice(error, _RESTORE))
+        yield failed(f"cannot read the state: {error}", advice(error, _RESTORE))
 
 
 def _expiry(what: str, certificate: x509.Certificate, fix: str) -> Diagnosis:

@@ -10,11 +10,12 @@ such as a replay, does not fail with its neighbours.
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from types import TracebackType
+from types import ModuleType, TracebackType
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -31,7 +32,31 @@ _ROLLED_BACK = "the transaction was rolled back after a failed read"
 """SQLite does so by itself on an I/O error, also between units. Each later write would then commit alone."""
 
 StateError = sqlite.Error
-"""What a statement raises when the database fails."""
+"""What a statement raises when either database fails."""
+
+
+class Unanswered(StateError):
+    """A commit was sent, and the connection was lost. Only the database can say whether it arrived."""
+
+
+class Rows(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def __iter__(self) -> Iterator[Any]: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    @property
+    def total_changes(self) -> int: ...
+    @property
+    def in_transaction(self) -> bool: ...
+    def execute(self, query: str, parameters: Any = ..., /) -> Rows: ...
+    def executemany(self, query: str, rows: Iterable[Any], /) -> object: ...
+    def rollback(self) -> None: ...
+    def close(self) -> None: ...
+
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +98,8 @@ def _take_back(sequels: list[_Sequel]) -> None:
 class Database:
     """`with database:` is a unit of work. After it, with no other await between, `await durable()`."""
 
-    def __init__(self, connection: sqlite.Connection, high_water: HighWater) -> None:
+    def __init__(self, connection: Connection, high_water: HighWater, driver: ModuleType = sqlite) -> None:
+        self._driver = driver
         self._high_water = high_water
         self._connection = connection
         self.execute = connection.execute
@@ -91,6 +117,7 @@ class Database:
         self._after_commit: list[_Sequel] = []
         self._units: list[tuple[int, int, int, object]] = []
         self._changes_at_begin: int | None = None
+        self._in_doubt: tuple[list[Staged], list[_Sequel]] = [], []
 
     def __enter__(self) -> None:
         begun = None
@@ -105,7 +132,7 @@ class Database:
             else:
                 self.execute("SAVEPOINT unit")
         except StateError as error:
-            raise self._abort(error) from error
+            raise self.fail(error) from error
         self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged), begun))
 
     def __exit__(
@@ -117,7 +144,7 @@ class Database:
                 raise unavailable(self.fault)
             return
         if isinstance(error, StateError):
-            raise self._abort(error) from error
+            raise self.fail(error) from error
         is_first = begun is self._waiters  # It needs no savepoint: the transaction holds nothing else.
         try:
             if error is not None:
@@ -133,7 +160,7 @@ class Database:
             elif not self._connection.in_transaction:
                 raise StateError(_ROLLED_BACK)
         except StateError as failure:
-            raise self._abort(failure) from failure
+            raise self.fail(failure) from failure
         if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
 
@@ -183,31 +210,48 @@ class Database:
                 prepare()
             self.execute("COMMIT")
         except StateError as error:
-            self._abort(error)
+            self.fail(error)
             return False
-        if self.staged:
-            self._high_water.write(self.staged[-1].receipt.seq + 1)
         if wrote and self.fault:
-            log.info("the state is writable again")
-            self.fault = None
+            self._recover()
+        staged = self.staged
         waiters, sequels = self._end()
+        self._go_on(staged, sequels)
+        for waiter in waiters:
+            waiter.set_result(None)
+        return True
+
+    def _go_on(self, staged: list[Staged], sequels: list[_Sequel]) -> None:
+        if staged:
+            self._high_water.write(staged[-1].receipt.seq + 1)
         for sequel in sequels:
             try:
                 sequel.committed()
             except Exception:
                 log.exception("a step after a commit failed")
-        for waiter in waiters:
-            waiter.set_result(None)
-        return True
+
+    def _recover(self) -> None:
+        log.info("the state is writable again")
+        self.fault = None
+
+    def resume(self, committed: bool) -> None:
+        """The connection is back, and has told whether the unanswered commit arrived, if there was one."""
+        (staged, sequels), self._in_doubt = self._in_doubt, ([], [])
+        self._recover()
+        self._unshared_until = 0.0
+        if committed:
+            self._go_on(staged, sequels)
+        else:
+            _take_back(sequels)
 
     def compact(self) -> None:
         """Leaves no deleted byte in the file, once `empty_log` has succeeded. Nothing else runs meanwhile."""
-        self._between_transactions(sqlite.compact)
+        self._between_transactions(self._driver.compact)
 
     def empty_log(self) -> bool:
-        return bool(self._between_transactions(sqlite.empty_log))
+        return bool(self._between_transactions(self._driver.empty_log))
 
-    def _between_transactions(self, step: Callable[[sqlite.Connection], object]) -> object:
+    def _between_transactions(self, step: Callable[[Connection], object]) -> object:
         self.commit()
         try:
             return step(self._connection)
@@ -219,7 +263,7 @@ class Database:
         self._connection.close()
         self._high_water.close()
 
-    def _abort(self, error: StateError) -> Refusal:
+    def fail(self, error: StateError) -> Refusal:
         """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
         if self.fault is None:
             log.error("the state cannot be written: %s", error)
@@ -227,8 +271,12 @@ class Database:
         self.fault, self._unshared_until = str(error), monotonic() + _UNSHARED_S
         with suppress(StateError):
             self._connection.rollback()
+        staged = self.staged
         waiters, sequels = self._end()
-        _take_back(sequels)
+        if isinstance(error, Unanswered):
+            self._in_doubt = staged, sequels
+        else:
+            _take_back(sequels)
         self._forget()
         for waiter in waiters:
             waiter.set_exception(unavailable(error))

@@ -5,15 +5,14 @@ import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 
 from broker.domain.operations import Problem
-from broker.state import sqlite
 from broker.state.database import placeholders
+from broker.state.location import Location, driver
 from broker.state.operations import Key, OperationRow
 from broker.state.store import Store
 
@@ -30,6 +29,7 @@ _CLEARED = (
 )
 _ONLY_NUMBERS = (
     "tree",
+    "host_files",
     "usage",
     "aliases",
     "holds",
@@ -72,8 +72,9 @@ def plain_words(text: str) -> list[str]:
 class Search:
     """It blocks, on a connection of its own, and never makes the host wait."""
 
-    def __init__(self, state: Path) -> None:
-        self._connection = sqlite.connect(state, read_only=True)
+    def __init__(self, state: Location) -> None:
+        self._sql = driver(state)
+        self._connection = self._sql.connect(state, read_only=True)
 
     def close(self) -> None:
         self._connection.close()
@@ -81,7 +82,7 @@ class Search:
     def _rows(self, table: str, keys: str, columns: str, holds: Holds, texts: Iterable[str]) -> Rows:
         """The database passes over the rows that lack the plain words of every one of `texts`."""
         words = list(map(plain_words, texts))
-        query, parameters = sqlite.candidates(table, keys, columns.split(", "), words)
+        query, parameters = self._sql.candidates(table, keys, columns.split(", "), words)
         return [tuple(key) for *key, text in self._connection.execute(query, parameters) if holds(text)]
 
     def holding(self, holds: Holds, texts: list[str]) -> Traces:
@@ -103,7 +104,7 @@ class Search:
 
     def older_than(self, instant: str) -> Traces:
         def rows(query: str) -> Rows:
-            return self._connection.execute(query, {"instant": instant}).fetchall()
+            return list(self._connection.execute(query, {"instant": instant}))
 
         messages = self._connection.execute("SELECT message_id, body FROM webhook_queue")
         return Traces(
@@ -120,7 +121,7 @@ class Search:
         """The tables that hold the text, and that no erasure touches."""
         places = {
             f"the state's {table}": (table, columns)
-            for table, columns in self._connection.execute(sqlite.COLUMNS).fetchall()
+            for table, columns in self._connection.execute(self._sql.COLUMNS).fetchall()
             if table not in (*_CLEARED, *_ONLY_NUMBERS)
         }
         places["the keys of people's requests"] = ("(SELECT DISTINCT client_id FROM operations)", "client_id")
@@ -132,14 +133,14 @@ class Search:
         """As ranges, of the operations in these JSON arrays of keys."""
         spans: list[tuple[int, int]] = []
         for keys in batches:
-            (found,) = self._connection.execute(sqlite.POSITIONS, {"keys": keys}).fetchone()
+            (found,) = self._connection.execute(self._sql.POSITIONS, {"keys": keys}).fetchone()
             for position in sorted(json.decode(found)):
                 start = spans.pop()[0] if spans and spans[-1][1] == position else position
                 spans.append((start, position + 1))
         return tuple(spans)
 
 
-def searching(state: Path) -> closing[Search]:
+def searching(state: Location) -> closing[Search]:
     return closing(Search(state))
 
 

@@ -51,11 +51,12 @@ class HighWater:
             self._descriptor = None
 
 
-def check_not_rewound(known: int, recorded: int) -> None:
+def check_not_rewound(known: int, recorded: int, *, on_server: bool = False) -> None:
     if known < recorded:
+        state, name = ("the database", "database") if on_server else ("state.sqlite", "state.sqlite")
         raise SetupError(
             "state_older_than_archive",
-            f"state.sqlite is older than the record: it knows {known:,} receipts, and {recorded:,} were "
+            f"{state} is older than the record: it knows {known:,} receipts, and {recorded:,} were "
             "written, so budgets and used UUIDs would be rewound",
-            "put the latest state.sqlite back, or go on from a whole backup with `broker restore`",
+            f"put the latest {name} back, or go on from a whole backup with `broker restore`",
         )

@@ -1,12 +1,14 @@
 """The writing side of the outbox, and the tree's one row."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from broker.domain.errors import SetupError, advice
 from broker.domain.merkle import HASH_BYTES
 from broker.domain.receipts import Attachment
 from broker.state.database import Database, Staged
+from broker.state.hosts import Hosts, archived_by
 
 
 def damaged(why: object) -> SetupError:
@@ -22,7 +24,8 @@ def read_tree(execute: Callable[[str], Any]) -> tuple[int, bytes, int]:
 
 
 class Journal:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, hosts: Hosts | None = None) -> None:
+        self._database, self._hosts = database, hosts
         self._execute = database.execute
         self._execute_many = database.execute_many
 
@@ -43,9 +46,15 @@ class Journal:
     def attach(self, attachment: Attachment) -> None:
         values = (attachment.seq, attachment.kind, attachment.content)
         self._execute("INSERT INTO attachments (seq, kind, content) VALUES (?, ?, ?)", values)
+        if self._hosts and attachment.kind == "simulation_runs":
+            self._hosts.share(attachment.seq, Path(attachment.content).parent)
 
     def first_seq(self) -> int | None:
-        seq: int | None = self._execute("SELECT min(seq) FROM outbox").fetchone()[0]
+        """Of those that wait for this host's archive."""
+        return self.oldest_seq(archived_by(self._database, self._hosts.server) if self._hosts else 0)
+
+    def oldest_seq(self, start: int = 0) -> int | None:
+        seq: int | None = self._execute("SELECT min(seq) FROM outbox WHERE seq >= ?", (start,)).fetchone()[0]
         return seq
 
     def bodies(self, start: int, limit: int) -> list[str]:
@@ -55,6 +64,8 @@ class Journal:
     def clear_before(self, seq: int) -> None:
         self._execute("DELETE FROM outbox WHERE seq < ?", (seq,))
         self._execute("DELETE FROM attachments WHERE seq < ?", (seq,))
+        if self._hosts:
+            self._execute("DELETE FROM host_files WHERE seq < ?", (seq,))
 
 
 class Settings:

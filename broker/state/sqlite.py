@@ -1,4 +1,4 @@
-"""All that is particular to SQLite. The rest of the package writes SQL that PostgreSQL takes too."""
+"""All that is particular to SQLite. postgres.py is its twin, and the rest writes SQL that both take."""
 
 import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,6 +25,12 @@ _WRITER_PRAGMAS = (
 
 
 def create(path: Path, settings: Mapping[str, str]) -> None:
+    with creating(path) as connection:
+        connection.executemany("INSERT INTO settings (name, value) VALUES (?, ?)", settings.items())
+
+
+@contextmanager
+def creating(path: Path) -> Iterator[Connection]:
     """Built under another name, so that a crash leaves no half-made database."""
     draft = path.with_suffix(".new")
     draft.unlink(missing_ok=True)
@@ -32,7 +38,7 @@ def create(path: Path, settings: Mapping[str, str]) -> None:
     with closing(sqlite3.connect(draft, isolation_level=None)) as connection:
         with migrating(connection, path):
             connection.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-            connection.executemany("INSERT INTO settings (name, value) VALUES (?, ?)", settings.items())
+            yield connection
         connection.execute("PRAGMA journal_mode = WAL")
     draft.rename(path)
     sync_folder(path.parent)
@@ -45,16 +51,16 @@ def connect(path: Path, *, read_only: bool = False) -> Connection:
         # The writer runs on the event loop, and must not wait long for a stranger's lock.
         connection = sqlite3.connect(uri, uri=True, isolation_level=None, timeout=5 if read_only else 0.1)
         (application,) = connection.execute("PRAGMA application_id").fetchone()
-        version, known = _version(connection), len(migrations("state"))
+        found, known = version(connection), len(migrations("state"))
     except Error as error:
         hint = advice(error, "see `broker restore`") if path.is_file() else "see `broker restore`"
         raise SetupError("damaged_state", f"cannot open {path}: {error}", hint) from None
-    if application != APPLICATION_ID or version < 1:
+    if application != APPLICATION_ID or found < 1:
         connection.close()
         raise SetupError("damaged_state", f"{path} is not a broker's state", "see `broker restore`")
-    if version > known:
+    if found > known:
         connection.close()
-        message = f"{path} has format version {version}, newer than this release's {known}"
+        message = f"{path} has format version {found}, newer than this release's {known}"
         raise SetupError("newer_format", message, "upgrade broker")
     for pragma in ("temp_store = MEMORY", *(() if read_only else _WRITER_PRAGMAS)):
         connection.execute(f"PRAGMA {pragma}")
@@ -64,7 +70,7 @@ def connect(path: Path, *, read_only: bool = False) -> Connection:
 def connect_as_migrated(path: Path) -> Connection:
     """For reading. An older state is left as it is, and read through a copy that ends with the connection."""
     connection = connect(path, read_only=True)
-    if _version(connection) == len(migrations("state")):
+    if version(connection) == len(migrations("state")):
         return connection
     scratch = sqlite3.connect("", isolation_level=None)
     with closing(connection):
@@ -78,8 +84,8 @@ def connect_as_migrated(path: Path) -> Connection:
 @contextmanager
 def migrating(connection: Connection, path: Path) -> Iterator[None]:
     """The block sees the latest format. The migrations are one transaction, which commits only after it."""
-    version = _version(connection)
-    pending = migrations("state")[version:]
+    found = version(connection)
+    pending = migrations("state")[found:]
     if not pending:
         yield
         return
@@ -87,18 +93,28 @@ def migrating(connection: Connection, path: Path) -> Iterator[None]:
     script = "\n".join(file.read_text("utf-8") for file in pending)
     try:
         with connection:
-            connection.executescript(f"BEGIN; {script}\nPRAGMA user_version = {version + len(pending)};")
+            connection.executescript(f"BEGIN; {script}\nPRAGMA user_version = {found + len(pending)};")
             yield
     except Error as error:
         raise SetupError(
             "migration_failed",
-            f"cannot bring {quoted(path, 400)} to format {version + len(pending)}: {error}",
+            f"cannot bring {quoted(path, 400)} to format {found + len(pending)}: {error}",
             "it is unchanged; a migration needs free space of twice its size, and no other program writing",
         ) from error
 
 
-def _version(connection: Connection) -> int:
+def version(connection: Connection) -> int:
     return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def definitions(connection: Connection) -> str:
+    """A script that makes the tables and their indexes."""
+    query = "SELECT sql FROM sqlite_schema WHERE sql IS NOT NULL ORDER BY type = 'index'"
+    return ";\n".join(sql for (sql,) in connection.execute(query))
+
+
+def begin_reading(connection: Connection) -> None:
+    connection.execute("BEGIN")
 
 
 def copy(path: Path, target: Path) -> None:

@@ -4,19 +4,20 @@ import hmac
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import json
 
-from broker.state import sqlite
 from broker.state.conversations import Sessions
 from broker.state.database import Database, StateError
 from broker.state.grants import Grants, Seen
 from broker.state.high_water import HighWater, check_not_rewound
+from broker.state.hosts import Hosts
 from broker.state.inbox import Holds, Inbox, SettledItems, StandingApprovals
 from broker.state.journal import Journal, Settings, damaged
+from broker.state.location import Location, Server, driver
 from broker.state.operations import OperationRow, Operations
 from broker.state.parties import Clients, Credentials, People, Presences
 from broker.state.passes import Passes
@@ -26,6 +27,9 @@ from broker.state.tallies import Tallies
 from broker.state.teams import Identities, TakenGrants
 from broker.state.upstream_tokens import UpstreamTokens
 from broker.workspace import Workspace
+
+if TYPE_CHECKING:
+    from broker.state.writer import Writer
 
 _TIMERS = (
     ("presence", "lapses_at"),
@@ -39,14 +43,18 @@ _TIMERS = (
 
 
 class Store:
-    def __init__(self, path: Path, *, read_only: bool = False) -> None:
+    def __init__(self, state: Location, *, read_only: bool = False) -> None:
         """Whoever writes goes through `opening` first."""
-        self._path, self._high_water = path, HighWater(Workspace(path.parent).high_water)
-        self._connection = sqlite.connect_as_migrated(path) if read_only else sqlite.connect(path)
-        self.database = database = Database(self._connection, self._high_water)
+        self.location, self._driver = state, driver(state)
+        root = state.root if isinstance(state, Server) else state.parent
+        self.high_water = HighWater(Workspace(root).high_water)
+        self._connection = (self._driver.connect_as_migrated if read_only else self._driver.connect)(state)
+        self.database = database = Database(self._connection, self.high_water, self._driver)
+        self.hosts = Hosts(database, state) if isinstance(state, Server) else None
+        self.writer: Writer | None = self._connection if self.hosts and not read_only else None
         self.signals = database.signals
         self.settings = Settings(database)
-        self.journal = Journal(database)
+        self.journal = Journal(database, self.hosts)
         self.clients = Clients(database)
         self.people = People(database)
         self.passes = Passes(database)
@@ -72,17 +80,26 @@ class Store:
     def opening(self) -> Iterator[None]:
         """Checks and migrates the state. If the block, with the caller's checks, raises, nothing changes."""
         self.check()
-        with sqlite.migrating(self._connection, self._path):
+        with self._driver.migrating(self._connection, self.location):
             yield
 
     def check(self) -> None:
         """Raises unless the state can be gone on from. It reads only what every format has."""
-        recorded = self._high_water.read()  # First, since a running host may commit meanwhile.
+        recorded = self.high_water.read()  # First, since a running host may commit meanwhile.
         try:
-            check_not_rewound(self.journal.tree()[0], recorded)
+            check_not_rewound(self.journal.tree()[0], recorded, on_server=bool(self.hosts))
             _ = self._digest_key
         except StateError as error:
+            if self.hosts:
+                raise
             raise damaged(error) from error
+
+    def check_membership(self) -> None:
+        self._driver.check(self._connection, self.location)
+
+    def is_held(self) -> bool:
+        """Whether some host has the lock of this state in PostgreSQL."""
+        return bool(self._driver.is_held(self._connection, self.location))
 
     @cached_property
     def _digest_key(self) -> bytes:
@@ -114,10 +131,5 @@ class Store:
         self.database.close()
 
 
-def create_state(path: Path) -> None:
-    sqlite.create(path, {"digest_key": secrets.token_hex(32)})
-
-
-def read_state(workspace: Workspace) -> closing[Store]:
-    """From outside the host, whether it runs or not."""
-    return closing(Store(workspace.require().state, read_only=True))
+def create_state(state: Location) -> None:
+    driver(state).create(state, {"digest_key": secrets.token_hex(32)})

@@ -4,6 +4,7 @@ import secrets
 import time
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cryptography.exceptions import InvalidTag
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
     from broker.state.upstream_tokens import UpstreamTokens
 
 _KEY_BYTES, _NONCE_BYTES = 32, 12
+
+
+def token_key(path: Path) -> bytes:
+    if not path.exists():
+        write_private(path, secrets.token_bytes(_KEY_BYTES), replace=False)
+    if len(key := path.read_bytes()) != _KEY_BYTES:
+        raise SetupError("damaged_key", f"{path} is damaged", "remove it, and log in again")
+    return key
 
 
 class Account:
@@ -35,11 +44,7 @@ class Account:
 
     @cached_property
     def _cipher(self) -> AESGCM:
-        if not self._key_file.exists():
-            write_private(self._key_file, secrets.token_bytes(_KEY_BYTES), replace=False)
-        if len(key := self._key_file.read_bytes()) != _KEY_BYTES:
-            raise SetupError("damaged_key", f"{self._key_file} is damaged", "remove it, and log in again")
-        return AESGCM(key)
+        return AESGCM(token_key(self._key_file))
 
     def _bound_to(self, name: str) -> bytes:
         return json.encode([self.upstream, self.person, self._url, name])

@@ -39,8 +39,13 @@ class Settings:
             raise SetupError("upstream_exists", f"there is already an upstream {quoted(name)}", hint)
         self._set({("upstreams", name): table})
 
-    def add_table(self, name: str) -> None:
-        self._set({(name,): {}})
+    def add_table(self, name: str, keys: Mapping[str, Any] | None = None) -> None:
+        self._set({(name,): keys or {}})
+
+    def remove_table(self, name: str) -> None:
+        wanted, document = tomllib.loads(self._text), tomlkit.parse(self._text)
+        del wanted[name], document[name]
+        self._keep(wanted, [tomlkit.dumps(document)])
 
     def update(self, name: str, keys: Mapping[str, Any]) -> None:
         self._set({("upstreams", name): keys})

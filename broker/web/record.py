@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from broker.audit import browsing
 from broker.audit.browsing import Archived, Filter, Line, Outbox, Timeline
+from broker.config.state import state_of
 from broker.domain.errors import BrokerError, Refusal
 from broker.domain.receipts import Receipt
 from broker.domain.times import later
@@ -51,7 +52,7 @@ class RecordReader:
 
     async def _from_outbox(self, read: Callable[[Outbox], T]) -> T:
         def work() -> T:
-            with browsing.read_outbox(self._host.workspace.state) as outbox:
+            with browsing.read_outbox(state_of(self._host.workspace)) as outbox:
                 return read(outbox)
 
         return await asyncio.to_thread(work)

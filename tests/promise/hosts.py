@@ -34,7 +34,7 @@ class ForkedHost(HostProcess):
         self.archive_every_s = archive_every_s
 
     def _spawn(self, arguments, prepare=None, **options):
-        equip = partial(_equip, self.folder, self.archive_every_s, prepare)
+        equip = partial(_equip, self.world.folder, self.archive_every_s, prepare)
         return Forked(arguments, prepare=equip, **options)
 
     def verify(self):

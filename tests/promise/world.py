@@ -23,6 +23,7 @@ class Sent(Struct):
 
 class World:
     def __init__(self, folder):
+        self.folder = folder
         self._effects, self._answers = Path(folder, "effects"), Path(folder, "answers")
         self._effects.touch()
         self._answers.mkdir(exist_ok=True)

@@ -10,12 +10,13 @@ import pytest
 
 from broker.admin.maintenance import renew_certificate
 from broker.audit.database import open_archive
+from broker.config.state import read_state
 from broker.domain.errors import SetupError
 from broker.gate.clock import Clock
 from broker.gate.recorder import Recorder
 from broker.state import sqlite
 from broker.state.high_water import HighWater
-from broker.state.store import Store, read_state
+from broker.state.store import Store
 from broker.workspace import Workspace
 from tests.harness import copy_empty_archive, eventually, local_host
 from tests.promise.hosts import ForkedHost, command

@@ -10,9 +10,10 @@ import pytest
 
 from broker import state
 from broker.admin.maintenance import renew_certificate
+from broker.config.state import read_state
 from broker.domain.errors import SetupError
 from broker.shipped import SCHEMAS, migrations
-from broker.state.store import Store, create_state, read_state
+from broker.state.store import Store, create_state
 from broker.workspace import Workspace
 from tests.compatibility.stored import RELEASES, Stored
 from tests.harness import local_host
@@ -161,10 +162,13 @@ async def test_a_change_with_no_host_migrates_first(old):
     assert version(old.state) == LATEST
 
 
-def test_only_one_file_writes_sql_that_is_particular_to_sqlite():
+def test_only_the_drivers_write_sql_that_is_particular_to_a_database():
     particular = re.compile(
         r"rowid|REPLACE INTO|INSERT OR|INDEXED BY|PRAGMA|json_\w+\(|group_concat"
         r"|\?\d|INTO \w+ (VALUES|SELECT)"
     )
     files = Path(state.__file__).parent.glob("*.py")
-    assert [path.name for path in files if particular.search(path.read_text())] == ["sqlite.py"]
+    assert {path.name for path in files if particular.search(path.read_text())} == {
+        "sqlite.py",
+        "postgres.py",
+    }
