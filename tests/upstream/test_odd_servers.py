@@ -155,3 +155,24 @@ async def test_odd_lists_lose_no_sound_tool(tmp_path):
         for kind, pages in lists.items():
             server.offer(pages=pages)
             assert list((await host.act("review_upstream", name="s"))["tools"]) == ["a", "b"], kind
+
+
+async def test_odd_tools_can_be_called_and_odd_results_arrive(tmp_path):
+    fields = {
+        "branch": {"type": "string", "nullable": True, "default": "main"},
+        "name": {"type": "string", "pattern": r"^\p{L}+$"},
+        "slug": {"type": "string", "pattern": r"^[\w-.]+$"},
+        "price": {"type": "number", "multipleOf": 0.01},
+    }
+    server = Scripted(
+        tmp_path / "s", ACT, {"name": "bare"}, {"name": "odd", "inputSchema": {"properties": fields}}
+    )
+    sent = {"branch": None, "name": "Zoë", "slug": "a-b.c", "price": 19.99}
+    async with governed(tmp_path, server.table()) as (_, agent):
+        for name, arguments in (("s.bare", {}), ("s.odd", sent), ("s.odd", {})):
+            await agent.result(name, arguments)
+        assert server.calls == [{}, sent, {"branch": "main"}]
+        for result in ({}, {"structuredContent": {"a": 7}}, {"content": None}):
+            arrived = await agent.result("s.act", {"do": "return", "result": result})
+            assert arrived.get("structuredContent") == result.get("structuredContent")
+            assert arrived["content"] == []
