@@ -107,7 +107,7 @@ class SourceRule:
     def scans(self) -> bool:
         return ("context", "found") in reads(self.condition)
 
-    @property
+    @cached_property
     def label(self) -> str | None:
         return self.annotations.get("adds_label")
 

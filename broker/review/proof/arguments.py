@@ -4,6 +4,7 @@ The bound holds for every value that Cedar can be given. Whatever is not underst
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from math import ceil, floor
 from typing import Any
 
@@ -79,7 +80,8 @@ class Bounds:
         if not isinstance(schema, dict) or self._steps_left < 0 or nesting > MAX_NESTING:
             return TRUE
         if "$ref" in schema:  # Draft 7 ignores all that stands beside it.
-            return self._read(referenced(self._root, schema["$ref"]), steps, nesting + 1)
+            target = None if self._is_bundle else referenced(self._root, schema["$ref"])
+            return self._read(target, steps, nesting + 1)
         if schema.get("type") == "null":  # Null is absent.
             return FALSE
         parts = [self._read(part, steps, nesting + 1) for part in as_list(schema.get("allOf"))]
@@ -91,6 +93,11 @@ class Bounds:
         elif isinstance(properties := schema.get("properties"), dict):
             parts.append(self._read(properties.get(steps[0]), steps[1:], nesting + 1))
         return all_of(*parts)
+
+    @cached_property
+    def _is_bundle(self) -> bool:
+        """Under an inner `$id`, a pointer starts from there and not from the root."""
+        return json.encode(self._root).count(b'"$id":') > ("$id" in self._root)
 
     def _own(self, schema: dict[str, Any]) -> Iterator[Term]:
         value, kind = self._value, self._type.kind

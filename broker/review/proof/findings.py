@@ -17,7 +17,7 @@ from broker.review.proof.solver import Solver
 from broker.review.proof.terms import Term, all_of, any_of, negated
 from broker.review.proof.translation import Outcome
 from broker.review.proof.values import Untranslatable
-from broker.review.proof.verdicts import Judge, approval_test, residues
+from broker.review.proof.verdicts import Judge, approval_test, only_tool, residues
 
 
 class _Undecided(Exception):
@@ -40,6 +40,8 @@ class Analysis:
         self._places, self._situation = lru_cache(1)(self._find_places), lru_cache(None)(policy.situation)
         self._tools = {tool.id: tool for tool in catalog.tools}
         self._covered: set[SourceRule] = set()
+        self._own = [rule for rule in policy.rules if not rule.shipped]
+        self._shipped = {r: {*reads(r.condition)} for r in policy.rules if r.shipped and r.effect == "forbid"}
 
     def can_apply(self, rule: SourceRule) -> bool | None:
         """None if the solver cannot say."""
@@ -109,7 +111,9 @@ class Analysis:
 
     def _find_places(self, rule: SourceRule) -> list[tuple[str, str]]:
         is_named = rule.scope is not None and rule.scope <= self._tools.keys()
-        tools = sorted(rule.scope or ()) if is_named else self._tools
+        tools = sorted(rule.scope or ()) if is_named else list(self._tools)
+        if only := only_tool(rule):
+            tools = [only] if only in tools else []
         actions = ("call",) if rule.label or is_named else ("call", RELEASE)
         places = ((action, tool) for action in actions for tool in tools)
         return [place for place in places if residues([rule], self._situation(*place))]
@@ -118,14 +122,14 @@ class Analysis:
         call = Call(self._tools[name], action)
         items = Items(call)
         judge = Judge(call, items, self._policy)
-        left = residues([r for r in self._policy.rules if not (r.label and call.is_release)], judge.situation)
-        read = {path for rule, condition in left if not rule.shipped for path in reads(condition)}
+        own = [
+            each for each in residues(self._own, judge.situation) if not (each[0].label and call.is_release)
+        ]
+        read = {path for _, condition in own for path in reads(condition)}
         # A shipped rule can only cover one that reads what it does.
-        heeded = {
-            rule: _unapproved(rule, condition)
-            for rule, condition in left
-            if not rule.shipped or (rule.effect == "forbid" and not read.isdisjoint(reads(condition)))
-        }
+        near = [rule for rule, paths in self._shipped.items() if not read.isdisjoint(paths)]
+        left = [each for each in residues(near, judge.situation) if not read.isdisjoint(reads(each[1]))]
+        heeded = {rule: _unapproved(rule, condition) for rule, condition in left + own}
         outcomes = {rule: judge.outcome(rule, condition) for rule, condition in heeded.items()}
         items.relate_parts()
         return _Scene(name, call.problem(), outcomes, {rule for rule in heeded if heeded[rule] == TRUE})

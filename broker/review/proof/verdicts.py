@@ -67,14 +67,14 @@ class Verdict(NamedTuple):
 
 def residues(rules: Sequence[SourceRule], situation: Situation) -> list[Residue]:
     covering = (
-        rule for rule in rules if rule.covers(situation) and _only_tool(rule) in (None, situation.tool)
+        rule for rule in rules if rule.covers(situation) and only_tool(rule) in (None, situation.tool)
     )
     left = ((rule, simplify(rule.condition, situation.oracle)) for rule in covering)
     return [(rule, condition) for rule, condition in left if condition != expressions.FALSE]
 
 
 @lru_cache(maxsize=8192)
-def _only_tool(rule: SourceRule) -> str | None:
+def only_tool(rule: SourceRule) -> str | None:
     """Rules on releases all have one head, and mostly start by naming their tool."""
     for part in takewhile(lambda each: not may_fail(each), expressions.terms("&&", rule.condition)):
         if "==" in part and path_of(part["=="]["left"]) == ("context", "tool"):

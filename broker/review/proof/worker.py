@@ -54,6 +54,8 @@ class _Search:
         kept = list(wishes)
         if not self._check([query.goal]):
             return Answer("impossible")
+        if not (wishes or query.wants_example):  # With no patterns, the solver's own word is enough.
+            return Answer("possible")
         while not (found := self._check([query.goal, *kept])) or not self._take_model():
             if not found:
                 conflict = set(self._solver.getUnsatAssumptions())

@@ -7,7 +7,7 @@ import pytest
 
 from broker.cli.proof_reports import as_tests
 from broker.config.models import validate
-from broker.domain.tools import Catalog
+from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
 from broker.policy.schema import actions_of
 from broker.review.imagined import ImaginedCall
@@ -284,6 +284,15 @@ def test_a_dotted_name_is_not_taken_for_only_one_of_its_two_arguments(compare):
     evil = f'{HOST} == "evil.org"'
     found = compare(on("web.post", evil), on("web.post", f'{evil} && context.input has "to.url"'))
     assert "web.post" not in found.unchanged
+
+
+def test_a_bound_that_the_gate_does_not_hold_is_not_assumed():
+    inner = {"$id": "https://example.com/n", "allOf": [{"$ref": "#/$defs/n"}], "$defs": {"n": INTEGER}}
+    schema = {"properties": {"n": inner}, "required": ["n"], "$defs": {"n": INTEGER | {"maximum": 5}}}
+    catalog = Catalog(tools=(ToolSpec(id="shop.refund", description="", input_schema=schema),))
+    files = (SHIPPED | {"a.cedar": text} for text in ("", forbid("context.input.n > 5")))
+    (change,) = diff(*(Policy.validated(each, actions_of(catalog)) for each in files), catalog).changes
+    assert (change.example["arguments"], change.caveat) == ({"n": 6}, None)
 
 
 def test_what_is_not_translated_is_unproved(compare):
