@@ -65,7 +65,7 @@ class Script:
         self.variables: list[Variable] = []
         self.patterns: dict[Pattern, int] = {}
         self.tests: dict[tuple[int, Term], None] = {}
-        self._lines = ["(set-logic ALL)"]
+        self._lines: list[str] = []
         self._names: dict[Term, Term] = {}
 
     def text(self, text: str) -> Term:

@@ -24,19 +24,26 @@ class _Undecided(Exception):
     pass
 
 
+def _new_solver() -> cvc5.Solver:
+    solver = cvc5.Solver(cvc5.TermManager())
+    for option in _OPTIONS:
+        solver.setOption(option, "true")
+    solver.setOption("simplification", "none")
+    return solver
+
+
 class _Search:
     """One problem. What it learns of patterns serves all of its goals."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, earlier: "_Search | None") -> None:
+        """It takes over the `earlier` one's solver, since making one takes longer than most problems."""
         self.problem = problem
-        self._solver = cvc5.Solver(cvc5.TermManager())
-        for option in _OPTIONS:
-            self._solver.setOption(option, "true")
-        self._solver.setOption("simplification", "none")
-        self._parser = cvc5.InputParser(self._solver)
+        self._solver: cvc5.Solver = earlier._solver if earlier else _new_solver()
+        self._parser: cvc5.InputParser = earlier._parser if earlier else cvc5.InputParser(self._solver)
         self._terms: dict[str, Any] = {}
         self._switches: dict[str, Any] = {}
-        self._parser.setStringInput(cvc5.InputLanguage.SMT_LIB_2_6, problem.script, "problem")
+        script = f"{'(pop 1)' if earlier else '(set-logic ALL)'} (push 1) {problem.script}"
+        self._parser.setStringInput(cvc5.InputLanguage.SMT_LIB_2_6, script, "problem")
         while not (command := self._parser.nextCommand()).isNull():
             if complaint := command.invoke(self._solver, self._parser.getSymbolManager()):
                 raise _Undecided(complaint)
@@ -200,7 +207,9 @@ def main(memory_bytes: int) -> None:
         query = json.decode(line, type=Query)
         signal.setitimer(signal.ITIMER_REAL, query.timeout_s + GRACE_S)
         try:
-            search = search if search and search.problem == query.problem else _Search(query.problem)
+            if not (search and search.problem == query.problem):
+                # A new solver for an example, so that it does not depend on what was asked before.
+                search = _Search(query.problem, None if query.wants_example else search)
             answer = search.answer(query)
         except (_Undecided, RuntimeError) as error:
             search, answer = None, Answer("unknown", str(error)[:300])
