@@ -206,6 +206,7 @@ class Admission:
             call.put_to_people(replace(call.item("approval", parsed.input), rules=verdict.rules))
             submission.call_digest = submission.call_digest or _call_digest(tool, parsed, row.user)
             store.holds.place(call.grant.grant_id, submission.call_digest, row.operation_id)
+            row.labels = facts.labels  # For the release of a person's reason.
         else:
             # 4. Admit.
             if tool.work is not None or tool.spec.external:

@@ -62,7 +62,7 @@ class Releases:
         if verdict.decision != "allow":
             retry_at = self._registry.counting.retry_at(facts, verdict, row.name)
             return Release(Disclosure(), forbidden("withheld", verdict, retry_at), receipt)
-        if row.labels and row.discloses:
+        if row.labels and row.discloses and row.status not in ("pending_approval", "denied"):
             call.store.seen.add(call.chain, row.labels)
         receipt["transmitted_bytes"] = facts.cost.transmission_bytes
         return Release(told, None, receipt, {grant.grant_id: facts.cost for grant in call.chain})

@@ -59,7 +59,7 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
     resources: tuple[Resource, ...] = ()
     """What the call and its result name, for deciding each release."""
     labels: tuple[str, ...] = ()
-    """An admitted call's labels. Each disclosure adds them to `seen` again, in case it was cleared."""
+    """The call's labels. Once it is admitted, each disclosure adds them to `seen`, which may be cleared."""
     withholding_recorded: bool = False
     erased: bool = False
     """Its user, result and error are gone, and its fingerprint is keyed, so that it confirms no guess."""

@@ -245,3 +245,19 @@ async def test_a_denied_call_that_would_have_waited_is_not_told_to_wait(tmp_path
     async with governed(tmp_path, Scripted(tmp_path / "s").table(more=""), rule) as (_, agent):
         denied = await agent.call("s.act", {})
     assert (denied.status, denied.error.hint) == ("denied", "do not send the same call again; tell your user")
+
+
+async def test_a_persons_reason_is_released_under_its_calls_labels_and_adds_none_to_seen(tmp_path):
+    table = Scripted(tmp_path / "s").table(more='labels = ["private"]')
+    rule = forbid(
+        "short", "release", 'context.labels.contains("private") && context.cost.transmission_bytes > 2'
+    )
+    async with governed(tmp_path, table, rule) as (host, agent):
+        for reason, is_withheld in (("the merger", True), ("no", False)):
+            waiting = await agent.call("s.act", {"do": reason})
+            denied = await host.resolve(agent, waiting, "deny", reason=reason)
+            assert denied.result.get("reason_withheld", False) == is_withheld
+        assert (await agent.inspect(waiting)).error.message.endswith(": no")
+        await agent.call("s.act")
+        await host.host.views.durable()
+        assert host.receipts[-1].facts.seen == ()
