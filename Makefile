@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint format bench reference fixture
+.PHONY: demo test test-postgres lint format bench reference fixture
 
 demo: .venv/.runtime
 	$(BIN)/broker demo
@@ -11,6 +11,10 @@ demo: .venv/.runtime
 test: .venv/.dev
 	$(BIN)/python -m compileall -q broker tests
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-postgres: .venv/.dev
+	BROKER_TEST_STATE=postgres $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
+		tests/promise tests/state/test_tallies.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -23,6 +23,8 @@ NAMES = [
     "pages",
     "growth",
     "crashes",
+    "postgres",
+    "takeovers",
     "soak",
 ]
 

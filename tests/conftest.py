@@ -3,7 +3,7 @@ import gc
 import pytest
 from hypothesis import settings
 
-from tests import forking, harness
+from tests import forking, harness, postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +30,8 @@ def pytest_collection_modifyitems(items):
             (n for n, start in enumerate(SLOW_FIRST) if item.nodeid.startswith(start)), len(SLOW_FIRST)
         )
 
+    if not postgres.EVERYWHERE:
+        items[:] = [item for item in items if not item.get_closest_marker("postgres_in_full")]
     items.sort(key=rank)
 
 

@@ -23,6 +23,8 @@ import pytest
 
 EVERYWHERE = os.environ.get("BROKER_TEST_STATE") == "postgres"
 sqlite_only = pytest.mark.skipif(EVERYWHERE, reason="it is about SQLite's file")
+in_full = pytest.mark.postgres_in_full
+"""Too slow for every run, so it is collected only with that variable."""
 
 
 def _programs():
@@ -121,6 +123,17 @@ def state_table(root, url=None, **keys):
     point(root, url or shared().url())
     lines = "".join(f"{name} = {value}\n" for name, value in keys.items())
     return f'\n[state]\nurl = {{ file = "database.url" }}\nschema = "{schema_of(root)}"\n{lines}'
+
+
+def location(root, on_server=EVERYWHERE, url=None):
+    """Of a state with no workspace around it."""
+    from broker.state.location import Server
+
+    return (
+        Server(url or shared().url(), schema_of(root), 10, "one", root)
+        if on_server
+        else root / "state.sqlite"
+    )
 
 
 def point(root, url):

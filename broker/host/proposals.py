@@ -24,6 +24,7 @@ from broker.gate.registry import Registry
 from broker.host.rule_changes import Ready, RuleChanges
 from broker.policy.rules import OVERRIDES
 from broker.review import folders
+from broker.state.database import StateError
 from broker.state.store import Store
 from broker.workspace import Workspace
 
@@ -110,6 +111,12 @@ class Proposals:
 
     async def assess_each(self) -> None:
         """One at a time, and again after a restart if it was cut short."""
+        while True:
+            with suppress(StateError):
+                await self._assess_in_turn()
+            await asyncio.sleep(_RETRY_S)
+
+    async def _assess_in_turn(self) -> None:
         store, changes = self._store, self._changes
         while True:
             self._arrived.clear()

@@ -14,7 +14,7 @@ from typing import Any
 from msgspec import json
 
 from broker.admin import maintenance
-from broker.audit.archive import ArchiveBusy, Archiver
+from broker.audit.archive import Archiver
 from broker.config import Config, load_config
 from broker.config.state import Membership, state_of
 from broker.domain import times
@@ -40,6 +40,7 @@ _FOLLOW_EVERY_S = 2
 _AFTER_OUTAGE_S = 1
 """The active host gets its lock back first, and so loses none of the calls that it is running."""
 _PASSING = ("database_down", "host_active", "unavailable", "state_unreadable")
+_OTHER_HISTORY = ("state_older_than_archive", "history_diverged", "archive_gap", "bad_audit_key")
 
 OpenHost = Callable[..., AbstractAsyncContextManager[Host]]
 
@@ -140,6 +141,8 @@ class Standby:
             if not self._was_accepted:
                 raise
             self._report(error.message)
+        if not self._was_accepted:
+            self._archiver.prepare()
         self._follow(store)
         self._was_accepted = True
         hosts.set_seen(times.to_text(time.time_ns() // 10**6), self._obstacle or self._lag)
@@ -157,7 +160,9 @@ class Standby:
                 Folder(self._workspace.evidence / name).drop_experiment_name()
             store.hosts.set_archived(size)
             self._lag = None
-        except (ArchiveBusy, OSError) as error:
+        except (SetupError, OSError) as error:
+            if getattr(error, "code", None) in _OTHER_HISTORY:
+                raise
             self._lag = f"its archive is behind: {error}"
 
     def _bind(self, sockets: ExitStack | AsyncExitStack) -> dict[Any, Any]:

@@ -27,6 +27,7 @@ from broker.domain.errors import Refusal, SetupError
 from broker.domain.inbox import Ending, Item
 from broker.domain.times import from_text
 from broker.gate.clock import Clock
+from broker.state.database import StateError
 from broker.state.store import Store
 from broker.state.webhooks import Message, Queue, keep_only
 from broker.workspace import Workspace
@@ -76,7 +77,7 @@ class _Receiver:
             while not store.signals.closed:
                 pause_s = 1.0
                 try:
-                    with suppress(Refusal):
+                    with suppress(Refusal, StateError):
                         pause_s = await self._send_what_is_due(transport)
                 except Exception:
                     log.exception("%s failed", self.name)

@@ -61,12 +61,12 @@ class Hosts:
         query = "UPDATE hosts SET seen_at = ?, problem = ? WHERE name = ?"
         self._execute(query, (now, problem, self.server.host))
 
-    def share(self, seq: int, folder: Path) -> None:
+    def share(self, seq: int, folder: Path, pattern: str) -> None:
         """In the unit of the receipt that vouches for these files. A later standby is made with them."""
         if len(self.all()) < 2:
             return
         query = "INSERT INTO host_files (seq, path, piece, origin, content) VALUES (?, ?, ?, ?, ?)"
-        for path in filter(Path.is_file, (self.server.root / folder).iterdir()):
+        for path in filter(Path.is_file, (self.server.root / folder).glob(pattern)):
             with path.open("rb") as file:
                 for piece in range(path.stat().st_size // _PIECE_BYTES + 1):
                     values = (seq, str(folder / path.name), piece, self.server.host, file.read(_PIECE_BYTES))

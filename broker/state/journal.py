@@ -46,8 +46,11 @@ class Journal:
     def attach(self, attachment: Attachment) -> None:
         values = (attachment.seq, attachment.kind, attachment.content)
         self._execute("INSERT INTO attachments (seq, kind, content) VALUES (?, ?, ?)", values)
-        if self._hosts and attachment.kind == "simulation_runs":
-            self._hosts.share(attachment.seq, Path(attachment.content).parent)
+        if self._hosts and attachment.kind != "policy_set":
+            path = Path(attachment.content)
+            self._hosts.share(
+                attachment.seq, path.parent, "*" if attachment.kind == "simulation_runs" else path.name
+            )
 
     def first_seq(self) -> int | None:
         """Of those that wait for this host's archive."""

@@ -244,7 +244,7 @@ def drop(server: Server) -> None:
 def compact(writer: Writer) -> None:
     """Writes every table anew. VACUUM FULL would keep the rows that any other session may still see."""
     with _transaction(writer):
-        writer.execute("SET LOCAL lock_timeout = '2s'")
+        writer.execute("SET LOCAL lock_timeout = '5s'")
         writer.execute("LOCK TABLE tree")
         for table in _tables(writer):
             writer.execute(f'CREATE UNLOGGED TABLE kept AS TABLE "{table}"')

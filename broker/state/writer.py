@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 ANSWER_S = 3
 _BEAT_S = 0.25
 _STARTING_S = 60
+_LOCK_WAIT = {"lock_timeout": "1s"}
+"""The event loop must not wait long for a stranger's lock."""
 _HOLDERS = """
 FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND granted
 AND datname = current_database() AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = ?
@@ -76,6 +78,7 @@ class Writer:
         self._wrote_up_to = 0
         self._mark, self._unanswered = secrets.token_hex(8), ""
         self._heard_at = monotonic()
+        locked.configure(_LOCK_WAIT)
         locked.execute("UPDATE writer SET mark = ?", (self._mark,))
 
     @property
@@ -151,7 +154,7 @@ class Writer:
         """Once the lock is free, the former session has ended, and so has its transaction."""
         with ExitStack() as stack:
             connection = stack.enter_context(closing(session(self._server, ANSWER_S)))
-            connection.configure(_idle_limit(self._limit_s))
+            connection.configure(_idle_limit(self._limit_s) | _LOCK_WAIT)
             locked = not is_held(connection, self._server) and try_lock(connection, self._server)
             (mark,) = connection.execute("SELECT mark FROM writer").fetchone()
             if not locked or mark not in (self._mark, self._unanswered):

@@ -59,6 +59,14 @@ def full_disk(host):
             resource.prlimit(process.pid, resource.RLIMIT_FSIZE, before)
 
 
+def set_writable(store, writable):
+    if store.writer:
+        store.database.commit()
+        store.writer.connection.configure({"default_transaction_read_only": not writable})
+    else:
+        store.database.execute(f"PRAGMA query_only = {not writable}")
+
+
 @contextmanager
 def refused(code):
     with pytest.raises(Refusal) as caught:

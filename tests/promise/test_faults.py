@@ -11,6 +11,7 @@ import pytest
 
 from broker.client import Refusal, SetupError
 from tests.harness import GOAL, Time, eventually, local_host
+from tests.postgres import sqlite_only
 from tests.promise.hosts import archived, verify
 from tests.promise.support import auditor, full_disk, linux_only, refused, used
 
@@ -23,6 +24,7 @@ def is_ready(host):
 
 
 @linux_only
+@sqlite_only
 def test_a_full_disk_refuses_calls_runs_nothing_unrecorded_and_needs_no_restart(host):
     agent, done, held, turned_away = host.agent(["world.*"], calls=10), uuid4(), uuid4(), uuid4()
     first = agent.call("world.send", {"key": "done"}, request_id=done)
@@ -53,6 +55,7 @@ def test_a_full_disk_refuses_calls_runs_nothing_unrecorded_and_needs_no_restart(
 
 
 @linux_only
+@sqlite_only
 def test_a_shutdown_with_the_disk_full_ends_and_calls_the_unrecorded_outcome_unknown(host):
     agent, key, request = host.agent(["world.*"]), uuid4(), ("world.send", {"key": "a", "held": True})
     with ThreadPoolExecutor(1) as pool:
@@ -69,6 +72,7 @@ def test_a_shutdown_with_the_disk_full_ends_and_calls_the_unrecorded_outcome_unk
     host.verify()
 
 
+@sqlite_only
 async def test_a_failed_write_takes_its_whole_transaction_and_spares_replays(tmp_path, world):
     async with local_host(tmp_path, tools=world.tools) as local:
         agent, key = await local.agent(["world.*", "experiments.*"]), uuid4()
@@ -94,6 +98,7 @@ async def test_a_failed_write_takes_its_whole_transaction_and_spares_replays(tmp
     verify(local.workspace.root)
 
 
+@sqlite_only
 async def test_a_stranger_s_lock_on_the_state_refuses_calls_while_it_lasts(tmp_path, world):
     async with local_host(tmp_path, tools=world.tools) as local:
         agent, key = await local.agent(["world.*"]), uuid4()
@@ -148,6 +153,7 @@ async def test_a_missing_or_damaged_archive_is_reported_and_never_started_afresh
     verify(local.workspace.root)
 
 
+@sqlite_only
 async def test_state_older_than_the_archive_refuses_to_start_also_under_an_auditor(tmp_path):
     async with local_host(tmp_path) as local:
         agent = await local.agent()

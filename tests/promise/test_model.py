@@ -36,6 +36,7 @@ from tests.promise.model import (
     Grant,
     Model,
 )
+from tests.promise.support import set_writable
 from tests.promise.world import World
 
 CLIENTS = range(3)
@@ -181,13 +182,12 @@ class GateAndModel(RuleBasedStateMachine):
 
     @rule(number=picks, tool=tools)
     def call_with_the_state_unwritable(self, number, tool):
-        execute = self.bench.host.store.database.execute
-        execute("PRAGMA query_only = ON")
+        set_writable(self.bench.host.store, False)
         try:
             with pytest.raises(Refusal, match="cannot write its record"):
                 self.run(self.send(*self.request(self.likely(number), tool)))
         finally:
-            execute("PRAGMA query_only = OFF")
+            set_writable(self.bench.host.store, True)
 
     @precondition(lambda self: self.model.having("running"))
     @rule(numbers=st.lists(picks, min_size=1, max_size=3))
@@ -242,7 +242,7 @@ class GateAndModel(RuleBasedStateMachine):
     @rule(clean=st.booleans())
     def restart(self, clean):
         if not clean:  # As in a crash, the host records nothing more.
-            self.bench.host.store.database.execute("PRAGMA query_only = ON")
+            set_writable(self.bench.host.store, False)
         self.restarted = True
         self.model.restart()
         self.bench.restart()

@@ -14,7 +14,7 @@ from tests.harness import eventually, prepared
 from tests.policy.helpers import forbid
 from tests.promise.cluster import at, becomes_active, first_host, readiness, standby_of
 from tests.promise.hosts import archived, command
-from tests.promise.support import BRIEF, refused
+from tests.promise.support import BRIEF, ONE_WORKER, refused
 
 TOOLS = ["world.*", "experiments.*", "simulation.*", "evidence.*", "artifacts.*"]
 
@@ -77,6 +77,7 @@ def test_a_standby_goes_on_with_all_that_the_killed_host_had(tmp_path, hosts):
     second.verify()
 
 
+@postgres.in_full
 def test_a_frozen_host_loses_its_place_and_a_stopping_one_finishes_its_calls(tmp_path, hosts):
     first = hosts(first_host(tmp_path / "a", takeover_s=3, drain_s=60))
     agent = first.agent(TOOLS)
@@ -110,6 +111,7 @@ def test_a_frozen_host_loses_its_place_and_a_stopping_one_finishes_its_calls(tmp
     assert archived(first.root)[: len(ended)] == ended
 
 
+@postgres.in_full
 def test_other_settings_or_keys_are_refused_unless_they_are_meant(tmp_path, hosts):
     first = hosts(first_host(tmp_path / "a"))
     second = standby_of(first, tmp_path / "b")
@@ -128,6 +130,7 @@ def test_other_settings_or_keys_are_refused_unless_they_are_meant(tmp_path, host
     assert "`bounds.wait_s`" in first.log.read_text()
 
 
+@postgres.in_full
 def test_an_erasure_reaches_every_host_and_the_servers_tables(tmp_path, hosts):
     first = hosts(first_host(tmp_path / "a"))
     agent, name = first.agent(TOOLS), "zebediah-quux"
@@ -150,11 +153,25 @@ def test_an_erasure_reaches_every_host_and_the_servers_tables(tmp_path, hosts):
     assert any(path.is_relative_to(postgres.shared().data) for path in holders())
     assert first.act("erase", match=name.upper(), reason="asked")["receipts"] >= 2
     assert holders() == []
+    agent.call("world.send", {"key": "second-name"})
+    second.stop()
+    with refused("unavailable"):
+        first.act("erase", match="second-name", reason="asked")
+    assert "not every host has erased" in first.act("status")["erasure"]["problem"]
+    assert "second-name" not in first.cli("audit", "follow", "--after", "-1", "--no-follow").stdout
+    second.start()
+    first.act("erase", match="second-name", reason="asked")
+    name = "second-name"
+    assert holders() == []
     assert agent.inspect(sent.operation_id).error.code == "erased"
     second.verify()
 
 
-def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, host):
+@postgres.in_full
+def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, hosts):
+    host = first_host(tmp_path)
+    host.workspace.config.write_text(ONE_WORKER)
+    hosts(host)
     agent, request_id, root = host.agent(TOOLS, calls=5), uuid4(), host.root
     sent = agent.call("world.send", {"key": "once"}, request_id=request_id)
     host.stop()
@@ -168,12 +185,11 @@ def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, h
         done = command(*arguments, "--root", root)
         assert done.exit_code == 0, done.output
 
-    if host.workspace.state.exists():
-        assert "is in SQLite" in command("standby", tmp_path / "b", "--root", root).output
-        host.workspace.config.write_text(host.workspace.config.read_text() + postgres.state_table(root))
-        assert not host.starts()
-        assert "to-postgres" in host.log.read_text()
-        run("state", "to-postgres")
+    assert "is in SQLite" in command("standby", tmp_path / "b", "--root", root).output
+    host.workspace.config.write_text(host.workspace.config.read_text() + postgres.state_table(root))
+    assert not host.starts()
+    assert "to-postgres" in host.log.read_text()
+    run("state", "to-postgres")
     assert not list(root.glob("state.sqlite*"))
     goes_on(3)
     assert [found for _, found in examine(host.workspace) if found.status == "failed"] == []

@@ -10,6 +10,7 @@ import pytest
 from broker.domain.times import to_text
 from broker.review.counters import MemoryCounter
 from broker.state.store import Store, create_state
+from tests.postgres import location
 
 KEYS = [("a",), ("b",)]
 WINDOWS = {
@@ -93,8 +94,8 @@ def by_end(charges):
 @pytest.mark.anyio
 @pytest.mark.parametrize("window", WINDOWS)
 async def test_both_counters_agree_with_a_plain_sum(tmp_path, window):
-    create_state(tmp_path / "state.sqlite")
-    with closing(Store(tmp_path / "state.sqlite")) as store:
+    create_state(location(tmp_path))
+    with closing(Store(location(tmp_path))) as store:
         with store.database:
             trial = Trial(store, WINDOWS[window])
             store.tallies.put_in_force(trial.stored, "definition")
