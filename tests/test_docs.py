@@ -1,13 +1,15 @@
 import json
 import re
+import tomllib
+from datetime import UTC, datetime
 
-import msgspec
 import pytest
 
 from scripts.reference import ROOT, generate
-from tests.harness import local_host
+from tests.harness import Time, local_host, write_workspace
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
+README = (ROOT / "README.md").read_text("utf-8")
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 
 
 @pytest.mark.anyio
@@ -31,16 +33,39 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = (ROOT / "README.md").read_text("utf-8")
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in readme] == []
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"(docs/{page.name})" not in README] == []
+
+
+def test_the_architecture_names_every_package_in_the_order_of_the_layers():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+    layers = [re.findall(r"\w+", layer) for layer in project["tool"]["importlinter"]["contracts"][0]["layers"]]
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    rows = re.findall(r"^\| (`.*?) \|", page.partition("## The other packages")[2], re.MULTILINE)
+    core = {"domain", "arguments", "policy", "state", "gate"}
+    assert re.findall(r"\w+", " ".join(rows)) == [name for row in layers for name in row if name not in core]
+    files = re.findall(r"`(\w+/\w+\.py)`", page)
+    assert files
+    assert [name for name in files if not (ROOT / "broker" / name).exists()] == []
 
 
 @pytest.mark.anyio
 async def test_the_readme_shows_the_denial_that_its_rule_gives(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL))
-    async with local_host(tmp_path, rules=blocks["cedar"]) as host:
-        agent = await host.agent()
-        start = {"preparation": (await agent.prepared())["preparation"], "runs": 2000, "seed": 1}
-        reply = json.loads(msgspec.json.encode(await agent.call("simulation.start", start)))
-    shown = json.loads(blocks["json"])
-    assert shown == {name: reply[name] for name in shown}
+    (tally, tool), (rule,), (reply,) = (
+        re.findall(rf"```{language}\n(.*?)```", README, re.DOTALL) for language in ("toml", "cedar", "json")
+    )
+    write_workspace(tmp_path / "workspace")
+    (tmp_path / "workspace/policies/tallies.toml").write_text(tally)
+    time = Time()
+    time.wall = datetime(2031, 3, 3, 9, tzinfo=UTC).timestamp()
+    async with local_host(tmp_path, config=tool, rules=rule, clock_time=time) as host:
+
+        async def refund(customer, amount):
+            agent = await host.agent(["billing.refund"])
+            return await agent.call("billing.refund", {"customer": customer, "amount": amount})
+
+        assert (await refund("ada", 300)).status == "running"
+        time.advance(3 * 3600)
+        denied = await refund("ada", 250)
+        assert (await refund("bo", 250)).status == "running"
+    error = {"rules": list(denied.error.rules), "message": denied.error.message}
+    assert json.loads(reply) == {"status": denied.status, "error": error | {"retry_at": denied.error.retry_at}}

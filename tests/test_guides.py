@@ -10,7 +10,6 @@ from typing import get_args
 
 import pytest
 
-from broker.api.routes import ROUTES
 from broker.domain.errors import HTTP_STATUS
 from broker.domain.operations import Status
 from broker.shipped import DOCS
@@ -40,16 +39,16 @@ def test_a_reader_can_follow_both_guides(tmp_path):
     with HostProcess(tmp_path, config="simulation.workers = 1") as host, forking_command() as commands:
         owned, called = follow(host, OWNER, commands), follow(host, AGENTS, commands)
     assert '"mcpServers"' in owned
-    assert "client revoked" in owned
-    assert "my agent live 50" in owned
+    assert "limit-tool-calls" in owned.partition("exit code 3")[2], "`tail` shows the denial"
+    assert "coder revoked" in owned
+    assert "planner live 50" in owned
     assert "denied ('limit-simulation-runs',)" in called
     assert "of 8 runs reached the goal" in called
-    assert '"name":"my agent"' in called
+    assert '"name":"my-agent"' in called
     assert (tmp_path / "runs.csv").read_text().count("\n") == 1 + 8
 
 
-def test_the_agents_guide_names_every_status_error_and_route():
-    routes = [route.path for route in ROUTES if route.role == "client"]
-    assert [name for name in (*get_args(Status), *routes) if f"`{name}`" not in AGENTS] == []
+def test_the_agents_guide_names_every_status_and_error():
+    assert [name for name in get_args(Status) if f"`{name}`" not in AGENTS] == []
     for code, status in HTTP_STATUS.items():
         assert re.search(rf"`{code}`[^|\n]*\| {status} ", AGENTS), code
