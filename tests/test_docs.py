@@ -38,7 +38,9 @@ def test_the_readme_lists_every_page():
 
 def test_the_architecture_names_every_package_in_the_order_of_the_layers():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
-    layers = [re.findall(r"\w+", layer) for layer in project["tool"]["importlinter"]["contracts"][0]["layers"]]
+    layers = [
+        re.findall(r"\w+", layer) for layer in project["tool"]["importlinter"]["contracts"][0]["layers"]
+    ]
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
     rows = re.findall(r"^\| (`.*?) \|", page.partition("## The other packages")[2], re.MULTILINE)
     core = {"domain", "arguments", "policy", "state", "gate"}
@@ -68,4 +70,7 @@ async def test_the_readme_shows_the_denial_that_its_rule_gives(tmp_path):
         denied = await refund("ada", 250)
         assert (await refund("bo", 250)).status == "running"
     error = {"rules": list(denied.error.rules), "message": denied.error.message}
-    assert json.loads(reply) == {"status": denied.status, "error": error | {"retry_at": denied.error.retry_at}}
+    assert json.loads(reply) == {
+        "status": denied.status,
+        "error": error | {"retry_at": denied.error.retry_at},
+    }
