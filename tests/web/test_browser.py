@@ -131,7 +131,7 @@ def test_the_overview_follows_a_budget_and_revokes_after_asking(host, browse):
     expect(card).to_contain_text("1 used, 3 left")
     expect(card.locator("summary", has_text="Revoke")).to_be_focused()
     card.get_by_role("button", name="Yes, revoke this grant").click()
-    expect(page.get_by_text("Revoked. Grants ended: 1.")).to_be_visible()
+    expect(page.get_by_text("Revoked the grant of spender. Grants ended: 1.")).to_be_visible()
     assert "revoked" in agent.call("tasks.discover").error.rules
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from functools import partial
 from typing import Any
+from uuid import UUID
 
 from broker.admin.grant_list import LOW, ORDERS
 from broker.audit.verify import last_verification
@@ -118,12 +119,16 @@ async def renew_grant(visit: Visit) -> Reply:
     return visit.go("/", f"Renewed the grant of {quoted(new['client_name'])}, until {until} UTC.")
 
 
+def _name(visit: Visit, client_id: str) -> str:
+    client = visit.views.client(client_id.lower())
+    return quoted(client.name if client else client_id)
+
+
 @page("/operations/{client:str}/{operation:str}/stop", "stop", "POST")
 async def stop(visit: Visit) -> Reply:
     target = {"client_id": visit.segment("client"), "operation_id": visit.segment("operation")}
     stopped = await visit.act("stop", **target)
-    client = visit.views.client(target["client_id"].lower())
-    asked = f"Asked `{stopped['tool']}` from {quoted(client and client.name)} to stop."
+    asked = f"Asked `{stopped['tool']}` from {_name(visit, target['client_id'])} to stop."
     return visit.go("/", asked, "info", about="/".join(target.values()).lower())
 
 
@@ -133,11 +138,13 @@ async def revoke_grant(visit: Visit) -> Reply:
     if not ended["revoked_grants"]:
         notice = "Nothing was ended: that grant was already revoked or renewed. Its client may have another."
         return visit.go("/", notice, "warn")
-    return visit.go("/", f"Revoked. Grants ended: {len(ended['revoked_grants'])}.")
+    name = quoted(visit.views.lineage(str(UUID(visit.segment("grant"))))[-1]["client_name"])
+    return visit.go("/", f"Revoked the grant of {name}. Grants ended: {len(ended['revoked_grants'])}.")
 
 
 @page("/clients/{client:str}/{revision:str}/revoke", "revoke", "POST")
 async def revoke_client(visit: Visit) -> Reply:
     revision = visit.number("revision")
     ended = await visit.act("revoke", client_id=visit.segment("client"), expected_revision=revision)
-    return visit.go("/", f"Revoked the client. Grants ended: {len(ended['revoked_grants'])}.")
+    name = _name(visit, visit.segment("client"))
+    return visit.go("/", f"Revoked the client {name}. Grants ended: {len(ended['revoked_grants'])}.")

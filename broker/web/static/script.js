@@ -9,6 +9,7 @@ const LEAST_POLL_MS = 500;
 const LONGEST_POLL_MS = 45000;
 const RETRY_MS = 3000;
 const REACTION_MS = 700;
+const REACH_PX = 250;
 const ACTING = 'form:has([name="request_id"]) button:not([type="button"])';
 const FIELDS = '[data-region] form[method="post"] :is(textarea, select, input:not([type="hidden"], [type="password"]))';
 const ENTRY = "article, tr, li";
@@ -134,7 +135,7 @@ function steadily(change) {
   const top = anchor?.getBoundingClientRect().top;
   const now = performance.now();
   formerPlaces = formerPlaces.filter(({ until }) => until > now);
-  for (const button of shown) formerPlaces.push({ button, box: button.getBoundingClientRect(), until: now + REACTION_MS });
+  for (const button of shown) formerPlaces.push({ button, box: button.getBoundingClientRect(), until: now + REACTION_MS, from: pointer });
 
   change({ pointed: pointed(), focused });
 
@@ -151,8 +152,9 @@ function steadily(change) {
 function guardPress(event) {
   const pressed = event.target.closest(ACTING);
   if (!pressed || !event.detail) return;
-  const displaced = ({ button, box, until }) =>
+  const displaced = ({ button, box, until, from }) =>
     button !== pressed && until > event.timeStamp &&
+    (!pointer || (from && Math.hypot(from.x - event.x, from.y - event.y) < REACH_PX)) &&
     box.left <= event.x && event.x < box.right && box.top <= event.y && event.y < box.bottom;
   if (event.detail > 1) event.preventDefault(); // The first click may have brought this button here.
   else if (formerPlaces.some(displaced)) {
