@@ -130,7 +130,9 @@ class Views:
 
     def unfinished(self, limit: int) -> list[Row]:
         store = self._store
-        rows = sorted(store.operations.unfinished(), key=lambda row: row.status == "pending_approval")
+        rows = sorted(
+            store.operations.unfinished(), key=lambda row: (row.status == "pending_approval", row.created_at)
+        )
         return [
             {
                 **to_builtins(describe(store, row)),
