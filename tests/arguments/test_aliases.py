@@ -38,3 +38,14 @@ def disk(tmp_path):
 def test_the_workspace_is_found_by_the_identity_of_its_files(disk, path, aliases):
     found = with_workspace_aliases((str(disk / path),), str(disk / "home" / "workspace"))
     assert found == tuple(str(disk / name) for name in [path, *aliases])
+
+
+def test_many_hard_links_cost_one_walk_of_the_workspace(disk, monkeypatch):
+    walks, walk = [], os.walk
+    monkeypatch.setattr(os, "walk", lambda top: walks.append(top) or walk(top))
+    paths, workspace = (
+        tuple(str(disk / name) for name in ("one", "two", "innocent.json")),
+        disk / "home/workspace",
+    )
+    assert with_workspace_aliases(paths, str(workspace)) == (*paths, str(workspace / "owner.json"))
+    assert len(walks) == 1
