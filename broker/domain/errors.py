@@ -77,8 +77,8 @@ class Notice(BrokerError):
 
 
 class Cancelled(Failure, Notice):
-    def __init__(self) -> None:
-        super().__init__("cancelled", "the operation was cancelled")
+    def __init__(self, message: str = "the operation was cancelled") -> None:
+        super().__init__("cancelled", message)
 
 
 class _Interrupted(OutcomeUnknown, Notice):

@@ -72,6 +72,11 @@ class Call:
         return replace(user, groups=self.store.people.as_user(name).groups) if user and name else user
 
     @property
+    def has_outlived_grant(self) -> bool:
+        """For work that was admitted earlier, and would only now begin or resume."""
+        return any(grant.state(self.now) != "live" for grant in self.chain)
+
+    @property
     def is_present(self) -> bool:
         return self.store.presence.current_id(self.row.client_id, self.now) is not None
 

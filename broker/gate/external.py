@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from broker.domain.errors import Failure, Notice, OutcomeUnknown, Refusal, outcome_unknown
+from broker.domain.errors import Cancelled, Failure, Notice, OutcomeUnknown, Refusal, outcome_unknown
 from broker.domain.operations import GoAhead, Operation
 from broker.domain.requests import ReportRequest
 from broker.domain.times import later
@@ -78,6 +78,9 @@ class External:
         """Several requests may wait on one approval. The first to ask for it gets the go-ahead."""
         call = self._calls.on(self._store.operations[key])
         if call.submission.taken_by is None:
+            if call.has_outlived_grant:  # The effect would begin only now.
+                self.give_up(call, "its grant has ended")
+                return describe(self._store, call.row)
             self._lift_hold(call)
             call.submission.taken_by = request_id
             self._store.operations.save(call.row)
@@ -101,8 +104,9 @@ class External:
         return describe(self._store, row, self._end(call, outcome))
 
     def give_up(self, call: Call, why: str) -> None:
-        """Never `cancelled`, since the broker cannot stop what it does not run."""
-        self._end(call, outcome_unknown(why))
+        """The broker cannot stop what it does not run, so once it is taken the outcome is unknown."""
+        unrun = Cancelled(f"it was approved, but nobody took its go-ahead: {why}")
+        self._end(call, unrun if call.submission.taken_by is None else outcome_unknown(why))
 
     def lapse(self, now: str, limit: int) -> int:
         due = [
@@ -125,7 +129,7 @@ class External:
         )
         if call.submission.taken_by is None:
             self._lift_hold(call)
-        return self._releases.settle(call, outcome)
+        return self._releases.settle(call, outcome, cancelled=isinstance(outcome, Cancelled))
 
     def _lift_hold(self, call: Call) -> None:
         self._store.holds.lift(call.grant.grant_id, call.submission.call_digest)

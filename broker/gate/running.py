@@ -168,7 +168,7 @@ class Running:
             self.start(row, tool, arguments)
             if row.status == "cancelling":
                 store.database.after_commit(partial(self._interrupt, row.key))
-            elif any(grant.state(call.now) != "live" for grant in call.chain):
+            elif call.has_outlived_grant:
                 self.stop(row, HOST, "its grant has ended, so it does not resume")
             else:
                 self._recorder.record(row, "system", detail=Detail(event="resumed"))

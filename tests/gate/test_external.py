@@ -145,6 +145,32 @@ async def test_an_approval_that_nobody_took_lapses_with_its_call(tmp_path):
         assert (await agent.call(*DEPLOY)).status == "pending_approval"
 
 
+@pytest.mark.parametrize("way", ["call", "inspect"])
+async def test_an_approval_gives_no_go_ahead_once_its_grant_has_expired(tmp_path, way):
+    async with shop(tmp_path) as host:
+        agent = await host.agent(["shop.*"], duration_seconds=60)
+        abandoned = await agent.call(*DEPLOY)
+        await host.resolve(agent, abandoned)
+        await host.pass_time(61)
+        late = await (agent.call(*DEPLOY) if way == "call" else agent.inspect(abandoned))
+        assert (late.status, late.go_ahead) == ("cancelled", None)
+        assert "its grant has ended" in late.error.message
+        assert "expired" in (await agent.call(*DEPLOY)).error.rules
+
+
+@pytest.mark.parametrize("how", ["cancel", "revoke", "lapse"])
+async def test_a_call_whose_go_ahead_nobody_took_is_known_not_to_have_run(tmp_path, how):
+    async with shop(tmp_path) as host:
+        agent = await host.agent(["shop.*"], duration_seconds=10**5)
+        abandoned = await agent.call(*DEPLOY)
+        await host.resolve(agent, abandoned)
+        if how == "cancel":
+            await agent.cancel(abandoned)
+        else:
+            await (host.pass_time(3600) if how == "lapse" else host.act("revoke", grant_id=agent.grant_id))
+        assert (await agent.inspect(abandoned)).status == "cancelled"
+
+
 @pytest.mark.parametrize("approved_first", [True, False])
 async def test_whoever_waits_is_told_of_the_approval_at_once(tmp_path, approved_first):
     async with shop(tmp_path) as host:
