@@ -22,7 +22,7 @@ from broker.domain.grants import Usage
 from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
 from broker.policy.plain import Plain
-from broker.policy.request import Request, client_entity, resource_entity, uid, whole_context
+from broker.policy.request import CedarRequest, client_entity, resource_entity, uid, whole_context
 from broker.policy.rules import read_files
 from broker.policy.schema import actions_of, schema_text
 from broker.review.explain import imagined_facts
@@ -97,7 +97,7 @@ def bare_cedarpy(policy: Policy, read: tuple[Facts, Facts]) -> Callable[[], None
             "principal": principal["uid"],
             "action": uid("Action", READ if facts.action == "call" else "release"),
             "resource": target["uid"],
-            "context": json.dumps(whole_context(Request(facts, policy.arguments(facts), link))),
+            "context": json.dumps(whole_context(CedarRequest(facts, policy.arguments(facts), link))),
         }
         for facts in read
     ]

@@ -11,13 +11,14 @@ from time import monotonic, thread_time
 from types import coroutine
 from typing import Any, NamedTuple, TypeVar
 
+from broker.gate.transport import Transport
+from broker.gate.transport import TRANSPORT
 from broker.api.shares import Room, Share, Shares
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import SMALL_BYTES
 from broker.domain.errors import Refusal, invalid
 from broker.domain.tokens import Audience
 from broker.gate.gate import as_refusal
-from broker.gate.throttle import CALLER, Caller
 from broker.host.connections import Connection
 from broker.host.host import Host
 
@@ -47,7 +48,7 @@ class Endpoint(NamedTuple):
     """The `WWW-Authenticate` of a 401."""
 
 
-class Exchange(Caller):
+class Exchange(Transport):
     def __init__(self, host: Host, shares: Shares, scope: Any, receive: Any, send: Any) -> None:
         self.scope, self.receive, self._send = scope, receive, send
         self.body = b""
@@ -62,14 +63,14 @@ class Exchange(Caller):
         self._free, self._metering = True, False
 
     async def serve(self, endpoint: Endpoint) -> None:
-        token, self._audience = CALLER.set(self), endpoint.audience
+        token, self._audience = TRANSPORT.set(self), endpoint.audience
         try:
             await self.metered(self._serve(endpoint))
         except asyncio.CancelledError:
             if not self._connection.is_gone:  # Else the host is stopping, and uvicorn would log a failure.
                 raise
         finally:
-            CALLER.reset(token)
+            TRANSPORT.reset(token)
             self.body = b""
             for room in self._held:
                 self._hold(room, 0)

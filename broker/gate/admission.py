@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from msgspec import json, to_builtins
 from msgspec.structs import replace
 
+from broker.gate.transport import TRANSPORT
 from broker.arguments.aliases import files_with_aliases, with_workspace_aliases
 from broker.domain.digests import digest, fingerprint
 from broker.domain.errors import Failure, Refusal, conflict, invalid, nearest, quoted
@@ -30,7 +31,7 @@ from broker.gate.registry import Registry
 from broker.gate.release import Releases
 from broker.gate.replies import describe, forbidden
 from broker.gate.running import Running, guarded
-from broker.gate.throttle import CALLER, Throttle
+from broker.gate.throttle import Throttle
 from broker.gate.tool import Marker, Parsed, Tool
 from broker.gate.users import FrontEnds
 from broker.state.operations import OperationRow, Submission
@@ -132,7 +133,7 @@ class Admission:
             self._throttle.spend(client_id, size, waits=decision == "pending")
         result = self._carry_out(call, decided)
         if decision == "allow":
-            CALLER.get().admitted()
+            TRANSPORT.get().admitted()
         return describe(store, row, result)
 
     def admit_approved(self, call: Call, item: Item) -> None:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
+from broker.gate.transport import TRANSPORT
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, SMALL_BYTES, Bounds
 from broker.domain.errors import Refusal
@@ -40,7 +41,7 @@ from broker.gate.recorder import Recorder
 from broker.gate.registry import Registry
 from broker.gate.release import Releases, Unloaded
 from broker.gate.running import Running
-from broker.gate.throttle import CALLER, Throttle
+from broker.gate.throttle import Throttle
 from broker.gate.tool import Tool
 from broker.gate.users import FrontEnds
 from broker.policy.engine import Policy
@@ -161,7 +162,7 @@ class Gate:
         with self._store.database:
             row = self._own_operation(client_id, request)
             if row.key in self.running.external:
-                CALLER.get().admitted()  # The grant has paid for this request's time.
+                TRANSPORT.get().admitted()  # The grant has paid for this request's time.
             operation = self.running.external.report(row, request)
         return await self._reply(client_id, await self._once_durable(operation))
 
@@ -225,12 +226,12 @@ class Gate:
             with self._store.database:
                 operation = self.running.external.hand_over(key, str(asked_as))
             return await self._once_durable(operation)
-        caller, unloaded = CALLER.get(), isinstance(operation.result, Unloaded)
+        transport, unloaded = TRANSPORT.get(), isinstance(operation.result, Unloaded)
         size = operation.result.size if unloaded else len(operation.result or b"")
-        if not unloaded and (size <= SMALL_BYTES or caller.take_room(size)):
+        if not unloaded and (size <= SMALL_BYTES or transport.take_room(size)):
             return operation
         del operation
-        await caller.wait_for_room(size)
+        await transport.wait_for_room(size)
         with self._store.database:
             operation = self.releases.deliver(self._calls.on(self._store.operations[key]), size)
         return await self._once_durable(operation)

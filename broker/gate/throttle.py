@@ -2,6 +2,7 @@
 
 from contextvars import ContextVar
 
+from broker.gate.transport import TRANSPORT
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal
 from broker.gate.clock import Clock
@@ -10,26 +11,8 @@ _BYTES_PER_REFUSAL = 4096
 _SLOW_S = 0.02
 
 
-class Caller:
-    """What the gate and a transport tell each other of the request at hand. With no transport, nothing."""
-
-    parsing_s = 0.0
-
-    def admitted(self) -> None:
-        """A grant pays for this request."""
-
-    def take_room(self, size: int) -> bool:
-        """For a result of `size` bytes, until the reply has left. False if there is none now."""
-        return True
-
-    async def wait_for_room(self, size: int) -> None:
-        pass
-
-    def refused(self, refusal: Refusal) -> None:
-        """The request is answered with this, and the record is to count it."""
 
 
-CALLER: ContextVar[Caller] = ContextVar("caller", default=Caller())  # noqa: B039
 
 
 class Throttle:
@@ -52,7 +35,7 @@ class Throttle:
 
     def spend_time(self, client_id: str, deciding_s: float = 0) -> None:
         """Pays for a refused call that kept all others waiting: its parsing, and a decision that was slow."""
-        if spent_s := CALLER.get().parsing_s + (deciding_s if deciding_s > _SLOW_S else 0):
+        if spent_s := TRANSPORT.get().parsing_s + (deciding_s if deciding_s > _SLOW_S else 0):
             since_ms = max(self._repaid_at_ms.get(client_id, 0), self._now_ms())
             self._repaid_at_ms[client_id] = since_ms + spent_s / self._bounds.refusal_time_s * 60_000
 

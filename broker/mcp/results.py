@@ -11,10 +11,10 @@ import msgspec
 from mcp_types import SERVER_INFO_META_KEY, methods
 from pydantic import ValidationError
 
+from broker.gate.transport import TRANSPORT
 from broker.domain.errors import BrokerError, Refusal
 from broker.domain.operations import Operation
 from broker.domain.tools import BUILTIN_DOMAINS
-from broker.gate.throttle import CALLER
 from broker.mcp.agent import ANSWER_WITHIN_S
 from broker.mcp.backend import Bulky
 from broker.upstream.schema_checks import fits
@@ -53,7 +53,7 @@ def refused(error: BrokerError) -> Json:
 def counted(error: BrokerError) -> Json:
     """MCP answers a refusal inside a reply that HTTP takes for a success, so it is counted here."""
     if isinstance(error, Refusal):
-        CALLER.get().refused(error)
+        TRANSPORT.get().refused(error)
     return problem(error)
 
 

@@ -20,7 +20,7 @@ from broker.domain.tools import Catalog
 from broker.policy.expressions import Situation, reads, simplify
 from broker.policy.messages import describe
 from broker.policy.patterns import read_patterns, scanner_of
-from broker.policy.request import Evaluator, Json, Request, requests
+from broker.policy.request import Evaluator, Json, CedarRequest, requests
 from broker.policy.rules import (
     COMMANDS,
     UNREADABLE,
@@ -235,7 +235,7 @@ class Policy:
         if facts.tool not in self.actions:
             return False
         return not any(
-            self._hiding.ask(Request(facts, None, link)).diagnostics.reason for link in facts.chain
+            self._hiding.ask(CedarRequest(facts, None, link)).diagnostics.reason for link in facts.chain
         )
 
     def arguments(self, facts: Facts) -> Json | None:

@@ -9,7 +9,7 @@ import msgspec
 from broker.domain.errors import quoted
 from broker.domain.facts import Rule
 from broker.domain.grants import Limits, Usage, remaining
-from broker.policy.request import Request
+from broker.policy.request import CedarRequest
 from broker.policy.rules import SourceRule
 
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w.-]*)\}")
@@ -24,7 +24,7 @@ NAMES = (
 """Every placeholder but `input.ARGUMENT` and `tally.NAME`. None gives a record's id."""
 
 
-def describe(rule: SourceRule, request: Request, mask: Callable[[Any, Iterable[str]], Any]) -> Rule:
+def describe(rule: SourceRule, request: CedarRequest, mask: Callable[[Any, Iterable[str]], Any]) -> Rule:
     """What was found in the arguments is masked before it is cut short, since messages are recorded."""
     facts, link, resource = request.facts, request.link, request.resource
     values = {

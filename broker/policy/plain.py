@@ -15,7 +15,7 @@ import cedarpy
 from broker.policy.request import (
     Answer,
     Diagnostics,
-    Request,
+    CedarRequest,
     client_entity,
     extension,
     resource_entity,
@@ -42,7 +42,7 @@ class Plain:
             name: 0 if kind == "Long" else extension("decimal", "0.0") for name, kind in tallies.items()
         }
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: CedarRequest) -> Answer:
         client, resource = client_entity(request.link.grant), resource_entity(request.resource)
         context = whole_context(request)
         asked = {

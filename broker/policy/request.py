@@ -33,7 +33,7 @@ MAX_SHELL_COMBINATIONS = 2_500
 _NONE = (None,)
 
 
-class Request(Struct, frozen=True):
+class CedarRequest(Struct, frozen=True):
     """One of the combinations that a decision is made of."""
 
     facts: Facts
@@ -50,7 +50,7 @@ class Request(Struct, frozen=True):
     """Given if `path` comes from a shell line."""
 
 
-def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
+def requests(facts: Facts, arguments: Json | None) -> Iterator[CedarRequest]:
     if facts.commands or facts.files:
         yield from _shell_requests(facts, arguments)
         return
@@ -61,10 +61,10 @@ def requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
             message = f"the call's paths, URLs, addresses and SQL make over {MAX_COMBINATIONS} combinations"
             raise InvalidFact(message)
     for combination in product(facts.chain, facts.resources or (WORKSPACE,), *items):
-        yield Request(facts, arguments, *combination)
+        yield CedarRequest(facts, arguments, *combination)
 
 
-def _shell_requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
+def _shell_requests(facts: Facts, arguments: Json | None) -> Iterator[CedarRequest]:
     """A command meets its own files. One with a word that is not known may be handed any of the line's."""
     items: list[tuple[Command | None, str | None, NamedFile | None]] = []
     for index, command in enumerate(facts.commands or _NONE):
@@ -78,7 +78,7 @@ def _shell_requests(facts: Facts, arguments: Json | None) -> Iterator[Request]:
     for link, resource, item, url, email, sql in product(
         facts.chain, facts.resources or (WORKSPACE,), items, *others
     ):
-        yield Request(facts, arguments, link, resource, item[1], url, email, sql, item[0], item[2])
+        yield CedarRequest(facts, arguments, link, resource, item[1], url, email, sql, item[0], item[2])
 
 
 class Diagnostics(Struct):
@@ -100,7 +100,7 @@ class Answer(Struct):
 class Evaluator(Protocol):
     """Puts requests to Cedar under one set of rules: `Slices` quickly, and `Plain` as they are written."""
 
-    def ask(self, request: Request) -> Answer: ...
+    def ask(self, request: CedarRequest) -> Answer: ...
 
 
 def uid(kind: str, name: str) -> Json:
@@ -159,30 +159,30 @@ def _folded(path: str | None) -> str:
     return unicodedata.normalize("NFD", decomposed.casefold())
 
 
-def _in_workspace(request: Request) -> bool:
+def _in_workspace(request: CedarRequest) -> bool:
     return request.path is not None and _folded(request.path).startswith(_folded(request.facts.workspace))
 
 
-def _above_workspace(request: Request) -> bool:
+def _above_workspace(request: CedarRequest) -> bool:
     """Never for a shell line's files: `ls /` and `grep -r x ..` name such a folder, and change nothing."""
     if request.path is None or request.file or _in_workspace(request):
         return False
     return _folded(request.facts.workspace).startswith(_folded(request.path))
 
 
-def _url(request: Request) -> Json | None:
+def _url(request: CedarRequest) -> Json | None:
     if (url := request.url) is None:
         return None
     parts = {"scheme": url.scheme, "host": url.host, "port": url.port, "path": url.path}
     return parts | {"ip": extension("ip", url.ip)} if url.ip else parts
 
 
-def _tallies(request: Request) -> Json:
+def _tallies(request: CedarRequest) -> Json:
     values = request.link.tally.items()
     return {name: extension("decimal", value) if isinstance(value, str) else value for name, value in values}
 
 
-CONTEXT: dict[str, Callable[[Request], Any]] = {
+CONTEXT: dict[str, Callable[[CedarRequest], Any]] = {
     "grant": lambda request: grant_record(request.link.grant),
     "tool": lambda request: request.facts.tool,
     "now": lambda request: extension("datetime", request.facts.now),
@@ -238,6 +238,6 @@ ATTRIBUTES: Json = {
 """The schema's attributes, as a tree of names."""
 
 
-def whole_context(request: Request) -> Json:
+def whole_context(request: CedarRequest) -> Json:
     """The context as rules see it."""
     return {name: value for name, get in CONTEXT.items() if (value := get(request)) is not None}

@@ -48,7 +48,7 @@ from broker.policy.request import (
     Answer,
     Diagnostics,
     Json,
-    Request,
+    CedarRequest,
     client_entity,
     grant_record,
     resource_entity,
@@ -83,7 +83,7 @@ class Slices:
         self._slice = lru_cache(MAX_SLICES)(self._make_slice)
         self._specializer = lru_cache(None)(Specializer)
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: CedarRequest) -> Answer:
         facts = request.facts
         found = self._slice(facts.action, facts.tool, request.resource.type, request.path is not None)
         return found.ask(request) if found else _NO_RULES
@@ -198,7 +198,7 @@ class Slice:
             None if ("input",) in context else {path[1] for path in context if path[0] == "input"}
         )
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: CedarRequest) -> Answer:
         facts, link, resource = request.facts, request.link, request.resource
         context: Json = {"now": facts.now} if self._now else {}
         if self._now_ms:

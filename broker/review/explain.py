@@ -20,7 +20,7 @@ from broker.policy.engine import NO_PERMIT, Policy
 from broker.policy.expressions import FALSE, TRUE, Expr, reads, simplify
 from broker.policy.messages import describe
 from broker.policy.request import Json, client_entity, requests, resource_entity, uid, whole_context
-from broker.policy.request import Request as CedarRequest
+from broker.policy.request import CedarRequest
 from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
 from broker.policy.schema import RELEASE, literal
 from broker.policy.tallies import covers
@@ -44,7 +44,7 @@ class AppliedRule(Struct, frozen=True, kw_only=True):
     source: str | None = None
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class ShownRequest(Struct, frozen=True, kw_only=True):
     """One question put to Cedar. `facts` has each name that a rule can read, and its value as text."""
 
     facts: dict[str, str]
@@ -58,7 +58,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     decision: Decision
     rules: list[AppliedRule]
     errors: tuple[str, ...]
-    requests: list[Request]
+    requests: list[ShownRequest]
     """One for each grant, resource, path, URL, address, text of SQL and command, up to MAX_REQUESTS."""
     facts: Facts
     remarks: tuple[str, ...] = ()
@@ -162,7 +162,7 @@ def _each_request(facts: Facts) -> list[CedarRequest]:
 def explain(policy: Policy, facts: Facts, detail: Detail | None = None) -> Explanation:
     """`detail` is that of the decision's receipt."""
     verdict = policy.decide(facts)
-    shown: list[Request] = []
+    shown: list[ShownRequest] = []
     shadowed: dict[str, Rule] = {}
     for asked in _each_request(facts):
         items: dict[str, Any] = {"urls": asked.url, "emails": asked.email, "sql": asked.sql}
@@ -196,7 +196,7 @@ def _applied(policy: Policy, rule: Rule) -> AppliedRule:
     return applied
 
 
-def _request(policy: Policy, facts: Facts, verdict: Verdict) -> Iterator[Request]:
+def _request(policy: Policy, facts: Facts, verdict: Verdict) -> Iterator[ShownRequest]:
     (link,), (resource,) = facts.chain, facts.resources
     try:
         context = whole_context(next(requests(facts, policy.arguments(facts))))
@@ -214,7 +214,7 @@ def _request(policy: Policy, facts: Facts, verdict: Verdict) -> Iterator[Request
         **_flattened("resource", resource_entity(resource)["attrs"]),
         **_flattened("context", context),
     }
-    yield Request(facts=seen, decision=verdict.decision, rules=verdict.rule_ids)
+    yield ShownRequest(facts=seen, decision=verdict.decision, rules=verdict.rule_ids)
 
 
 def _flattened(prefix: str, record: Json) -> dict[str, str]:

@@ -20,7 +20,7 @@ from broker.upstream.settings import configured
 from broker.workspace import Workspace
 
 if TYPE_CHECKING:
-    from broker.upstream.oauth import Login
+    from broker.upstream.oauth import AccountAuth
 
 
 class Named(StrictModel):
@@ -49,7 +49,7 @@ def login_actions(
 ) -> list[Action]:
     """`changed` gets an upstream's name. Tokens are stored as they arrive, just ahead of the receipt."""
 
-    async def login(name: str) -> "Login":
+    async def login(name: str) -> "AccountAuth":
         upstream = configured(load_config(workspace), name)
         if not upstream.oauth:
             hint = f'set `oauth = "shared"` in `[upstreams.{name}]`, which needs a `url`'
@@ -80,8 +80,8 @@ def login_actions(
     ]
 
 
-async def login_at(address: Address) -> "Login":
-    made: Login = await asyncio.to_thread(lambda: import_module("broker.upstream.oauth").Login(address))
+async def login_at(address: Address) -> "AccountAuth":
+    made: AccountAuth = await asyncio.to_thread(lambda: import_module("broker.upstream.oauth").AccountAuth(address))
     return made
 
 

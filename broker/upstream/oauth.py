@@ -75,7 +75,7 @@ def _settings(address: Address) -> sdk.ServerSettings:
     )
 
 
-class Login(httpx2.Auth):
+class AccountAuth(httpx2.Auth):
     """Puts an account's token on requests, and renews it. It reads certificates, so make it in a thread."""
 
     def __init__(self, address: Address) -> None:

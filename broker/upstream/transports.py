@@ -105,9 +105,9 @@ async def _over_stdio(dial: Dial, *, older: bool) -> AsyncIterator[ClientSession
 def _http_client(dial: Dial, *, older: bool) -> httpx2.AsyncClient:
     client = http.http_client(dial.address, dial.limit_bytes, dial.pace, dial.changed if older else None)
     if dial.address.oauth:
-        from broker.upstream.oauth import Login
+        from broker.upstream.oauth import AccountAuth
 
-        client.auth = Login(dial.address)
+        client.auth = AccountAuth(dial.address)
     return client
 
 

@@ -13,7 +13,7 @@ from broker.domain.tools import BUILTIN_DOMAINS, CONTENT_KEYS, Catalog
 from broker.policy import slices
 from broker.policy.engine import Policy
 from broker.policy.plain import Plain
-from broker.policy.request import ATTRIBUTES, Request, whole_context
+from broker.policy.request import ATTRIBUTES, CedarRequest, whole_context
 from broker.policy.rules import MAX_DEPTH, parse_files
 from broker.policy.schema import actions_of
 from broker.review.check import check
@@ -193,7 +193,7 @@ class Judge:
         combinations = product(given.chain, given.resources, *(each or [None] for each in items))
         if given.files:  # Here each is named by the line's one command.
             combinations = [(*c[:2], f.path, *c[3:], f) for c in combinations for f in given.files]
-        answers = [self.live.ask(Request(given, self.plain.arguments(given), *each)) for each in combinations]
+        answers = [self.live.ask(CedarRequest(given, self.plain.arguments(given), *each)) for each in combinations]
         assert all(answer.decision != "NoDecision" for answer in answers), answers
         refusals = [set(answer.diagnostics.reason) for answer in answers if answer.decision != "Allow"]
         if any(answer.diagnostics.errors for answer in answers):
@@ -326,7 +326,7 @@ def test_the_known_attributes_are_those_of_a_request_that_fits_the_schema():
 
     given = facts("files.read", arguments={"path": "/a"}, user={})
     items = ("/a", edges.URLS[1], edges.EMAILS[0], edges.STATEMENTS[0], edges.COMMANDS[0])
-    request = Request(given, {}, given.chain[0], WORKSPACE, *items)
+    request = CedarRequest(given, {}, given.chain[0], WORKSPACE, *items)
     assert names(whole_context(request)) == ATTRIBUTES["context"]
 
 

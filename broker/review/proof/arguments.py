@@ -47,7 +47,7 @@ def value_of(script: Script, given: Any, declared: Type) -> Value | None:
     return None
 
 
-class Bounds:
+class ArgumentBounds:
     """Of one argument, where it is present."""
 
     def __init__(

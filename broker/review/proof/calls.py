@@ -13,7 +13,7 @@ from broker.domain.times import from_datetime, from_text
 from broker.domain.tools import BUILTIN_DOMAINS, ToolSpec
 from broker.policy.schema import RECORD_KINDS, RELEASE, RESOURCE_TYPES
 from broker.review.imagined import DEFAULT_NOW, CallTable, RecordTable, UserTable, least_cost
-from broker.review.proof.arguments import Bounds, value_of
+from broker.review.proof.arguments import ArgumentBounds, value_of
 from broker.review.proof.declarations import declarations
 from broker.review.proof.patterns import glob
 from broker.review.proof.problem import Problem
@@ -63,7 +63,7 @@ _USUAL["principal"] = _USUAL["context"]["client"]
 _USUAL["resource"] = RecordTable().model_dump() | {"user": _USUAL["context"]["user"]}
 
 
-class Call:
+class SymbolicCall:
     def __init__(self, tool: ToolSpec, action: str) -> None:
         self.tool, self.is_release = tool, action == RELEASE
         self.script = Script(tool.id)
@@ -187,7 +187,7 @@ class Call:
             is_count = path[:-1] in _COUNTED
             assume(between(0, value.term, MAX_COUNT) if is_count else between(LONG_MIN, value.term, LONG_MAX))
         if path[:2] == INPUT and (argument := self.argument(path[2:])):
-            assume(implies(argument[0], Bounds(self.script, self.tool, self.arguments, path[2:], value).term))
+            assume(implies(argument[0], ArgumentBounds(self.script, self.tool, self.arguments, path[2:], value).term))
         elif path == (*_COST, "simulation_runs") and (runs := self.argument(("runs",))):
             self.statable.append(implies(runs[0], equal(runs[1], value)))
         elif path == (*GRANT, "resources") and isinstance(value, Unknowns):

@@ -10,7 +10,7 @@ from broker.arguments.cedar_types import Type
 from broker.domain.errors import quoted
 from broker.domain.tools import ToolSpec
 from broker.policy.expressions import Expr, operands, path_of, split, strings_of
-from broker.review.proof.arguments import Bounds
+from broker.review.proof.arguments import ArgumentBounds
 from broker.review.proof.patterns import Glob, fits
 from broker.review.proof.solver import Solver
 from broker.review.proof.terms import (
@@ -57,7 +57,7 @@ class FaceValue:
             declared = declared.fields.get(step) or Type("null")
         if path[:2] != ("context", "input") or declared.kind != value.kind or value.kind == "Bool":
             return TRUE
-        bounds = Bounds(self._script, tool, arguments, path[2:], value, lengths=False)
+        bounds = ArgumentBounds(self._script, tool, arguments, path[2:], value, lengths=False)
         if bounds.term != TRUE:
             keywords = ", ".join(map(quoted, list(bounds.keywords)[:4]))
             self.limits[path[-1]] = f"for {quoted('.'.join(path[2:]))} {keywords}"

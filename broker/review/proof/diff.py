@@ -15,14 +15,14 @@ from broker.policy.expressions import reads
 from broker.policy.rules import SourceRule
 from broker.policy.schema import RELEASE
 from broker.policy.tallies import covers
-from broker.review.proof.calls import Call
+from broker.review.proof.calls import SymbolicCall
 from broker.review.proof.examples import Example, Writer
 from broker.review.proof.items import Items
 from broker.review.proof.solver import TOTAL_S, Solver
 from broker.review.proof.terms import FALSE, Term, all_of, any_of, negated, same
 from broker.review.proof.trials import NO_EXAMPLE, Trial, as_written, caveat, trials
 from broker.review.proof.values import Untranslatable
-from broker.review.proof.verdicts import Judge, Verdict, residues
+from broker.review.proof.verdicts import Judge, SymbolicVerdict, residues
 from broker.review.rehearsal import Rehearsal
 
 Kind = Literal["allowed", "denied", "gated"]
@@ -195,7 +195,7 @@ class _Comparison:
         self, tool: ToolSpec, action: str, rules: list[list[SourceRule]], waiting: set[str]
     ) -> tuple[list[Change | str], set[str]]:
         """Also returns the rules that stood in an example's way."""
-        call, ask = Call(tool, action), self._solver.ask
+        call, ask = SymbolicCall(tool, action), self._solver.ask
         items = Items(call)
         judges = [Judge(call, items, policy, self._named("tally", "changed")) for policy in self._policies]
         old, new = (judge.verdict(own) for judge, own in zip(judges, rules, strict=True))
@@ -244,7 +244,7 @@ def _relabelled(old: Judge, new: Judge) -> dict[str, Term]:
     }
 
 
-def _goals(old: Verdict, new: Verdict) -> list[_Goal]:
+def _goals(old: SymbolicVerdict, new: SymbolicVerdict) -> list[_Goal]:
     steps = ((2, 0), (1, 0), (2, 1), (0, 1), (0, 2), (1, 2))
     goals = [_Goal(was, now, all_of(old[:3][was], new[:3][now])) for was, now in steps]
     for one, other in ((old, new), (new, old)):

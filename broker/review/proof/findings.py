@@ -10,7 +10,7 @@ from broker.policy.engine import Policy
 from broker.policy.expressions import TRUE, Expr, may_fail, reads, simplify
 from broker.policy.rules import OVERRIDES, Finding, SourceRule
 from broker.policy.schema import RELEASE
-from broker.review.proof.calls import Call
+from broker.review.proof.calls import SymbolicCall
 from broker.review.proof.items import Items
 from broker.review.proof.problem import Problem
 from broker.review.proof.solver import Solver
@@ -119,7 +119,7 @@ class Analysis:
         return [place for place in places if residues([rule], self._situation(*place))]
 
     def _make_scene(self, action: str, name: str) -> _Scene:
-        call = Call(self._tools[name], action)
+        call = SymbolicCall(self._tools[name], action)
         items = Items(call)
         judge = Judge(call, items, self._policy)
         own = [

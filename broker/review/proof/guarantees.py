@@ -14,7 +14,7 @@ from broker.policy.expressions import reads
 from broker.policy.rules import PATTERNS, TALLIES, Finding, InvalidPolicy, SourceRule, parse_files
 from broker.policy.schema import RELEASE
 from broker.policy.validation import validate
-from broker.review.proof.calls import Call
+from broker.review.proof.calls import SymbolicCall
 from broker.review.proof.examples import Example, Writer
 from broker.review.proof.items import Items
 from broker.review.proof.solver import TOTAL_S, Solver
@@ -129,7 +129,7 @@ class _Prover:
         """What breaks it, or why nothing is known, or None if it holds."""
         for _, condition in residues([guarantee], self._policy.situation(action, tool.id)):
             for rules in (general, self._policy.rules):
-                call = Call(tool, action)
+                call = SymbolicCall(tool, action)
                 items = Items(call)
                 judge = Judge(call, items, self._policy)
                 # A guarantee that ends in an error would deny, as a rule does.

@@ -66,7 +66,7 @@ _RANGES = {
 }
 
 
-class Request(NamedTuple):
+class SymbolicRequest(NamedTuple):
     variables: Mapping[str, Value]
     attributes: Sequence[tuple[Record, Record]]
     """Each entity that exists, with its attributes."""
@@ -83,7 +83,7 @@ class _Error(Exception):
     """The expression fails whenever it is reached. Validation lets that pass where it never is."""
 
 
-def outcome(script: Script, request: Request, condition: Expr) -> Outcome:
+def outcome(script: Script, request: SymbolicRequest, condition: Expr) -> Outcome:
     """Raises Untranslatable."""
     evaluation = _Evaluation(script, request)
     holds = evaluation.test(condition, TRUE)
@@ -138,7 +138,7 @@ def glob_of(pattern: list[Any]) -> Glob:
 class _Evaluation:
     """`reached` says when Cedar comes to an expression, which it may skip after `&&`, `||` and `if`."""
 
-    def __init__(self, script: Script, request: Request) -> None:
+    def __init__(self, script: Script, request: SymbolicRequest) -> None:
         self._script, self._request = script, request
         self.failures: list[Term] = []
 

@@ -12,7 +12,7 @@ from broker.domain.tools import Catalog, ToolSpec
 from broker.policy.engine import Policy
 from broker.policy.patterns import BUILT_IN_KINDS
 from broker.policy.plain import Plain
-from broker.policy.request import Answer, Request
+from broker.policy.request import Answer, CedarRequest
 from broker.policy.rules import SourceRule
 from broker.policy.schema import Actions, TallyTypes
 from broker.policy.slices import situation_of
@@ -42,7 +42,7 @@ class _PlainByTool:
         named = {situation.action}.union(*(rule.actions for rule in rules)) & self._actions.keys()
         return Plain(rules, {name: self._actions[name] for name in sorted(named)}, self._tallies)
 
-    def ask(self, request: Request) -> Answer:
+    def ask(self, request: CedarRequest) -> Answer:
         facts = request.facts
         return self._twin(facts.action, facts.tool if facts.action == "call" else None).ask(request)
 

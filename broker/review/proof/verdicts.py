@@ -16,7 +16,7 @@ from broker.policy.patterns import BUILT_IN_KINDS
 from broker.policy.rules import SourceRule
 from broker.policy.schema import RELEASE
 from broker.policy.tallies import BYTES, Tally, covers, field_type
-from broker.review.proof.calls import INPUT, Call
+from broker.review.proof.calls import INPUT, SymbolicCall
 from broker.review.proof.declarations import declarations
 from broker.review.proof.items import Item, Items
 from broker.review.proof.terms import (
@@ -32,7 +32,7 @@ from broker.review.proof.terms import (
     same,
     truth,
 )
-from broker.review.proof.translation import Outcome, Request, outcome
+from broker.review.proof.translation import Outcome, SymbolicRequest, outcome
 from broker.review.proof.values import (
     Members,
     Record,
@@ -56,7 +56,7 @@ _OF_THE_WHOLE_CALL = frozenset(
 _APPROVALS: Expr = {".": {"left": {"Var": "context"}, "attr": "approvals"}}
 
 
-class Verdict(NamedTuple):
+class SymbolicVerdict(NamedTuple):
     allowed: Term
     held: Term
     """A call waits for approval, or a result is masked."""
@@ -87,7 +87,7 @@ def approval_test(rule: SourceRule) -> Expr:
 
 
 class Judge:
-    def __init__(self, call: Call, items: Items, policy: Policy, redefined: Collection[str] = ()) -> None:
+    def __init__(self, call: SymbolicCall, items: Items, policy: Policy, redefined: Collection[str] = ()) -> None:
         """Of the `redefined` tallies nothing is assumed."""
         self.call, self._items, self._script, self._policy = call, items, call.script, policy
         self._redefined = redefined
@@ -128,7 +128,7 @@ class Judge:
             denials += (self.outcome(*residue).fails for residue in self._labelling)
         return residues([rule for rule in rules if not (rule.shadow or rule.label)], self.situation), denials
 
-    def verdict(self, rules: Sequence[SourceRule]) -> Verdict:
+    def verdict(self, rules: Sequence[SourceRule]) -> SymbolicVerdict:
         left, denials = self._start(rules)
         # The engine asks again with the approvals that a call would wait for, until no more are wanted.
         tangled = [rule for rule, condition in left if _is_tangled(rule, condition)]
@@ -150,7 +150,7 @@ class Judge:
                 union = f"(set.union {approvals.term} {packed(more, Type('Set', element=approvals.element))})"
                 approvals = Unknowns(self._script.shared(union, "(Set Int)"), approvals.element)
         denied, holds = self._script.shared(any_of(*denials)), self._script.shared(any_of(*held_for.values()))
-        return Verdict(negated(any_of(denied, holds)), all_of(holds, negated(denied)), denied, held_for)
+        return SymbolicVerdict(negated(any_of(denied, holds)), all_of(holds, negated(denied)), denied, held_for)
 
     def _round(self, left: list[Residue], approvals: Value, denials: list[Term]) -> dict[SourceRule, Term]:
         """Adds what denies to `denials`, and returns the rules that only hold the call or its result."""
@@ -248,7 +248,7 @@ class Judge:
                 parents += [(TRUE, action(name), action(group)) for group in actions[name].groups]
         attributes = [(call.principal, client), (call.resource, call.resource_attributes)]
         try:
-            return outcome(self._script, Request(variables, attributes, parents), condition)
+            return outcome(self._script, SymbolicRequest(variables, attributes, parents), condition)
         except Untranslatable as error:
             raise Untranslatable(f"in the rule `{rule.id}`, {error}") from None
 

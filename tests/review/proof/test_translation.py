@@ -15,7 +15,7 @@ from broker.policy.request import requests
 from broker.policy.rules import parse_files
 from broker.review.explain import imagined_facts
 from broker.review.proof import translation, values
-from broker.review.proof.calls import Call
+from broker.review.proof.calls import SymbolicCall
 from broker.review.proof.examples import Writer
 from broker.review.proof.items import Items
 from broker.review.proof.patterns import AtLeast, MadeOf, find_text, glob
@@ -56,7 +56,7 @@ class Cedar:
 
 
 def translated(policy):
-    call = Call(PROBE, "call")
+    call = SymbolicCall(PROBE, "call")
     items = Items(call)
     judge = Judge(call, items, policy)
     return call, items, judge, {rule.id: judge.outcome(rule, rule.condition) for rule in policy.rules}
