@@ -21,7 +21,7 @@ from broker.domain.operations import NO_RECEIPT, Operation, Problem
 from broker.domain.receipts import Detail
 from broker.domain.requests import OwnerRequest
 from broker.gate.gate import Gate
-from broker.gate.replies import describe, with_result
+from broker.gate.replies import describe, with_stored
 from broker.state.operations import OperationRow
 from broker.state.store import Store
 
@@ -238,3 +238,8 @@ class Actions:
         )
         store.operations.save(row, result)
         return describe(store, row, result)
+
+
+def with_result(store: Store, row: OperationRow) -> Operation:
+    """The operation with its stored result, for the owner or a person. No release is decided."""
+    return with_stored(store, row, store.operations.result(row.key) if row.has_result else None, None)

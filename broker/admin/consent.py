@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.facts import Rule
-from broker.domain.grants import MAX_COUNT, Limits, expand_tools
+from broker.domain.grants import MAX_COUNT, Limits
 
 _CALLS_PER_HOUR = 250
 _BYTES_PER_CALL = 16 << 10
@@ -115,3 +115,18 @@ def disclosure(tools: Iterable[Described], transmission: bool, limits: Limits) -
         "A client on this machine may pass all of it on to a model provider.",
         "Revoking the grant stops further disclosure, but cannot recall what was sent.",
     ]
+
+
+def expand_tools(patterns: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
+    """`git.*` becomes the tools that exist now, so that one added later is not granted."""
+    tools: list[str] = []
+    for pattern in patterns:
+        if pattern.endswith(".*"):
+            matches = [tool for tool in known if tool.startswith(pattern[:-1])]
+        else:
+            matches = [pattern] if pattern in known else []
+        if not matches:
+            names = {f"{tool.partition('.')[0]}.*" for tool in known} if "*" in pattern else known
+            raise invalid(f"there is no tool {quoted(pattern)}", nearest(pattern, names))
+        tools += matches
+    return tuple(dict.fromkeys(tools))

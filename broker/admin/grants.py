@@ -9,12 +9,13 @@ from pydantic import ConfigDict, Field, StrictBool, StrictInt, StringConstraints
 
 from broker.admin import targets
 from broker.admin.actions import Act, Action, one_of
+from broker.admin.consent import expand_tools
 from broker.admin.credentials import NewCredential, hand_over
 from broker.config.models import WHOLE, StrictModel
 from broker.domain.actors import Actor
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import Failure, Refusal, invalid, nearest, quoted
-from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, expand_tools, grant_scope
+from broker.domain.grants import MAX_COUNT, Client, Grant, Limits, grant_scope
 from broker.domain.times import from_text, to_text
 from broker.state.store import Store
 

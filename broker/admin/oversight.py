@@ -8,14 +8,14 @@ from msgspec.structs import replace
 from pydantic import Field, StrictInt
 
 from broker.admin import targets
-from broker.admin.actions import Act, Action, Actions, NoArguments
+from broker.admin.actions import Act, Action, Actions, NoArguments, with_result
 from broker.admin.grants import known_client
 from broker.admin.people import OneOperation
 from broker.admin.views import Views
 from broker.config.models import WHOLE, StrictModel
 from broker.domain.grants import Person
 from broker.gate.discovery import describe_tool
-from broker.gate.replies import describe, with_result
+from broker.gate.replies import describe
 from broker.state.operations import OperationRow
 
 

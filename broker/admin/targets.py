@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from broker.admin import role_rules
 from broker.admin.actions import Act
+from broker.admin.consent import expand_tools
 from broker.admin.role_rules import Target
 from broker.admin.roles import WHOLE_WORKSPACE
-from broker.domain.grants import Person, expand_tools
+from broker.domain.grants import Person
 from broker.domain.times import from_text
 from broker.domain.tools import ToolSpec
 

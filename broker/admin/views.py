@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import convert, json, to_builtins
 from msgspec.structs import asdict, replace
 
+from broker.admin.actions import with_result
 from broker.admin.grants import client_id_for
 from broker.config.state import read_state
 from broker.domain.actors import Actor
@@ -21,7 +22,7 @@ from broker.domain.inbox import Item, Settled
 from broker.domain.operations import TRANSITIONS, Status
 from broker.domain.records import Record, RecordKind
 from broker.gate.clock import Clock
-from broker.gate.replies import describe, with_result
+from broker.gate.replies import describe
 from broker.review.rehearsal import Live
 from broker.simulation.experiment import Experiment, Job
 from broker.state.operations import Key

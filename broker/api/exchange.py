@@ -11,14 +11,13 @@ from time import monotonic, thread_time
 from types import coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from broker.gate.transport import Transport
-from broker.gate.transport import TRANSPORT
 from broker.api.shares import Room, Share, Shares
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import SMALL_BYTES
 from broker.domain.errors import Refusal, invalid
 from broker.domain.tokens import Audience
 from broker.gate.gate import as_refusal
+from broker.gate.transport import TRANSPORT, Transport
 from broker.host.connections import Connection
 from broker.host.host import Host
 

@@ -14,7 +14,7 @@ from broker.audit.checkpoints import BadCheckpoint, Checkpoint, VerifierKey, rea
 from broker.audit.findings import OnProgress, silently
 from broker.audit.reading import Record, receipt_body
 from broker.domain.errors import BrokerError, quoted
-from broker.domain.merkle import HASH_BYTES, Frontier, audit_ranges, leaf_hash, node_hash, root_from_path
+from broker.domain.merkle import HASH_BYTES, Frontier, leaf_hash, node_hash
 from broker.workspace import Workspace
 
 MAX_PROOF_BYTES = 64 * 2**20
@@ -94,6 +94,33 @@ def _roots(record: Record, subtrees: list[range], progress: OnProgress) -> list[
             progress("Building the path", done := done + len(hashes), total)
         roots.append(b64encode(subtree.root()).decode())
     return roots
+
+
+def audit_ranges(index: int, size: int) -> list[range]:
+    """The subtrees whose roots prove that leaf `index` is in a tree of `size`, from the leaf upwards."""
+    ranges = []
+    start, stop = 0, size
+    while stop - start > 1:
+        split = start + (1 << ((stop - start - 1).bit_length() - 1))
+        if index < split:
+            ranges.append(range(split, stop))
+            stop = split
+        else:
+            ranges.append(range(start, split))
+            start = split
+    return ranges[::-1]
+
+
+def root_from_path(leaf: bytes, index: int, size: int, path: list[bytes]) -> bytes:
+    """The root that an inclusion proof leads to. Raises ValueError for a path of the wrong shape."""
+    if not 0 <= index < size:
+        raise ValueError(f"a tree of {size} leaves has no leaf {index}")
+    ranges = audit_ranges(index, size)
+    if len(path) != len(ranges) or any(len(sibling) != HASH_BYTES for sibling in path):
+        raise ValueError(f"the path of leaf {index} of {size} is {len(ranges)} hashes of {HASH_BYTES} bytes")
+    for subtree, sibling in zip(ranges, path, strict=True):
+        leaf = node_hash(leaf, sibling) if index < subtree.start else node_hash(sibling, leaf)
+    return leaf
 
 
 def consistency_ranges(old_size: int, size: int) -> list[range]:

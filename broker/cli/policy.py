@@ -25,7 +25,6 @@ from broker.policy.rules import (
     TALLIES,
     InvalidPolicy,
     files_in,
-    formatted,
     parse_files,
     read_files,
     read_text,
@@ -34,6 +33,7 @@ from broker.policy.schema import actions_of, groups_of, schema_text, with_placeh
 from broker.review import check as checking
 from broker.review import testing
 from broker.review.explain import effect_in_words
+from broker.review.formatting import formatted
 from broker.review.proof.files import GUARANTEES
 from broker.shipped import POLICIES
 from broker.workspace import Workspace, write_private

@@ -1,10 +1,6 @@
 """Clients, people, grants and budgets."""
 
-from collections.abc import Collection, Iterable
-
 from msgspec import Struct
-
-from broker.domain.errors import invalid, nearest, quoted
 
 MAX_COUNT = 10**15
 """The largest limit or cost. Sums of such numbers stay far inside Cedar's 64-bit integers."""
@@ -106,18 +102,3 @@ def remaining(budgets: list[tuple[Limits, Usage]]) -> Limits:
         size = min(size, limits.transmission_bytes - used.transmission_bytes)
         runs = min(runs, limits.simulation_runs - used.simulation_runs)
     return Limits(max(0, calls), max(0, size), max(0, runs))
-
-
-def expand_tools(patterns: Iterable[str], known: Collection[str]) -> tuple[str, ...]:
-    """`git.*` becomes the tools that exist now, so that one added later is not granted."""
-    tools: list[str] = []
-    for pattern in patterns:
-        if pattern.endswith(".*"):
-            matches = [tool for tool in known if tool.startswith(pattern[:-1])]
-        else:
-            matches = [pattern] if pattern in known else []
-        if not matches:
-            names = {f"{tool.partition('.')[0]}.*" for tool in known} if "*" in pattern else known
-            raise invalid(f"there is no tool {quoted(pattern)}", nearest(pattern, names))
-        tools += matches
-    return tuple(dict.fromkeys(tools))

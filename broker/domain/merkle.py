@@ -57,30 +57,3 @@ class Frontier:
 
     def pack(self) -> bytes:
         return b"".join(self._roots)
-
-
-def audit_ranges(index: int, size: int) -> list[range]:
-    """The subtrees whose roots prove that leaf `index` is in a tree of `size`, from the leaf upwards."""
-    ranges = []
-    start, stop = 0, size
-    while stop - start > 1:
-        split = start + (1 << ((stop - start - 1).bit_length() - 1))
-        if index < split:
-            ranges.append(range(split, stop))
-            stop = split
-        else:
-            ranges.append(range(start, split))
-            start = split
-    return ranges[::-1]
-
-
-def root_from_path(leaf: bytes, index: int, size: int, path: list[bytes]) -> bytes:
-    """The root that an inclusion proof leads to. Raises ValueError for a path of the wrong shape."""
-    if not 0 <= index < size:
-        raise ValueError(f"a tree of {size} leaves has no leaf {index}")
-    ranges = audit_ranges(index, size)
-    if len(path) != len(ranges) or any(len(sibling) != HASH_BYTES for sibling in path):
-        raise ValueError(f"the path of leaf {index} of {size} is {len(ranges)} hashes of {HASH_BYTES} bytes")
-    for subtree, sibling in zip(ranges, path, strict=True):
-        leaf = node_hash(leaf, sibling) if index < subtree.start else node_hash(sibling, leaf)
-    return leaf

@@ -1,12 +1,13 @@
 """An experiment, or something that follows from one. A record never changes."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
 from broker.domain.facts import Resource
 
 RecordKind = Literal["experiment", "revision", "preparation", "evidence", "artifact"]
+RECORD_KINDS: tuple[RecordKind, ...] = get_args(RecordKind)
 
 
 class Record(Struct, frozen=True, kw_only=True):

@@ -1,1 +1,1 @@
-"""The one path that every call takes, and what owners and people may do."""
+"""The one path that every call takes."""

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from msgspec import json, to_builtins
 from msgspec.structs import replace
 
-from broker.gate.transport import TRANSPORT
 from broker.arguments.aliases import files_with_aliases, with_workspace_aliases
 from broker.domain.digests import digest, fingerprint
 from broker.domain.errors import Failure, Refusal, conflict, invalid, nearest, quoted
@@ -33,6 +32,7 @@ from broker.gate.replies import describe, forbidden
 from broker.gate.running import Running, guarded
 from broker.gate.throttle import Throttle
 from broker.gate.tool import Marker, Parsed, Tool
+from broker.gate.transport import TRANSPORT
 from broker.gate.users import FrontEnds
 from broker.state.operations import OperationRow, Submission
 

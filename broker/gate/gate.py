@@ -10,7 +10,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
-from broker.gate.transport import TRANSPORT
 from broker.domain.actors import Actor, Role
 from broker.domain.bounds import HEARTBEAT_S, PRESENCE_LAPSE_S, SMALL_BYTES, Bounds
 from broker.domain.errors import Refusal
@@ -43,6 +42,7 @@ from broker.gate.release import Releases, Unloaded
 from broker.gate.running import Running
 from broker.gate.throttle import Throttle
 from broker.gate.tool import Tool
+from broker.gate.transport import TRANSPORT
 from broker.gate.users import FrontEnds
 from broker.policy.engine import Policy
 from broker.state.database import StateError, unavailable

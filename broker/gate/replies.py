@@ -51,11 +51,6 @@ def describe(
     )
 
 
-def with_result(store: Store, row: OperationRow) -> Operation:
-    """The operation with its stored result, for a caller that has the right to it."""
-    return with_stored(store, row, store.operations.result(row.key) if row.has_result else None, None)
-
-
 def with_stored(store: Store, row: OperationRow, result: bytes | None, error: Problem | None) -> Operation:
     expired = _RESULT_EXPIRED if row.has_result and result is None else None
     return describe(store, row, result, error or row.error or expired)

@@ -1,18 +1,12 @@
 """Keeps one noisy client from starving the others, or filling the disk with denials."""
 
-from contextvars import ContextVar
-
-from broker.gate.transport import TRANSPORT
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal
 from broker.gate.clock import Clock
+from broker.gate.transport import TRANSPORT
 
 _BYTES_PER_REFUSAL = 4096
 _SLOW_S = 0.02
-
-
-
-
 
 
 class Throttle:

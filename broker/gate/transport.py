@@ -6,7 +6,7 @@ from broker.domain.errors import Refusal
 
 
 class Transport:
-    """With none, nothing is told and there is always room."""
+    """This base stands for no transport: it is told nothing, and always has room."""
 
     parsing_s = 0.0
 

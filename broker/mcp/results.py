@@ -11,10 +11,10 @@ import msgspec
 from mcp_types import SERVER_INFO_META_KEY, methods
 from pydantic import ValidationError
 
-from broker.gate.transport import TRANSPORT
 from broker.domain.errors import BrokerError, Refusal
 from broker.domain.operations import Operation
 from broker.domain.tools import BUILTIN_DOMAINS
+from broker.gate.transport import TRANSPORT
 from broker.mcp.agent import ANSWER_WITHIN_S
 from broker.mcp.backend import Bulky
 from broker.upstream.schema_checks import fits

@@ -20,7 +20,7 @@ from broker.domain.tools import Catalog
 from broker.policy.expressions import Situation, reads, simplify
 from broker.policy.messages import describe
 from broker.policy.patterns import read_patterns, scanner_of
-from broker.policy.request import Evaluator, Json, CedarRequest, requests
+from broker.policy.request import CedarRequest, Evaluator, Json, requests
 from broker.policy.rules import (
     COMMANDS,
     UNREADABLE,

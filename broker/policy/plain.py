@@ -14,8 +14,8 @@ import cedarpy
 
 from broker.policy.request import (
     Answer,
-    Diagnostics,
     CedarRequest,
+    Diagnostics,
     client_entity,
     extension,
     resource_entity,

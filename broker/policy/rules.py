@@ -21,7 +21,6 @@ UNREADABLE = SHIPPED + "unreadable.cedar"
 COMMANDS = SHIPPED + "commands.cedar"
 TALLIES = "tallies.toml"
 PATTERNS = "patterns.toml"
-LINE_WIDTH = 120
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 48
 MAX_OPERATORS = 1_000
@@ -191,17 +190,6 @@ def parse_files(files: Files) -> tuple[list[SourceRule], list[Finding]]:
             else:
                 rules.append(parsed)
     return rules, findings
-
-
-def formatted(name: str, text: str) -> str:
-    """In Cedar's standard layout, comments kept. Raises SetupError unless the text parses."""
-    rules, errors = parse_files({name: text})
-    if errors:
-        raise InvalidPolicy(errors)
-    try:
-        return cedarpy.format_policies(text, LINE_WIDTH, 2) if rules else text
-    except ValueError as error:
-        raise _unusable(name, f"Cedar cannot format the file: {error}", None) from None
 
 
 def _statements(text: str) -> Iterator[tuple[int, str]]:

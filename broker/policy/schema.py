@@ -15,7 +15,6 @@ PLACEHOLDER = "(no tool)"
 """An action that cannot be called. It fills the groups with no tool, on which no rule would validate."""
 
 RESOURCE_TYPES = ("Workspace", "Task", "Record", "Session")
-RECORD_KINDS = ("experiment", "revision", "preparation", "evidence", "artifact")
 COMMON_LABELS = ("private", "outbound", "untrusted")
 _COMMON_GROUPS = (
     "call",

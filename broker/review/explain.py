@@ -19,8 +19,15 @@ from broker.domain.tools import BUILTIN_DOMAINS, Catalog, ToolSpec
 from broker.policy.engine import NO_PERMIT, Policy
 from broker.policy.expressions import FALSE, TRUE, Expr, reads, simplify
 from broker.policy.messages import describe
-from broker.policy.request import Json, client_entity, requests, resource_entity, uid, whole_context
-from broker.policy.request import CedarRequest
+from broker.policy.request import (
+    CedarRequest,
+    Json,
+    client_entity,
+    requests,
+    resource_entity,
+    uid,
+    whole_context,
+)
 from broker.policy.rules import OVERRIDES, SHIPPED, SourceRule
 from broker.policy.schema import RELEASE, literal
 from broker.policy.tallies import covers

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from broker.domain.errors import nearest, quoted
+from broker.domain.records import RECORD_KINDS
 from broker.domain.tools import Catalog
 from broker.policy.expressions import Expr, entity_of, matches, path_of, split, strings_of, walk
 from broker.policy.rules import SourceRule
-from broker.policy.schema import RECORD_KINDS
 from broker.policy.validation import Vocabulary
 
 Fact = tuple[str, ...]

@@ -81,7 +81,9 @@ def login_actions(
 
 
 async def login_at(address: Address) -> "AccountAuth":
-    made: AccountAuth = await asyncio.to_thread(lambda: import_module("broker.upstream.oauth").AccountAuth(address))
+    made: AccountAuth = await asyncio.to_thread(
+        lambda: import_module("broker.upstream.oauth").AccountAuth(address)
+    )
     return made
 
 

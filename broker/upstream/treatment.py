@@ -5,11 +5,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from broker.arguments.contents import dialect_fault, load_readers
-from broker.arguments.fields import InvalidField, with_fields
 from broker.arguments.schemas import Arguments, Shape
 from broker.config.upstreams import Upstream, UpstreamTool, result_settings
 from broker.domain.errors import SetupError, nearest, quoted
 from broker.domain.tools import CONTENT_KEYS, ToolSpec
+from broker.upstream.fields import InvalidField, with_fields
 
 
 def holds_text(shape: Shape) -> bool:

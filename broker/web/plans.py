@@ -10,7 +10,7 @@ from uuid import UUID, uuid5
 
 from pydantic import Field
 
-from broker.admin.consent import disclosure, time_in_words
+from broker.admin.consent import disclosure, expand_tools, time_in_words
 from broker.admin.credentials import CredentialFile
 from broker.admin.dialects import Dialect
 from broker.admin.grants import Terms
@@ -18,7 +18,7 @@ from broker.config.models import StrictModel, validate
 from broker.domain.actors import Actor
 from broker.domain.bounds import MAX_GRANT_S
 from broker.domain.errors import invalid, nearest, quoted
-from broker.domain.grants import MAX_COUNT, Limits, expand_tools
+from broker.domain.grants import MAX_COUNT, Limits
 from broker.domain.requests import OwnerRequest
 from broker.host.host import Host
 

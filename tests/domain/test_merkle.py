@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from broker.domain.merkle import Frontier, audit_ranges, leaf_hash, node_hash, root_from_path
+from broker.audit.proofs import audit_ranges, root_from_path
+from broker.domain.merkle import Frontier, leaf_hash, node_hash
 
 VECTOR = ["", "00", "10", "2021", "3031", "40414243", "5051525354555657", "606162636465666768696a6b6c6d6e6f"]
 LEAVES = [leaf_hash(bytes([n])) for n in range(200)]

@@ -193,7 +193,9 @@ class Judge:
         combinations = product(given.chain, given.resources, *(each or [None] for each in items))
         if given.files:  # Here each is named by the line's one command.
             combinations = [(*c[:2], f.path, *c[3:], f) for c in combinations for f in given.files]
-        answers = [self.live.ask(CedarRequest(given, self.plain.arguments(given), *each)) for each in combinations]
+        answers = [
+            self.live.ask(CedarRequest(given, self.plain.arguments(given), *each)) for each in combinations
+        ]
         assert all(answer.decision != "NoDecision" for answer in answers), answers
         refusals = [set(answer.diagnostics.reason) for answer in answers if answer.decision != "Allow"]
         if any(answer.diagnostics.errors for answer in answers):

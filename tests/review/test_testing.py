@@ -4,8 +4,9 @@ import pytest
 
 from broker.domain.tools import Catalog
 from broker.policy.engine import Policy, load_policy
-from broker.policy.rules import formatted, parse_files
+from broker.policy.rules import parse_files
 from broker.review.explain import imagined_facts
+from broker.review.formatting import formatted
 from broker.review.testing import junit, run_file, run_tests
 from broker.shipped import POLICIES
 from tests.policy.helpers import ACTIONS, CATALOG, SHIPPED, TEXT, forbid, gate, policy_with, tool, write

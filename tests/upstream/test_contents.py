@@ -3,11 +3,11 @@ import tomllib
 import pytest
 
 from broker.arguments.cedar_types import input_type
-from broker.arguments.fields import with_fields
 from broker.arguments.schemas import Arguments
 from broker.domain.errors import Refusal
 from broker.plugin import Fields
 from broker.plugin import tool as plugin_tool
+from broker.upstream.fields import with_fields
 from tests.harness import write_workspace
 from tests.upstream.support import Scripted, governed, tool, upstream_cli
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from broker.arguments.cedar_types import Type, input_type
 from broker.domain.grants import MAX_COUNT, grant_scope
+from broker.domain.records import RECORD_KINDS
 from broker.domain.times import from_datetime, from_text
 from broker.domain.tools import BUILTIN_DOMAINS, ToolSpec
-from broker.policy.schema import RECORD_KINDS, RELEASE, RESOURCE_TYPES
+from broker.policy.schema import RELEASE, RESOURCE_TYPES
 from broker.review.imagined import DEFAULT_NOW, CallTable, RecordTable, UserTable, least_cost
 from broker.review.proof.arguments import ArgumentBounds, value_of
 from broker.review.proof.declarations import declarations
@@ -187,7 +188,11 @@ class SymbolicCall:
             is_count = path[:-1] in _COUNTED
             assume(between(0, value.term, MAX_COUNT) if is_count else between(LONG_MIN, value.term, LONG_MAX))
         if path[:2] == INPUT and (argument := self.argument(path[2:])):
-            assume(implies(argument[0], ArgumentBounds(self.script, self.tool, self.arguments, path[2:], value).term))
+            assume(
+                implies(
+                    argument[0], ArgumentBounds(self.script, self.tool, self.arguments, path[2:], value).term
+                )
+            )
         elif path == (*_COST, "simulation_runs") and (runs := self.argument(("runs",))):
             self.statable.append(implies(runs[0], equal(runs[1], value)))
         elif path == (*GRANT, "resources") and isinstance(value, Unknowns):

@@ -13,7 +13,7 @@ from broker.arguments.cedar_types import Type
 from broker.domain.times import to_text
 from broker.review.imagined import DEFAULT_WORKSPACE, CallTable
 from broker.review.proof.arguments import completed
-from broker.review.proof.calls import INPUT, SymbolicCall, Path
+from broker.review.proof.calls import INPUT, Path, SymbolicCall
 from broker.review.proof.items import Item, Items
 from broker.review.proof.problem import Answer
 from broker.review.proof.values import Record, Scalar, Unknowns

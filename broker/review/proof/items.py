@@ -11,7 +11,7 @@ from string import ascii_lowercase, digits
 from typing import NamedTuple
 
 from broker.review.proof.arguments import declared_arguments, value_of
-from broker.review.proof.calls import FLAG, INPUT, TEXT, SymbolicCall, Path
+from broker.review.proof.calls import FLAG, INPUT, TEXT, Path, SymbolicCall
 from broker.review.proof.declarations import declarations
 from broker.review.proof.patterns import Glob, MadeOf, fits, glob
 from broker.review.proof.terms import FALSE, TRUE, Term, all_of, any_of, between, implies, negated, same

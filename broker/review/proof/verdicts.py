@@ -87,7 +87,9 @@ def approval_test(rule: SourceRule) -> Expr:
 
 
 class Judge:
-    def __init__(self, call: SymbolicCall, items: Items, policy: Policy, redefined: Collection[str] = ()) -> None:
+    def __init__(
+        self, call: SymbolicCall, items: Items, policy: Policy, redefined: Collection[str] = ()
+    ) -> None:
         """Of the `redefined` tallies nothing is assumed."""
         self.call, self._items, self._script, self._policy = call, items, call.script, policy
         self._redefined = redefined
@@ -150,7 +152,9 @@ class Judge:
                 union = f"(set.union {approvals.term} {packed(more, Type('Set', element=approvals.element))})"
                 approvals = Unknowns(self._script.shared(union, "(Set Int)"), approvals.element)
         denied, holds = self._script.shared(any_of(*denials)), self._script.shared(any_of(*held_for.values()))
-        return SymbolicVerdict(negated(any_of(denied, holds)), all_of(holds, negated(denied)), denied, held_for)
+        return SymbolicVerdict(
+            negated(any_of(denied, holds)), all_of(holds, negated(denied)), denied, held_for
+        )
 
     def _round(self, left: list[Residue], approvals: Value, denials: list[Term]) -> dict[SourceRule, Term]:
         """Adds what denies to `denials`, and returns the rules that only hold the call or its result."""
