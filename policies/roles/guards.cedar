@@ -1,5 +1,5 @@
 // No role reaches a higher one. These hold whatever the owner's own rules permit.
-
+//
 // An agent that acts for someone has their groups, their accounts upstream and their approvals.
 @id("acts-for-another")
 @message("only the owner can give a grant that acts for someone else")
