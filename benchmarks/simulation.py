@@ -2,8 +2,12 @@
 
 import copy
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import mujoco
 import numpy as np
@@ -13,14 +17,39 @@ from mujoco.batch import Batch
 from benchmarks.report import Figure, main
 from broker.client import Client, result_of
 from broker.domain.operations import Operation
+from broker.host.catalog import load_tasks
 from broker.simulation.runner import usable_cores
 from broker.simulation.scene import Scene
-from broker.simulation.tasks import builtin_tasks
+from broker.simulation.tasks import Task
+from broker.workspace import Workspace
 from tests.harness import GOAL, HostProcess, prepared
+from tests.simulation.support import EXACT, outcome
 
 STEPS = 400
 """In a default run: 2 s at 5 ms."""
-RAW_BATCH = 256
+RAW_BATCH, COPIES = 256, 512
+TRAIN = Path(__file__).parents[1] / "examples/learned-controller/train.py"
+PICK = {"task": "so101-pick-place", "goal": {"x": 0.2, "y": 0.1, "z": 0.02}, "duration_s": 3}
+CASES = {
+    "Reach": (GOAL, 0.85),
+    "Pick-and-place": (GOAL | PICK, 0.75),
+    "Reach under a 64 by 64 network": (GOAL | {"controller": {"learned": "reach"}}, 0.75),
+}
+"""Each experiment, with its target against plain stepping."""
+
+
+def raw_step(task: Task, commands: np.ndarray, runs: int) -> float:
+    """Seconds for plain `Batch.step` on all cores to play one run's commands in as many copies."""
+    scene = task.scene
+    batch = Batch(scene.model, COPIES, usable_cores())
+    began = time.perf_counter()
+    for _ in range(runs // COPIES):
+        batch.reset()
+        batch.qpos = scene.rest_qpos
+        for command in commands:
+            batch.ctrl = command
+            batch.step(nstep=scene.substeps)
+    return time.perf_counter() - began
 
 
 def raw_rollout(scene: Scene, runs: int) -> float:
@@ -90,6 +119,27 @@ def through_api(host: HostProcess, agent: Client, preparation: str, runs: int) -
     return time.perf_counter() - began, largest / 1e6
 
 
+def against_stepping(
+    host: HostProcess, agent: Client, tasks: dict[str, Task], runs: int, rounds: int
+) -> list[Figure]:
+    figures = []
+    for name, (experiment, target) in CASES.items():
+        task, preparation = tasks[experiment["task"]], prepared(agent, **experiment)["preparation"]
+        commands = outcome(1, robot=task, randomization=EXACT, **experiment).log.command[:-1, :, 0]
+        through_api(host, agent, preparation, 4 * usable_cores())  # Each worker loads what it needs.
+        samples = [
+            (raw_step(task, commands, runs), *through_api(host, agent, preparation, runs))
+            for _ in range(rounds)
+        ]
+        raw_s, api_s, megabytes = zip(*samples, strict=True)
+        api, raw = (runs * len(commands) * task.scene.substeps / statistics.median(s) for s in (api_s, raw_s))
+        figures += [
+            Figure(f"{name}, {runs:,} runs", api, "steps/s", raw, "plain Batch.step", at_least=target),
+            Figure(f"{name}, largest worker", max(megabytes), "MB", at_most=250),
+        ]
+    return figures
+
+
 def median_call_ms(agent: Client, revision: str, calls: int) -> float:
     times = []
     for _ in range(calls):
@@ -120,9 +170,13 @@ def under_load(host: HostProcess, agent: Client, handles: dict[str, str], calls:
 
 def measure(quick: bool) -> list[Figure]:
     runs, rounds, (fewer, more) = (512, 1, (256, 1024)) if quick else (2048, 5, (10_000, 100_000))
-    scene = builtin_tasks()["so101-reach"].scene
-    with tempfile.TemporaryDirectory() as folder, HostProcess(folder) as host:
-        agent = host.agent(runs=10**6, calls=10**5)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        subprocess.run([sys.executable, TRAIN, folder / "reach.onnx"], check=True)
+        host = stack.enter_context(HostProcess(folder, config='controllers.reach.onnx = "../reach.onnx"'))
+        tasks = load_tasks(Workspace.locate(host.root))
+        scene = tasks["so101-reach"].scene
+        agent = host.agent(runs=10**6, calls=10**5, tasks=list(tasks))
         handles = prepared(agent)
         preparation = handles["preparation"]
         # Taken in turns, so that a change in the machine's load falls on all of them alike.
@@ -139,8 +193,10 @@ def measure(quick: bool) -> list[Figure]:
         loaded = under_load(host, agent, handles, 100 if quick else 500)
         fewer_s, fewer_mb = through_api(host, agent, preparation, fewer)
         more_s, more_mb = through_api(host, agent, preparation, more)
+        stepping = against_stepping(host, agent, tasks, runs, rounds)
     name, rollout, few = f"{runs:,} runs through the API", "raw Batch.rollout", f"{fewer:,} runs"
     return [
+        *stepping,
         Figure(name, api, "steps/s", raw, rollout, at_least=0.75),
         Figure(
             f"{name}, starting the workers",

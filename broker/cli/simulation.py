@@ -90,6 +90,8 @@ def _recorded(
     with opened_record(workspace, file) as record:
         connection = record.connection
         receipt = find_evidence(connection, operation, client)
+        if receipt.erased:
+            raise SetupError("erased", "the operation's experiment was erased, so it cannot be run again")
         noted = receipt.detail.evidence if receipt.detail else None
         assert noted is not None
         bodies = run_bodies(connection, str(receipt.client_id), str(receipt.operation_id))

@@ -1,5 +1,6 @@
 """Closed-loop runs on `mujoco.batch`: the controller acts on the whole chunk, then MuJoCo steps it."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,10 +15,11 @@ from broker.simulation.controllers import controller_for
 from broker.simulation.experiment import Job
 from broker.simulation.kinematics import Array, total
 from broker.simulation.robot import Network
-from broker.simulation.scene import Scene
+from broker.simulation.scene import Contacts, Scene
 from broker.simulation.scoring import Log, Outcome, score
 
 _SATURATED = 0.999
+_NEAR_START_RAD = 0.3
 
 
 def simulate(
@@ -31,7 +33,7 @@ def simulate(
     conditions = Conditions(scene, job, indexes)
     control = controller_for(scene, job.experiment, conditions, network)
     periods = max(1, math.ceil(round(job.experiment.duration_s / scene.period_s, 6)))
-    world = _World(scene, conditions, periods)
+    world = _World(scene, job, conditions, periods)
     for period in range(periods):
         checkpoint()
         encoders, moved = world.observe(period)
@@ -42,10 +44,10 @@ def simulate(
 class _World:
     """The batch, and a log of it. Contact and torque are watched at every physics step."""
 
-    def __init__(self, scene: Scene, conditions: Conditions, periods: int) -> None:
+    def __init__(self, scene: Scene, job: Job, conditions: Conditions, periods: int) -> None:
         self._scene, self._conditions, self._periods = scene, conditions, periods
         model, runs = scene.model, len(conditions.indexes)
-        self._batch = _randomized(scene, conditions)
+        self._batch = _randomized(scene, job, conditions)
         self._qpos, self._qvel = self._batch.qpos, self._batch.qvel
         self._recorded = {
             "sensordata": np.zeros((runs, scene.substeps, model.nsensordata)),
@@ -58,6 +60,8 @@ class _World:
         self._rows = np.arange(runs)[:, None]
         self._saturated_nm = _SATURATED * scene.torque_limit[:, None]
         self._log = Log(scene, periods, runs)
+        self._may_lie = bool(job.experiment.start_qpos)
+        self._lying = np.zeros(runs, bool)
 
     def observe(self, period: int) -> tuple[Array, Array]:
         scene, log = self._scene, self._log
@@ -90,7 +94,7 @@ class _World:
                 contacts.held.any(axis=1),
                 contacts.supported.any(axis=1),
             )
-            if (touching := contacts.forbidden).any():
+            if (touching := self._forbidden(period, contacts)).any():
                 step = np.where(
                     touching.any(axis=1), period * scene.substeps + touching.argmax(axis=1), np.inf
                 )
@@ -100,6 +104,17 @@ class _World:
         effort = abs(torque)
         np.maximum(log.peak_torque_nm, effort.max(axis=(0, 1)), out=log.peak_torque_nm)
         log.saturated_steps += (effort >= self._saturated_nm).any(axis=1).sum(axis=0)
+
+    def _forbidden(self, period: int, contacts: Contacts) -> Any:
+        """A recording begins and ends with the arm folded on itself and the table. Near there, it may."""
+        if not self._may_lie:
+            return contacts.forbidden
+        if period == 0:
+            self._lying = np.logical_or.reduce(contacts.forbidden, axis=1)
+        scene = self._scene
+        moved = (self._log.positions[period, scene.qpos_at] - self._conditions.start_qpos) / scene.per_radian
+        near = abs(moved[scene.steered]).max(axis=0) < _NEAR_START_RAD
+        return np.where((self._lying & near)[:, None], contacts.obstructed, contacts.forbidden)
 
     def _retire_diverged(self, period: int) -> None:
         batch = self._batch
@@ -135,9 +150,14 @@ class _World:
         return log
 
 
-def _randomized(scene: Scene, conditions: Conditions) -> Any:
+def _randomized(scene: Scene, job: Job, conditions: Conditions) -> Any:
+    model = scene.model
+    if model.ntree == 1 and job.scoring > 1:
+        # A lone arm is one island, and finding that out anew costs some 4% of each step.
+        model = copy.copy(model)
+        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ISLAND)
     # One thread: the runner has a worker process for each core.
-    batch = mjbatch.Batch(scene.model, len(conditions.indexes), 1)
+    batch = mjbatch.Batch(model, len(conditions.indexes), 1)
     batch.expand("body_mass")[:] *= conditions.mass_scale[:, None]
     batch.expand("body_inertia")[:] *= conditions.mass_scale[:, None, None]
     batch.expand("body_mass")[:, scene.payload_body] = conditions.payload_kg

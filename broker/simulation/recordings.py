@@ -97,7 +97,7 @@ def experiment_for(task: Task, name: str, times: Array, qpos: Array, goal: Point
         )
     if goal is None and task.arm.object:
         raise unreadable("a recording does not say where the object should end", "give --goal X Y Z")
-    end = goal.xyz if goal else Chain(task.arm).locate(qpos[-1][:, None])[0][:, 0].round(4).tolist()
+    end = goal.xyz if goal else _tip_at(task.arm, qpos[-1])
     seconds, poses = (times - times[0]).round(6).tolist(), qpos.tolist()
     return {
         "task": task.id,
@@ -110,6 +110,14 @@ def experiment_for(task: Task, name: str, times: Array, qpos: Array, goal: Point
             "joint_waypoints": [{"time_s": s, "qpos": q} for s, q in zip(seconds, poses, strict=True)]
         },
     }
+
+
+def _tip_at(arm: Arm, qpos: Array) -> list[float]:
+    """A real arm at rest may put the model's tip a little into the table. It is lifted out."""
+    tip = Chain(arm).locate(qpos[:, None])[0][:, 0]
+    for plane in arm.ground:
+        tip += np.array(plane.normal) * max(0.0, 0.001 - float((tip - plane.origin) @ plane.normal))
+    return list(tip.round(4).tolist())
 
 
 def _numbers(columns: Columns, name: str) -> Array:

@@ -32,6 +32,8 @@ class Contacts(NamedTuple):
     """Whether there is one, for each reading of the sensors."""
 
     forbidden: NDArray[np.bool_]
+    obstructed: NDArray[np.bool_]
+    """Those of the forbidden that are with an obstacle."""
     held: NDArray[np.bool_]
     """Between the object and the arm."""
     supported: NDArray[np.bool_]
@@ -83,10 +85,10 @@ class Scene:
         counters = sensordata[..., self._tip_sensor + 3 :]
         if not counters.any():
             return None
-        arm, *others = np.moveaxis(counters, -1, 0)
+        arm, struck, *others = np.moveaxis(counters, -1, 0)
         held, blocked, touched = others[-3:] if self.robot.object_body else np.zeros((3, *arm.shape))
         resting = sum(others[:-3] if self.robot.object_body else others)
-        return Contacts(arm - resting - held + blocked > 0, held > 0, touched > held)
+        return Contacts(arm - resting - held + blocked > 0, struck + blocked > 0, held > 0, touched > held)
 
     def skeleton(self, qpos: Array) -> Array:
         """The base, each joint on the way out, and the tip, for drawing."""
@@ -245,7 +247,7 @@ class Scene:
             objname=self.robot.tip_site,
         )
         arm = {"objtype": _SUBTREE, "objname": self._root_name}
-        counters = [arm]
+        counters = [arm, arm | {"reftype": _BODY, "refname": _OBSTACLES}]
         counters += [{"objtype": _GEOM, "objname": a, "reftype": _GEOM, "refname": b} for a, b in resting]
         if name := self.robot.object_body:
             moved = {"reftype": _SUBTREE, "refname": name}

@@ -236,7 +236,10 @@ class Scribe:
             return [self._random.random() for _ in range(count)]
 
         values = {field.name: self._random.random() for field in msgspec.structs.fields(Run)}
-        values |= {name: drawn(6) for name in ("final_qpos", "start_qpos", "encoder_offset_rad")}
+        values |= {
+            name: drawn(6)
+            for name in ("final_qpos", "start_qpos", "encoder_offset_rad", "tracking_error_rad")
+        }
         values |= {"final_tip": drawn(3), "goal": drawn(3), "final_object": None, "object_start": None}
         failure = None if index % 4 < 3 else "missed"
         values |= {"run_index": index, "cell": 0, "success": not failure, "failure": failure}

@@ -70,7 +70,8 @@ def test_a_stock_client_finds_every_column_explained_and_the_fields_of_a_run(sto
         names = [column[0] for column in connection.execute("FROM simulation_runs").description]
         assert set(names) == {"seq", "client_id", "operation_id", *Run.__struct_fields__, "body"}
         for row in connection.fetchall():
-            assert dict(zip(names[3:-1], row[3:-1], strict=True)) == msgspec.json.decode(row[-1])
+            found = dict(zip(names[3:], row[3:], strict=True))
+            assert msgspec.json.decode(found.pop("body")) == found
         # A column that is not derived would not be verified.
         names = {column[0] for column in connection.execute("FROM receipts").description}
         assert names == {*columns.RECEIPT_COLUMNS, "body", "leaf_hash"}

@@ -38,7 +38,7 @@ def run(*words):
 
 @pytest.fixture(scope="module")
 def ran(tmp_path_factory):
-    """Two batches, a snapshot and a mirror. The files that they ran on are gone."""
+    """Three batches, the first erased; a snapshot and a mirror. The files that they ran on are gone."""
     folder = tmp_path_factory.mktemp("own")
     shutil.copytree(MODELS, folder / "models")
     onnx.save(network(np.full((20, 2), -0.1), "Tanh"), folder / "net.onnx")
@@ -46,6 +46,18 @@ def ran(tmp_path_factory):
     with HostProcess(folder, config=CONFIG, rules=RULES) as host:
         agent = host.agent(tasks=["own"])
         host.denied = agent.call("experiments.save", fields | {"controller": {"learned": "banned"}})
+        erased = {
+            "preparation": prepared(agent, name="Zebulon", **fields)["preparation"],
+            "runs": 1,
+            "seed": 1,
+        }
+        host.erased = agent.call("simulation.start", erased, wait=True).operation_id
+        assert (
+            run(
+                "audit", "erase", "--match", "zebulon", "--reason", "asked", "-y", "--root", host.root
+            ).exit_code
+            == 0
+        )
         start = {
             "preparation": prepared(agent, controller={"learned": "net"}, **fields)["preparation"],
             "runs": 2,
@@ -104,6 +116,10 @@ def test_verify_covers_them(ran, tmp_path, change, words):
         connection.execute(change)
     done = run("audit", "verify", "--file", copy, "--root", ran.root)
     assert (words in done.output, done.exit_code == 0) == (True, change == "SELECT 1"), done.output
+
+
+def test_an_erased_experiment_is_not_taken_for_damage(ran):
+    assert "was erased" in run("simulation", "replay", ran.erased, "--root", ran.root).stderr
 
 
 @needs_renderer

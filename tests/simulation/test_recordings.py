@@ -96,6 +96,20 @@ def test_the_tracking_error_is_the_distance_from_the_waypoints(imported):
 
 
 @pytest.mark.parametrize(
+    ("between", "obstacles", "touches"),
+    [
+        ("0,-30,30,30,0,10", [], False),
+        ("0,70,0,30,0,10", [], True),
+        ("0,-30,30,30,0,10", [{"center": {"x": 0.17, "y": 0.03, "z": 0.02}}], True),
+    ],
+)
+def test_an_arm_may_lie_folded_where_it_starts_and_touch_nothing_else(imported, between, obstacles, touches):
+    folded = "0,-99,96,69,0,-8"
+    experiment = imported(f"{HEADER}\n0,{folded}\n1,{between}\n2,{folded}\n")
+    assert (outcome(1, obstacles=obstacles, **experiment).runs[0].failure == "contact") == touches
+
+
+@pytest.mark.parametrize(
     ("saved", "flags"),
     [
         ("\ufeff" + CSV.replace("\n", "\r\n") + ",,,,,,\r\n\r\n", []),

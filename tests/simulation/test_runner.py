@@ -18,13 +18,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from broker.simulation import intervals
-from broker.simulation.experiment import SimulationError
+from broker.simulation.experiment import SCORING, SimulationError
 from broker.simulation.folder import Folder
 from broker.simulation.replay import replay_runs
+from broker.simulation.robot import Network
 from broker.simulation.runner import Runner
 from broker.simulation.scheduling import cut, missing
 from broker.simulation.summary import FIGURES, worst_of
-from tests.simulation.support import job, start, tasks
+from tests.simulation.support import job, network, start, tasks
 
 pytestmark = pytest.mark.anyio
 
@@ -237,8 +238,22 @@ def test_no_worker_outlives_a_killed_host(tmp_path):
         time.sleep(0.02)
 
 
-async def test_a_cluster_gives_the_same_digest_survives_a_lost_worker_and_stops(tmp_path):
+async def test_a_job_that_an_upgrade_interrupts_is_run_again_under_one_scoring(runner, tmp_path):
+    waypoints = {"controller": {"joint_waypoints": [{"time_s": 0.1, "qpos": [0] * 6}]}, **SHORT}
+    old = await start(runner, job(4, scoring=1, **waypoints), tmp_path)
+    new = await start(runner, job(4, **waypoints), tmp_path)
+    assert old.digest != new.digest == digest_of(job(4, **waypoints))
+    assert new.versions["engine"] == str(SCORING)
+
+
+async def test_a_cluster_gives_the_same_digest_survives_a_lost_worker_and_stops(tmp_path, monkeypatch):
     import distributed
+
+    onnx = network(np.random.default_rng(0).normal(size=(25, 6)), "Tanh").SerializeToString()
+    monkeypatch.setitem(
+        tasks()["so101-reach"].networks, "net", Network(onnx=onnx, digest="0", inputs=25, outputs=6)
+    )
+    learned = job(40, controller={"learned": "net"}, **SHORT)
 
     settings = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     async with distributed.LocalCluster(asynchronous=True, local_directory=tmp_path, **settings) as cluster:
@@ -251,6 +266,7 @@ async def test_a_cluster_gives_the_same_digest_survives_a_lost_worker_and_stops(
             running = await under_way(runner, wanted, tmp_path / "a")
             os.kill(cluster.workers[0].pid, signal.SIGKILL)
             assert (await running).digest == digest_of(wanted)
+            assert (await start(runner, learned, tmp_path / "learned")).digest == digest_of(learned)
 
             running = start(runner, job(64, duration_s=60), tmp_path / "b", stop=stop)
             await asyncio.sleep(0.3)
