@@ -2,12 +2,13 @@
 
 A denial or a failure is an `Operation` like any other. A request that made no operation raises `Refusal`,
 and a lost reply raises `OutcomeUnknown`: send it again with the same `request_id`.
+Where `url` is a list, requests go to the active host, also across a takeover.
 """
 
 import threading
 import time
 from base64 import b64decode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -147,11 +148,12 @@ class _Party:
         credential: str | Path,
         *,
         root: str | Path | None = None,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         ca: str | Path | None = None,
         port: int | None = None,
     ) -> None:
-        self.connection = Connection(Endpoint(Workspace.locate(root), url, ca, port), credential)
+        urls = url if url is None or isinstance(url, str) else ",".join(url)
+        self.connection = Connection(Endpoint(Workspace.locate(root), urls, ca, port), credential)
 
     def close(self) -> None:
         self.connection.close()
@@ -175,7 +177,7 @@ class Client(_Party):
         grant_id: str | UUID | None = None,
         *,
         root: str | Path | None = None,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         ca: str | Path | None = None,
         port: int | None = None,
         connection_name: str | None = None,
@@ -373,7 +375,7 @@ class Person(_Party):
     def act(
         self, action: str, arguments: Mapping[str, Any] | None = None, *, request_id: str | UUID | None = None
     ) -> Operation:
-        """A person's `credential_file` is written on this machine, and the owner's on the host's."""
+        """A `credential_file` is written on this machine. For the owner of one host, the host writes it."""
         request_id, plain = str(request_id or uuid4()), _checked(arguments)
 
         def send(arguments: dict[str, Any]) -> Operation:
@@ -383,7 +385,7 @@ class Person(_Party):
         if (
             action in HOLDERS
             and isinstance(plain.get("credential_file"), str)
-            and not isinstance(self, Owner)
+            and (not isinstance(self, Owner) or self.connection.endpoint.failover)
         ):
             return with_own_token(send, action, plain, request_id)
         return send(plain)
@@ -418,7 +420,7 @@ class Owner(Person):
         credential: str | Path | None = None,
         *,
         root: str | Path | None = None,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         ca: str | Path | None = None,
         port: int | None = None,
     ) -> None:

@@ -1,9 +1,10 @@
 """Finds a host, verifies its certificate, and exchanges JSON with it. Never starts one."""
 
 import ssl
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -13,6 +14,7 @@ import msgspec
 
 from broker.domain.errors import Forbidden, OutcomeUnknown, Refusal, SetupError, advice, invalid, quoted
 from broker.domain.operations import ErrorReply
+from broker.failover import CONNECT_S, Failover, in_thread, split_urls
 from broker.workspace import Workspace, expand_home
 
 T = TypeVar("T")
@@ -79,7 +81,7 @@ def _checked_url(url: str) -> str:
         usable = parts.port != 0 and (parts.hostname or "").encode("idna")
     except ValueError:
         usable = False
-    if not usable or "?" in url or "#" in url:
+    if not usable or "?" in url or "#" in url or "," in parts.netloc:
         raise invalid(f"{quoted(url)} is not a host's URL", "it reads https://NAME:PORT")
     return url.rstrip("/")
 
@@ -90,6 +92,7 @@ class Endpoint:
 
     workspace: Workspace
     url: str | None = None
+    """One, or several with commas between."""
     ca: str | Path | None = None
     port: int | None = None
     is_away: bool = False
@@ -100,10 +103,27 @@ class Endpoint:
             return self
         return replace(self, url=self.url or issued.url, ca=self.ca or issued.ca, is_away=True)
 
+    @cached_property
+    def urls(self) -> list[str]:
+        return [_checked_url(url) for url in split_urls(self.url)] if self.url else []
+
+    @cached_property
+    def failover(self) -> Failover | None:
+        return Failover(self.urls, self.tls) if len(self.urls) > 1 else None
+
+    def ask(self, send: Callable[[str], T], *, acts: bool = False) -> T:
+        """`send` is given the host's URL. With several hosts it may run again, in another thread."""
+        if self.failover:
+            return self.failover.ask(lambda url: in_thread(partial(send, url)), acts=acts)
+        return send(self.address())
+
+    def timeout(self, usual: httpx2.Timeout) -> httpx2.Timeout:
+        return httpx2.Timeout(**usual.as_dict() | {"connect": CONNECT_S}) if self.failover else usual
+
     def address(self) -> str:
         """Read anew for each request, since a host that restarts may move."""
-        if self.url:
-            return _checked_url(self.url)
+        if self.urls:
+            return (self.failover and self.failover.active) or self.urls[0]
         if self.port:
             return _checked_url(f"https://127.0.0.1:{self.port}")
         try:
@@ -117,17 +137,24 @@ class Endpoint:
 
     @property
     def _place(self) -> str:
+        if self.failover:
+            return "that URL"  # The failover names each before its fault.
         return quoted(self.url) if self.url else f"the workspace {quoted(self.workspace.root, 400)}"
 
     def not_running(self) -> Refusal:
         message = f"no host is running at {self._place}"
         return Refusal("unavailable", message, "the owner starts it with `broker serve`")
 
+    @property
+    def trusted(self) -> Path | None:
+        """The one certificate to trust. With a `url` alone there is none, and the system's are trusted."""
+        if self.url and not self.ca and (self.is_away or not self.workspace.certificate.exists()):
+            return None
+        return expand_home(self.ca or self.workspace.certificate)
+
     @cached_property
     def tls(self) -> ssl.SSLContext:
-        """Trusts the one certificate. With a `url` alone, it trusts what the system does."""
-        certificate = expand_home(self.ca or self.workspace.certificate)
-        if self.url and not self.ca and (self.is_away or not self.workspace.certificate.exists()):
+        if (certificate := self.trusted) is None:
             return ssl.create_default_context()
         try:
             return ssl.create_default_context(cafile=certificate)
@@ -202,20 +229,26 @@ class Connection:
     def post(self, path: str, body: Any, kind: type[T]) -> T:
         # Counting a new tally from the whole record, proving guarantees or erasing can take any time.
         is_slow = isinstance(body, dict) and body.get("action") in _SLOW_ACTIONS
-        url = self.endpoint.address() + path
+        timeout = self.endpoint.timeout(_UNHURRIED if is_slow else _TIMEOUT)
+        request_id = body.get("request_id") if isinstance(body, dict) else None
         try:
             content = msgspec.json.encode(body)
         except UnicodeEncodeError:
             raise invalid("the request holds text that is not UTF-8") from None
+
+        def send(url: str) -> T:
+            try:
+                response = self._http.post(url + path, content=content, timeout=timeout)
+            except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+                raise self.endpoint.explain(error) from None
+            return decode_reply(response, kind)
+
         try:
-            response = self._http.post(url, content=content, timeout=_UNHURRIED if is_slow else _TIMEOUT)
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            problem = self.endpoint.explain(error)
-            if problem.code == "lost_reply" and isinstance(body, dict) and "request_id" in body:
-                hint = f"send it again with the request UUID {body['request_id']} to learn what became of it"
-                raise OutcomeUnknown(problem.code, problem.message, hint) from None
-            raise problem from None
-        return decode_reply(response, kind)
+            return self.endpoint.ask(send, acts=request_id is not None)
+        except OutcomeUnknown as lost:
+            if request_id:
+                lost.hint = f"send it again with the request UUID {request_id} to learn what became of it"
+            raise
 
     def close(self) -> None:
         if http := self.__dict__.pop("_http", None):

@@ -31,7 +31,7 @@ from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, grant_scope
 from broker.domain.requests import ToolDescription
 from broker.hooks.settings import FILES, SettingsFile, hook_settings
-from broker.workspace import Workspace, expand_home
+from broker.workspace import Workspace
 
 _CODING_S = 8 * 3600
 _LONGEST_STEM = 200
@@ -111,12 +111,16 @@ def _explain(name: str, tools: list[ToolDescription], policy: dict[str, Any], li
     return lines + disclosure(tools, policy["transmission"], limits)
 
 
+def _is_beside_host(party: Person) -> bool:
+    return isinstance(party, Owner) and not party.connection.endpoint.failover
+
+
 def _place(party: Person) -> list[str]:
     """The options with which the agent finds the host."""
     endpoint = party.connection.endpoint
-    if isinstance(party, Owner) or not endpoint.url:
+    if _is_beside_host(party) or not endpoint.url:
         return ["--root", str(endpoint.workspace.root)]
-    trust = ["--ca", str(expand_home(endpoint.ca).absolute())] if endpoint.ca else []
+    trust = ["--ca", str(endpoint.trusted.absolute())] if endpoint.trusted else []
     return ["--url", endpoint.url, *trust]
 
 
@@ -206,7 +210,7 @@ def connect(
         duration_s = _CODING_S
     settings_file = SettingsFile(merge) if merge else None
     workspace = owner.connection.endpoint.workspace
-    if isinstance(owner, Owner):  # A person's machine needs only a folder for the credential.
+    if _is_beside_host(owner):  # Another machine needs only a folder for the credential.
         workspace.require()
     credential = _credential_for(workspace, name)
     offer, listed = result_of(owner.act("discover")), result_of(owner.act("list", EVERYTHING))

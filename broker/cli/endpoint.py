@@ -14,13 +14,20 @@ from broker.workspace import Workspace
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
+url_option = click.option(
+    "--url",
+    multiple=True,
+    callback=lambda _context, _option, urls: ",".join(urls) or None,
+    help="The host's URL, away from the workspace. For several hosts, repeat it or use commas.",
+)
+
 
 def endpoint_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds `--root`, `--port`, `--url` and `--ca`, and passes the command an `endpoint`."""
 
     @root_option
     @click.option("--port", type=click.IntRange(1, 65535), help="The host's port, in place of host.json.")
-    @click.option("--url", help="The host's URL, away from the workspace.")
+    @url_option
     @click.option("--ca", type=FILE, help="The certificate to trust, away from the workspace.")
     @wraps(command)
     def located(workspace: Workspace, port: int | None, url: str | None, ca: Path | None, **rest: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from broker.cli.common import root_option
-from broker.cli.endpoint import FILE
+from broker.cli.endpoint import FILE, url_option
 from broker.hooks.process import run
 from broker.hooks.protocol import CLIENTS, WAIT_S
 from broker.workspace import Workspace
@@ -25,7 +25,7 @@ from broker.workspace import Workspace
     help="For an approval. Keep the client's time-out 60 above it.",
 )
 @root_option
-@click.option("--url", help="The host's URL, away from the workspace.")
+@url_option
 @click.option("--ca", type=FILE, help="The certificate to trust, away from the workspace.")
 def hook(workspace: Workspace, **options: Any) -> None:
     """Decide and record a coding agent's built-in tool, from a hook's event on standard input.

@@ -4,6 +4,7 @@ import secrets
 import shlex
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
@@ -27,14 +28,23 @@ from broker.hooks.settings import FILES, SettingsFile
 from broker.workspace import Workspace, expand_home, write_private
 
 _KEPT = ("role", "id", "grant_id", "expires_at")
+_TIMEOUT = httpx2.Timeout(30)
 
 
 def _ask(endpoint: Endpoint, path: str, **body: Any) -> dict[str, Any]:
-    try:
-        with httpx2.Client(verify=endpoint.tls, timeout=30, trust_env=False) as http:
-            response = http.request("POST" if body else "GET", endpoint.address() + path, **body)
-    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-        raise endpoint.explain(error) from None
+    def send(url: str) -> httpx2.Response:
+        try:
+            with httpx2.Client(
+                verify=endpoint.tls, timeout=endpoint.timeout(_TIMEOUT), trust_env=False
+            ) as http:
+                response = http.request("POST" if body else "GET", url + path, **body)
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise endpoint.explain(error) from None
+        if response.status_code == 503:
+            raise Refusal("unavailable", "the host is a standby, or takes no requests now", "try again")
+        return response
+
+    response = endpoint.ask(send)
     if response.status_code == 404:
         message = f"the host at {quoted(endpoint.url)} signs nobody in"
         raise Refusal("not_found", message, "check the URL; the owner adds `[offers.NAME]` or `[sign_in]`")
@@ -55,6 +65,7 @@ def _refused(answer: dict[str, Any]) -> Refusal:
 
 def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, Any]:
     server = _ask(endpoint, "/.well-known/oauth-authorization-server")
+    endpoint = replace(endpoint, url=endpoint.address())  # A code works once, so nothing is sent twice.
     if not str(server.get("authorization_endpoint")).startswith(("https://", "http://127.0.0.1:")):
         raise invalid(f"the reply of {quoted(endpoint.url)} is not a broker's", "check the URL")
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -79,7 +90,7 @@ def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, 
 
 
 @click.command()
-@click.argument("url")
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
 @click.option("--person", "as_person", is_flag=True, help="Get your own credential, and not an agent's.")
 @click.option(
     "--output", "-o", type=OutputPath(dir_okay=False), help="The file. Default: one in your settings folder."
@@ -93,7 +104,7 @@ def _tokens(endpoint: Endpoint, *, as_person: bool, browser: bool) -> dict[str, 
 @root_option
 def login(
     workspace: Workspace,
-    url: str,
+    urls: tuple[str, ...],
     as_person: bool,
     output: Path | None,
     ca: Path | None,
@@ -105,13 +116,15 @@ def login(
 
     The file names the host, so `--credential FILE` is all that other commands need. With --person it is
     your own, for `inbox`, `approve` and your roles' commands; keep that one from your agent.
+    For several hosts, give the URL of each.
     """
     if (merge and not hooks) or (hooks and as_person):
         raise click.UsageError("--merge needs --hooks, and --hooks is for an agent, so not with --person")
     settings_file = SettingsFile(expand_home(merge)) if merge else None
-    url = url.strip().rstrip("/").removesuffix("/mcp")
-    url = Endpoint(workspace, url if "://" in url else f"https://{url}").address()
-    place = urlsplit(url)
+    names = [name.rstrip("/").removesuffix("/mcp") for name in " ".join(urls).replace(",", " ").split()]
+    typed = ",".join(name if "://" in name else f"https://{name}" for name in names or [""])
+    hosts = Endpoint(workspace, typed).urls
+    url, place = ",".join(hosts), urlsplit(hosts[0])
     if not ca and place.hostname in ("127.0.0.1", "localhost") and workspace.certificate.exists():
         ca = workspace.certificate
     trusted = ca and str(expand_home(ca).absolute())

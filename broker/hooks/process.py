@@ -13,7 +13,8 @@ _FLAGS = {"--credential", "--client", "--server", "--grant", "--root", "--url", 
 
 def run_if_plain(words: list[str]) -> None:
     """Returns if they are anything but `--flag value` pairs. Click then reads them, or explains."""
-    given = dict(zip(words[::2], words[1::2], strict=False))
+    pairs = list(zip(words[::2], words[1::2], strict=False))
+    given = dict(pairs) | {"--url": ",".join(value for flag, value in pairs if flag == "--url")}
     wait = given.pop("--wait", str(WAIT_S))
     is_known = given.keys() <= _FLAGS and given.get("--client", CLIENTS[0]) in CLIENTS
     if len(words) % 2 == 0 and is_known and "--credential" in given and wait.isdecimal() and len(wait) < 5:

@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -21,6 +22,7 @@ from broker.domain import requests as bodies
 from broker.domain.bounds import HEARTBEAT_S
 from broker.domain.errors import BrokerError, OutcomeUnknown, Refusal
 from broker.domain.operations import Operation
+from broker.failover import Failover, in_thread
 from broker.mcp.backend import WATCH_S
 
 T = TypeVar("T")
@@ -46,6 +48,28 @@ async def carry_trace(ctx: ServerRequestContext[Any, Any], call_next: CallNext) 
         return await call_next(ctx)
     finally:
         _trace.reset(token)
+
+
+async def _ask(failover: Failover, send: Callable[[str], Coroutine[Any, Any, T]], *, acts: bool) -> T:
+    """The failover blocks, so it has a thread. It sends nothing more once this is cancelled."""
+    loop, has_ended = asyncio.get_running_loop(), False
+    sending: list[asyncio.Task[Any] | None] = []
+
+    async def attempt(url: str) -> T:
+        if has_ended:
+            raise asyncio.CancelledError
+        sending.append(asyncio.current_task())
+        return await send(url)
+
+    def start(url: str) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(attempt(url), loop)
+
+    try:
+        return await asyncio.wrap_future(in_thread(lambda: failover.ask(start, acts=acts)))
+    finally:
+        has_ended = True
+        for task in filter(None, sending):
+            task.cancel()
 
 
 class RemoteBackend:
@@ -116,7 +140,8 @@ class RemoteBackend:
                 self._beat_at = time.time()
 
     async def _post(self, path: str, body: object, kind: type[T], timeout: httpx2.Timeout = _PROMPT) -> T:
-        url = self._endpoint.address() + path
+        endpoint, acts = self._endpoint, isinstance(body, bodies.ExecuteRequest)
+        first = endpoint.address()
         self._token = self._token or read_token(self._credential)
         # Proxies named in the environment have no business seeing this traffic.
         http = self._http = self._http or httpx2.AsyncClient(
@@ -124,16 +149,19 @@ class RemoteBackend:
         )
         headers = {"authorization": f"Bearer {self._token}", "content-type": "application/json"}
         headers |= _trace.get() or {}
-        try:
+        content, timeout = msgspec.json.encode(body), endpoint.timeout(timeout)
+
+        async def send(url: str) -> T:
             try:
-                reply = await http.post(
-                    url, content=msgspec.json.encode(body), headers=headers, timeout=timeout
-                )
+                reply = await http.post(url + path, content=content, headers=headers, timeout=timeout)
             except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-                raise self._endpoint.explain(error) from None
+                raise endpoint.explain(error) from None
             return decode_reply(reply, kind)
+
+        try:
+            return await (_ask(endpoint.failover, send, acts=acts) if endpoint.failover else send(first))
         except OutcomeUnknown as lost:
-            if isinstance(body, bodies.ExecuteRequest):
+            if acts:
                 raise
             raise Refusal("unavailable", f"the host did not answer: {lost.message}", "try again") from None
         except Refusal as refusal:

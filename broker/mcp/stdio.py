@@ -5,10 +5,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 from uuid import UUID
 
 import anyio
@@ -22,32 +20,16 @@ from pydantic import ValidationError
 
 from broker.connection import Endpoint
 from broker.domain.errors import BrokerError, Refusal, invalid
+from broker.failover import in_thread
 from broker.mcp.agent import Agent
 from broker.mcp.asking import Context
 from broker.mcp.messages import error_message, parse_message
 from broker.mcp.remote import RemoteBackend, carry_trace
 from broker.mcp.server import make_server
 
-T = TypeVar("T")
-
 _LINE_BYTES = 64 << 20
 """Only keeps the proxy's memory finite. The host applies its own, lower bound."""
 _LAST_ANSWERS_S = 1.0
-
-
-async def _in_thread(blocking: Callable[[], T]) -> T:
-    """A daemon thread, since a pool's would keep the process alive for as long as a pipe stays silent."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(blocking())
-        except OSError as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)
 
 
 class Wire:
@@ -61,7 +43,7 @@ class Wire:
 
     async def read(self, incoming: ObjectSendStream[SessionMessage | Exception]) -> None:
         async with incoming:
-            while line := await _in_thread(self._line):
+            while line := await asyncio.wrap_future(in_thread(self._line)):
                 try:
                     if not line.isspace():
                         await incoming.send(SessionMessage(self._message(line)))
@@ -103,7 +85,7 @@ class Wire:
         return request
 
     async def _write(self, line: bytes) -> None:
-        await _in_thread(lambda: self._put(memoryview(line + b"\n")))
+        await asyncio.wrap_future(in_thread(lambda: self._put(memoryview(line + b"\n"))))
 
     def _put(self, rest: memoryview) -> None:
         with self._writing:

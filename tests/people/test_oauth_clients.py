@@ -139,7 +139,11 @@ async def test_a_persons_own_login_opens_their_inbox_until_they_log_out(team, pr
     file.write_text("something else")
     assert "is not from `broker login`" in (await laptop.run("login", team.url, "-o", file)).stderr
     file.unlink()
-    assert (await laptop.login(None, "--person", "-o", "me.json"))[0] == 0
+    with socket.socket() as unused:  # A further host, which is down.
+        unused.bind(("127.0.0.1", 0))
+        other = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert (await laptop.login(None, other, "--person", "-o", "me.json"))[0] == 0
+    assert json.loads(file.read_text())["url"] == f"{team.url},https://{other}"
     assert (await laptop.run("inbox", "--credential", file)).returncode == 0
     await team.local.act("set_roles", name=json.loads(file.read_text())["id"], roles=["operator"])
     assert (await laptop.run("grants", "--credential", file)).returncode == 0
