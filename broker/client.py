@@ -33,7 +33,6 @@ from broker.domain.errors import (
     invalid,
     quoted,
 )
-from broker.domain.feed import AttachmentsPage, RecordPage
 from broker.domain.operations import Operation, Problem
 from broker.domain.requests import (
     InboxPage,
@@ -44,6 +43,7 @@ from broker.domain.requests import (
     ToolDescription,
     ToolPage,
 )
+from broker.feed import AttachmentsPage, RecordPage
 from broker.workspace import Workspace, expand_home
 
 __all__ = [

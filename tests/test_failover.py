@@ -15,7 +15,7 @@ from broker import failover
 from broker.admin import identity
 from broker.client import Client, OutcomeUnknown, Refusal
 from broker.connection import Endpoint
-from broker.hooks.host import Host
+from broker.hooks.host import HostConnection
 from broker.hooks.protocol import Blocked
 from broker.workspace import Workspace
 from tests.harness import run_cli
@@ -183,7 +183,7 @@ def test_a_host_with_another_certificate_is_sent_nothing(host, agent, kept, tmp_
     with pytest.raises(Refusal, match="no token was sent"):
         kept(client_at(host, agent, *urls)).discover()
     with pytest.raises(Blocked, match="certificate verify failed"):
-        Host(agent.credential, url=",".join(urls), ca=host.workspace.certificate).post("readiness")
+        HostConnection(agent.credential, url=",".join(urls), ca=host.workspace.certificate).post("readiness")
     assert [door.seen for door in strangers] == [[], []]
 
 

@@ -10,10 +10,10 @@ from broker.admin.views import Views
 from broker.audit.feed import Feed
 from broker.domain.actors import Actor
 from broker.domain.errors import Refusal
-from broker.domain.feed import RecordPage, RecordRequest
 from broker.domain.proposals import Proposal
 from broker.domain.receipts import Receipt
 from broker.domain.requests import InboxPage, ReceiptLine, ReceiptPage, WatchRequest
+from broker.feed import RecordPage, RecordRequest
 from broker.gate.recorder import Recorder
 from broker.state.signals import INBOX, RECEIPTS
 from broker.state.store import Store

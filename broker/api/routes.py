@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from broker.domain import feed
+from broker import feed
 from broker.domain import requests as bodies
 from broker.domain.actors import Actor, Role
 from broker.domain.operations import Operation

@@ -19,7 +19,7 @@ from broker.audit.database import one_row
 from broker.audit.mover import Mover
 from broker.config.state import state_of
 from broker.domain.errors import BrokerError, Refusal, invalid, nearest, quoted
-from broker.domain.feed import AttachmentsPage, AttachmentsRequest, Part, RecordPage, RecordRequest
+from broker.feed import AttachmentsPage, AttachmentsRequest, Part, RecordPage, RecordRequest
 from broker.gate.recorder import Recorder
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace

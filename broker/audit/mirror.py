@@ -25,9 +25,9 @@ from broker.audit.findings import Findings, OnProgress, silently
 from broker.audit.reading import MEMORY_MB, WAIT_S
 from broker.client import Person
 from broker.domain.errors import BrokerError, SetupError, invalid, quoted
-from broker.domain.feed import Part, RecordPage
 from broker.domain.merkle import Frontier
 from broker.domain.receipts import Attachment
+from broker.feed import Part, RecordPage
 from broker.workspace import Workspace, write_private
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from broker.domain.quantities import BYTES, TIME, Measure
+from broker.quantities import BYTES, TIME, Measure
 
 
 class Quantity(click.ParamType[int]):

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 from broker.config.models import StrictModel
 from broker.config.secrets import Secret
 from broker.domain.grants import MAX_COUNT
-from broker.domain.quantities import BYTES, TIME
+from broker.quantities import BYTES, TIME
 
 LOOPBACK_NAMES = ("127.0.0.1", "::1", "localhost")
 

@@ -30,7 +30,7 @@ class _Unserved(Blocked):
         return told({"message": self.args[1], "hint": self.args[2]})
 
 
-class Host:
+class HostConnection:
     def __init__(
         self,
         credential: str | Path,

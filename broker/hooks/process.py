@@ -30,10 +30,10 @@ def run(wait: int, client: str | None = None, server: str | None = None, **host_
         event = _read_event()
         # From here, even a damaged installation blocks.
         from broker.hooks.events import Event
-        from broker.hooks.host import Host
+        from broker.hooks.host import HostConnection
         from broker.hooks.steps import after_batch, after_tool, after_turn, before_tool
 
-        known, host = Event(event, client), Host(**host_at)
+        known, host = Event(event, client), HostConnection(**host_at)
         if known.name in TURN_ENDS:
             after_turn(known, host)
         elif known.is_of_server(server):

@@ -5,13 +5,13 @@ from time import monotonic
 from typing import Any
 
 from broker.hooks.events import Event, stopping
-from broker.hooks.host import Host, told
+from broker.hooks.host import HostConnection, told
 from broker.hooks.protocol import Blocked, explained
 
 _HEARTBEAT_S = 30
 
 
-def before_tool(event: Event, host: Host, wait_s: int) -> None:
+def before_tool(event: Event, host: HostConnection, wait_s: int) -> None:
     """Returns only with a go-ahead."""
     deadline, (tool, arguments), request_id = monotonic() + wait_s, event.call(), event.request_id
     host.post("presence", active=True, connection="hook")
@@ -36,7 +36,7 @@ def before_tool(event: Event, host: Host, wait_s: int) -> None:
         )
 
 
-def after_tool(event: Event, host: Host) -> dict[str, Any] | None:
+def after_tool(event: Event, host: HostConnection) -> dict[str, Any] | None:
     """The answer for the client, if the model may not see the result as it is."""
     sent = event.result()
     try:
@@ -55,7 +55,7 @@ def after_tool(event: Event, host: Host) -> dict[str, Any] | None:
     return event.showing(operation["result"])
 
 
-def after_batch(event: Event, host: Host, server: str | None) -> dict[str, Any] | None:
+def after_batch(event: Event, host: HostConnection, server: str | None) -> dict[str, Any] | None:
     """The last chance to keep a failed tool's output from the model."""
     for request_id, output, has_failed in event.possible_failures(server):
         try:
@@ -75,7 +75,7 @@ def after_batch(event: Event, host: Host, server: str | None) -> dict[str, Any] 
     return None
 
 
-def after_turn(event: Event, host: Host) -> None:
+def after_turn(event: Event, host: HostConnection) -> None:
     """Ends the calls that no report will come for, such as those that the user refused at the client."""
     for entry in host.post("ledger", unreported_under=host.grant_id, limit=1000)["operations"]:
         if (entry["taken_by"] or "").endswith(event.id_suffix):

@@ -17,8 +17,8 @@ from broker.audit.checkpoints import SigningKey, read_checkpoints
 from broker.audit.mirror import mirror
 from broker.audit.verify import VerificationFailed, verify
 from broker.domain.errors import BrokerError, Refusal
-from broker.domain.feed import AttachmentsPage, AttachmentsRequest, RecordPage, RecordRequest
 from broker.domain.receipts import AttachmentKind
+from broker.feed import AttachmentsPage, AttachmentsRequest, RecordPage, RecordRequest
 from broker.state.outbox import read_outbox
 from broker.workspace import Workspace
 from tests.audit.scribe import Scribe, alter, query, tell_story

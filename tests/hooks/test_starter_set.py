@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from broker.hooks.events import Event
-from broker.hooks.host import Host
+from broker.hooks.host import HostConnection
 from broker.hooks.steps import after_tool, before_tool
 from tests.harness import run_cli
 from tests.hooks.conftest import STARTER
@@ -21,7 +21,7 @@ def test_an_ordinary_hour_asks_for_no_approval_and_meets_no_denial(session):
     for name in ("README.md", ".env.example", "package.json", "src/orders.py", "tests/a.py", "web/src/a.ts"):
         (session.host.project / name).parent.mkdir(parents=True, exist_ok=True)
         (session.host.project / name).touch()
-    host = Host(session.agent.credential, root=session.host.root)
+    host = HostConnection(session.agent.credential, root=session.host.root)
     _, *lines = Path(__file__).with_name("ordinary_hour.txt").read_text("utf-8").splitlines()
     for number, line in enumerate(lines):
         tool, _, text = line.replace("⏎", "\n").partition(" ")
