@@ -1,8 +1,11 @@
 """Clients that are given several URLs. Stand-ins before one real host play the others."""
 
+import asyncio
 import json
 import socket
 import ssl
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,11 +18,13 @@ from broker import failover
 from broker.admin import identity
 from broker.client import Client, OutcomeUnknown, Refusal
 from broker.connection import Endpoint
+from broker.domain.requests import LedgerRequest
 from broker.hooks.host import HostConnection
 from broker.hooks.protocol import Blocked
+from broker.mcp.remote import RemoteBackend
 from broker.workspace import Workspace
 from tests.harness import run_cli
-from tests.mcp.support import Proxy, request
+from tests.mcp.support import Proxy, request, soon
 from tests.promise.hosts import ForkedHost
 from tests.promise.support import ONE_WORKER
 
@@ -175,6 +180,21 @@ def test_a_takeover_is_waited_for_but_a_long_outage_only_once(host, agent, kept,
     assert (len(standby.calls()) - before, host.world.effects["refused"]) == (1, 0)
 
 
+@pytest.mark.anyio
+async def test_the_proxy_does_not_send_what_was_cancelled_during_a_takeover(host, agent, kept, gone):
+    standby = kept(Door(host, "standby"))
+    backend = RemoteBackend(Endpoint(host.workspace, f"{gone},{standby.url}"), agent.credential)
+    async with backend.present():
+        cancelled = asyncio.create_task(backend.ledger(LedgerRequest(limit=7)))
+        await soon(lambda: any(b'"limit":7' in body for *_, body in standby.seen))
+        cancelled.cancel()
+        await asyncio.sleep(0.3)
+        standby.mode, before = "active", len(standby.seen)
+        await backend.ledger(LedgerRequest(limit=8))
+        await asyncio.sleep(0.1)
+    assert not any(b'"limit":7' in body for *_, body in standby.seen[before:])
+
+
 def test_a_host_with_another_certificate_is_sent_nothing(host, agent, kept, tmp_path):
     identity.create(other := Workspace(tmp_path))
     strangers = [kept(Door(host, "active", other)) for _ in range(2)]
@@ -207,7 +227,8 @@ def test_what_connect_writes_outlasts_a_host(host, kept, tmp_path):
     second.hands_over(first, "dead")
     event = {"hook_event_name": "PreToolUse", "session_id": "s", "cwd": str(tmp_path), "tool_use_id": "1"}
     event = json.dumps(event | {"tool_name": "Bash", "tool_input": {"command": "true"}})
-    done = run_cli("hook", *place, "--credential", credential, input=event)
+    hook = [sys.executable, "-m", "broker", "hook", *place[2:], *place[:2], "--credential", credential]
+    done = subprocess.run(hook, input=event, capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
     assert len(second.calls()) == 2
     assert first.calls() == second.calls()
