@@ -16,8 +16,8 @@ from broker.domain.actors import Actor, Role
 from broker.domain.bounds import SMALL_BYTES
 from broker.domain.errors import Refusal, invalid
 from broker.domain.tokens import Audience
+from broker.domain.transport import TRANSPORT, Transport
 from broker.gate.gate import as_refusal
-from broker.gate.transport import TRANSPORT, Transport
 from broker.host.connections import Connection
 from broker.host.host import Host
 

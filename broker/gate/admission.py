@@ -23,6 +23,7 @@ from broker.domain.inbox import EXTENDABLE_RULE, Item
 from broker.domain.operations import Operation
 from broker.domain.receipts import Detail
 from broker.domain.requests import ExecuteRequest
+from broker.domain.transport import TRANSPORT
 from broker.gate.call import Call, Calls
 from broker.gate.masking import without_found
 from broker.gate.recorder import Recorder
@@ -32,7 +33,6 @@ from broker.gate.replies import describe, forbidden
 from broker.gate.running import Running, guarded
 from broker.gate.throttle import Throttle
 from broker.gate.tool import Marker, Parsed, Tool
-from broker.gate.transport import TRANSPORT
 from broker.gate.users import FrontEnds
 from broker.state.operations import OperationRow, Submission
 

@@ -31,6 +31,7 @@ from broker.domain.requests import (
 )
 from broker.domain.times import later
 from broker.domain.tokens import Audience
+from broker.domain.transport import TRANSPORT
 from broker.gate import access, discovery
 from broker.gate.admission import Admission
 from broker.gate.approvals import Approvals
@@ -42,7 +43,6 @@ from broker.gate.release import Releases, Unloaded
 from broker.gate.running import Running
 from broker.gate.throttle import Throttle
 from broker.gate.tool import Tool
-from broker.gate.transport import TRANSPORT
 from broker.gate.users import FrontEnds
 from broker.policy.engine import Policy
 from broker.state.database import StateError, unavailable

@@ -2,8 +2,8 @@
 
 from broker.domain.bounds import Bounds
 from broker.domain.errors import Refusal
+from broker.domain.transport import TRANSPORT
 from broker.gate.clock import Clock
-from broker.gate.transport import TRANSPORT
 
 _BYTES_PER_REFUSAL = 4096
 _SLOW_S = 0.02

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from broker.domain.errors import BrokerError, Refusal
 from broker.domain.operations import Operation
 from broker.domain.tools import BUILTIN_DOMAINS
-from broker.gate.transport import TRANSPORT
+from broker.domain.transport import TRANSPORT
 from broker.mcp.agent import ANSWER_WITHIN_S
 from broker.mcp.backend import Bulky
 from broker.upstream.schema_checks import fits
