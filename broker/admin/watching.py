@@ -90,8 +90,9 @@ class Watching:
 
 
 def _line(r: Receipt) -> ReceiptLine:
+    code = r.error.code if r.error else None
     return ReceiptLine(
-        r.seq, r.recorded_at, r.kind, r.client_id, r.operation_id, r.tool, r.decision, r.rules, r.status
+        r.seq, r.recorded_at, r.kind, r.client_id, r.operation_id, r.tool, r.decision, r.rules, r.status, code
     )
 
 

@@ -30,7 +30,7 @@ _FRUGAL = """SET memory_limit = '96MiB'; SET allocator_flush_threshold = '1MiB';
     SET allocator_bulk_deallocation_flush_threshold = '1MiB'"""
 _FIRST_WINDOW = 2 * database.ROW_GROUP_SIZE
 _ARCHIVE_LINE = """seq, strftime(recorded_at, '%Y-%m-%dT%H:%M:%S.%gZ'), kind, client_id, operation_id,
-    tool, decision, coalesce(rules, []), status, event, actor, grant_id, coalesce(shadow, []), error_code,
+    tool, decision, coalesce(rules, []), status, error_code, event, actor, grant_id, coalesce(shadow, []),
     remnant[12:75]"""
 _ARCHIVE_TESTS = {
     "rule": "(list_contains(rules, $rule) OR list_contains(shadow, $rule))",

@@ -1,7 +1,7 @@
 """The owner's everyday commands."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 from uuid import UUID
@@ -148,16 +148,23 @@ def clients(owner: Owner, as_json: bool) -> None:
         )
 
 
+def _budget(grant: Row, name: str, in_words: Callable[[int], str] = "{:,}".format) -> str:
+    """A grant above it may leave less than its own limit does."""
+    used, limit, left = grant["used"][name], grant["limits"][name], grant["remaining"][name]
+    is_bounded = grant["state"] == "live" and left < limit - used
+    return f"{in_words(used)}/{in_words(limit)}" + (f" (only {in_words(left)} left)" if is_bounded else "")
+
+
 def _grant_row(grant: Row) -> list[str]:
-    used, limits, tools = grant["used"], grant["limits"], grant["capabilities"]
+    tools = grant["capabilities"]
     left = time_in_words(from_text(grant["expires_at"]) / 1000 - time.time())
     return [
         grant["grant_id"][:8] + (f" (under {grant['parent_id'][:8]})" if grant["parent_id"] else ""),
         grant["client_name"],
         f"{left} left" if grant["state"] == "live" else grant["state"],
-        f"{used['tool_calls']:,}/{limits['tool_calls']:,}",
-        f"{size_in_words(used['transmission_bytes'])}/{size_in_words(limits['transmission_bytes'])}",
-        f"{used['simulation_runs']:,}/{limits['simulation_runs']:,}",
+        _budget(grant, "tool_calls"),
+        _budget(grant, "transmission_bytes", size_in_words),
+        _budget(grant, "simulation_runs"),
         ", ".join(tools[:2]) + (f" and {len(tools) - 2} more" if len(tools) > 2 else ""),
     ]
 
@@ -173,7 +180,8 @@ def grants(owner: Owner, ended_too: bool, as_json: bool) -> None:
     if as_json:
         print_json(found)
     elif found:
-        print_table(["grant", "client", "state", "calls", "sent", "runs", "tools"], map(_grant_row, found))
+        columns = ["grant", "client", "state", "calls used", "sent", "runs used", "tools"]
+        print_table(columns, map(_grant_row, found))
     else:
         note("no live grants; " + ("--all shows ended ones" if everything else "`broker connect` gives one"))
 
@@ -235,8 +243,8 @@ def stop(owner: Owner, operation: str, client: str | None, as_json: bool) -> Non
 
 
 def _is_decision(line: ReceiptLine) -> bool:
-    went_wrong = line.kind == "outcome" and (line.status != "succeeded" or bool(line.rules))
-    return went_wrong or line.kind in ("call", "approval")
+    went_wrong = line.kind == "outcome" and line.status != "succeeded"
+    return went_wrong or line.error_code == "withheld" or line.kind in ("call", "approval")
 
 
 def _print_receipt(line: ReceiptLine, client_names: dict[str, str], as_json: bool) -> None:
@@ -245,12 +253,12 @@ def _print_receipt(line: ReceiptLine, client_names: dict[str, str], as_json: boo
         text = msgspec.json.encode({**msgspec.structs.asdict(line), "client_name": name}).decode()
         click.echo(json_printable(text))
         return
-    what = line.decision or line.kind
-    if line.kind == "outcome":
-        what = "withheld" if line.rules else line.status or what
+    what = (line.status if line.kind == "outcome" else line.decision) or line.kind
+    if line.error_code == "withheld":
+        what = "withheld"
     operation = (line.operation_id or "-")[:8]
     text = f"{line.recorded_at[11:19]}Z {operation:<8}  {what:<9} {name:<16} {line.tool or '':<24} "
-    colour = {"deny": "red", "pending": "yellow"}.get(what)
+    colour = {"deny": "red", "withheld": "red", "pending": "yellow"}.get(what)
     click.secho(printable(text + ", ".join(line.rules)).rstrip(), fg=colour)
 
 

@@ -29,12 +29,11 @@ class Filter(Struct, frozen=True, kw_only=True):
         return {name: value for name, value in msgspec.structs.asdict(self).items() if value}
 
 
-class Line(ReceiptLine, frozen=True, array_like=True):
+class Line(ReceiptLine, frozen=True, array_like=True, kw_only=True):
     event: str | None
     actor: str | None
     grant_id: str | None
     shadow: tuple[str, ...]
-    error_code: str | None
     erased: str | None
 
     @property

@@ -179,6 +179,7 @@ class ReceiptLine(Struct, frozen=True):
     decision: str | None
     rules: tuple[str, ...]
     status: Status | None
+    error_code: str | None = None
 
 
 class ReceiptPage(Struct, frozen=True):

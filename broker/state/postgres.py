@@ -350,8 +350,8 @@ def lines_query(fields: Iterable[str]) -> str:
     return f"""
         SELECT coalesce(json_agg(json_build_array(
             seq, j -> 'recorded_at', j -> 'kind', j -> 'client_id', j -> 'operation_id', j -> 'tool',
-            j -> 'decision', coalesce(j -> 'rules', '[]'), j -> 'status', j #> '{{detail,event}}',
-            j #> '{{detail,by}}', j -> 'grant_id', coalesce(j -> 'shadow', '[]'), j #> '{{error,code}}',
+            j -> 'decision', coalesce(j -> 'rules', '[]'), j -> 'status', j #> '{{error,code}}',
+            j #> '{{detail,event}}', j #> '{{detail,by}}', j -> 'grant_id', coalesce(j -> 'shadow', '[]'),
             j -> 'erased'
         )), '[]')::text FROM (SELECT seq, j {_matching(fields)} ORDER BY seq DESC LIMIT :most) AS newest
     """

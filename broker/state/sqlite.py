@@ -235,7 +235,7 @@ def lines_query(fields: Iterable[str]) -> str:
         SELECT json_group_array(json_extract(
             json_insert(body, '$.rules', json_array(), '$.shadow', json_array()),
             '$.seq', '$.recorded_at', '$.kind', '$.client_id', '$.operation_id', '$.tool', '$.decision',
-            '$.rules', '$.status', '$.detail.event', '$.detail.by', '$.grant_id', '$.shadow', '$.error.code',
+            '$.rules', '$.status', '$.error.code', '$.detail.event', '$.detail.by', '$.grant_id', '$.shadow',
             '$.erased'
         )) FROM (SELECT body {_matching(fields)} ORDER BY seq DESC LIMIT :most)
     """

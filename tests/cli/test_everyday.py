@@ -323,6 +323,25 @@ def test_the_owner_sees_and_stops_work_and_a_name_stays_text(run, host):
     ]
 
 
+def test_a_sub_grant_shows_what_its_parent_leaves_it(run, host):
+    helper_id, _ = host.enroll("bounded")
+    agent = host.agent(["tasks.discover", "grants.delegate"], name="bounding", calls=4, delegates=[helper_id])
+    narrower = terms(["tasks.discover"], calls=3, size=0, runs=0, duration_seconds=900)
+    agent.call("grants.delegate", {"client_id": helper_id, "policy": narrower})
+    assert "only" not in run("grants").stdout
+    agent.call("tasks.discover")
+    (line,) = [line for line in run("grants").stdout.splitlines() if "only" in line]
+    assert ("bounded" in line, "0/3 (only 2 left)" in line) == (True, True)
+
+
+def test_tail_calls_a_result_withheld_whether_a_rule_or_its_size_held_it_back(tmp_path):
+    with HostProcess(tmp_path, config="[bounds]\nresult_bytes = 100\n") as host:
+        calls = [host.agent(size=1).call("experiments.list"), host.agent().call("tasks.discover")]
+        lines = CliRunner().invoke(main, ["tail", "--no-follow", "--root", str(host.root)]).stdout
+    assert [bool(call.error.rules) for call in calls] == [True, False]
+    assert [f"{call.operation_id[:8]}  withheld " in lines for call in calls] == [True, True]
+
+
 def test_an_operation_can_be_stopped_though_another_client_uses_its_id(run, host):
     shared, agents = uuid4(), [host.agent(name=name) for name in ("one twin", "other twin")]
     for agent in agents:
