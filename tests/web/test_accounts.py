@@ -1,7 +1,7 @@
 import pytest
 
 from broker.client import result_of
-from tests.harness import HostProcess
+from tests.harness import HostProcess, eventually
 from tests.upstream.authorization import authorization_server
 from tests.upstream.test_oauth import at_a_terminal
 from tests.web.scene import Visitor, link
@@ -48,3 +48,16 @@ def test_a_person_links_at_a_terminal_and_the_owner_sees_how_many_have(team):
     assert host.cli("upstream", "logout", *own).returncode == 0
     assert agent.call("s.whoami").error.code == "login_needed"
     assert "no changes" in host.cli("upstream", "diff").stdout
+
+
+def test_the_overview_names_the_fix_for_an_upstream_that_needs_a_login(team):
+    host, server = team
+    adding = ["add", "shared", "--url", server.url, "--oauth", "--band", "standard", "--yes"]
+    with at_a_terminal(host.folder, server, *adding) as (ended_at, keyboard, _):
+        keyboard.write(f"{ended_at}\n")
+    host.act("logout_upstream", name="shared")
+    owner = Visitor(link(host.owner))
+    eventually(lambda: "The upstream shared needs a login" in owner.get("/").text)
+    text = owner.get("/").text
+    owner.http.close()
+    assert ("broker upstream login shared" in text, "0 of 3 accepted tools served" in text) == (True, True)

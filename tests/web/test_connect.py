@@ -10,6 +10,8 @@ import tomllib
 from pathlib import Path
 from urllib.parse import parse_qs
 
+import pytest
+
 from broker.client import Client
 from broker.connection import read_token
 
@@ -121,3 +123,36 @@ def test_going_back_keeps_the_form_and_no_command_stands_beside_it(host, browse)
     assert grant["limits"]["tool_calls"] == 3
     assert {tool.partition(".")[0] for tool in grant["capabilities"]} == {"evidence"}
     assert len(grant["capabilities"]) > 1
+
+
+def test_a_second_click_on_review_does_not_give_the_unread_grant(host, browse):
+    page = browse(path="/connect")
+    page.get_by_label("Name of the new client").fill("unread")
+    page.get_by_role("button", name="Review the terms").click()
+    box = page.get_by_role("button", name="Give this grant").bounding_box()
+    terms, spot = page.url, (box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    page.goto(page.base + "/connect")
+    page.mouse.move(*spot)
+    page.goto(terms)
+    assert not page.evaluate("([x, y]) => Boolean(document.elementFromPoint(x, y).closest('button'))", spot)
+    page.get_by_role("button", name="Give this grant").click()
+    page.get_by_role("heading", name="Connect unread").wait_for()
+
+
+@pytest.mark.parametrize(
+    ("path", "label", "text", "button", "answer"),
+    [
+        ("/connect", "Name of the new client", "patient", "Review the terms", "patient may make"),
+        ("/policies", "Other facts", "present = false", "Explain", "The call of"),
+    ],
+)
+def test_a_form_outlasts_a_host_that_does_not_answer(browse, path, label, text, button, answer):
+    page = browse(path=path)
+    page.get_by_label(label).fill(text)
+    page.route("**", lambda route: route.abort("connectionrefused"))
+    page.get_by_role("button", name=button).click()
+    page.get_by_text("nothing was sent").wait_for()
+    assert page.get_by_label(label).input_value() == text
+    page.unroute("**")
+    page.get_by_role("button", name=button).click()
+    page.get_by_text(answer).wait_for()

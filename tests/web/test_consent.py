@@ -16,6 +16,7 @@ from broker.admin import identity
 from broker.workspace import Workspace
 from tests.harness import HostProcess, eventually
 from tests.people.team import OFFERS
+from tests.web.scene import Visitor, link
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -86,5 +87,8 @@ def test_an_engineer_adds_the_url_signs_in_and_consents_and_the_owner_does_nothi
         assert not called.result(60).is_error
     (grant,) = company.act("list")["grants"]
     assert (grant["on_behalf_of"].partition("#")[0], grant["used"]["tool_calls"]) == ("ada", 1)
+    owner = Visitor(link(company.owner))
+    assert "from the offer engineering" in owner.get("/").text
+    owner.http.close()
     provider.removes("ada")
     eventually(lambda: company.act("list")["grants"][0]["revoked"])

@@ -104,6 +104,7 @@ def test_a_spent_grant_comes_first_bounds_its_sub_grant_and_is_renewed(own):
     assert len(listed(q="crowd")) + len(listed(q="crowd", offset=20)) == 25
     assert "Renewed the grant of busy" in words(own.post(f"/grants/{agent.grant_id}/renew"))
     assert "busy" not in needs(own)
+    assert "busy revoked or renewed" in card(own, agent.grant_id)
     assert "lab engineers tasks.* 1h" in words(own.get("/"))
 
 
@@ -165,6 +166,9 @@ def test_activity_finds_counts_and_exports_refusals(own):
     assert seqs(listed) == [withheld.receipt.seq, denied.receipt.seq]
     assert "2 receipts match" in words(listed)
     assert f"{name} ({agent.client_id[:8]})" in words(listed, "<tbody")
+    assert f"{name} ({twin.client_id[:8]})" in words(
+        own.post(f"/grants/{twin.grant_id}/renew"), 'id="notice"', "</p>"
+    )
     timeline = own.get(f"/activity/{withheld.receipt.seq}", **asked)
     assert 'badge bad">withheld' in listed.text
     assert "succeeded</span>" not in listed.text + timeline.text

@@ -116,12 +116,11 @@ async def retry_upstream(visit: Visit) -> Reply:
 async def renew_grant(visit: Visit) -> Reply:
     new = visit.views.lineage((await visit.act("renew", grant_id=visit.segment("grant")))["grant_id"])[0]
     until = new["expires_at"][:16].replace("T", " ")
-    return visit.go("/", f"Renewed the grant of {quoted(new['client_name'])}, until {until} UTC.")
+    return visit.go("/", f"Renewed the grant of {_name(visit, new['client_id'])}, until {until} UTC.")
 
 
 def _name(visit: Visit, client_id: str) -> str:
-    client = visit.views.client(client_id.lower())
-    return quoted(client.name if client else client_id)
+    return quoted(visit.views.client_labels().get(client_id.lower(), client_id))
 
 
 @page("/operations/{client:str}/{operation:str}/stop", "stop", "POST")
@@ -138,7 +137,7 @@ async def revoke_grant(visit: Visit) -> Reply:
     if not ended["revoked_grants"]:
         notice = "Nothing was ended: that grant was already revoked or renewed. Its client may have another."
         return visit.go("/", notice, "warn")
-    name = quoted(visit.views.lineage(str(UUID(visit.segment("grant"))))[-1]["client_name"])
+    name = _name(visit, visit.views.lineage(str(UUID(visit.segment("grant"))))[-1]["client_id"])
     return visit.go("/", f"Revoked the grant of {name}. Grants ended: {len(ended['revoked_grants'])}.")
 
 

@@ -387,6 +387,16 @@ async function send(form, button) {
   });
 }
 
+// A form that leads to another page would end on the browser's error page while the host restarts.
+async function leaveIfAnswered(form) {
+  form.ariaBusy = "true";
+  const signal = AbortSignal.timeout(LONGEST_POLL_MS);
+  const reply = await fetch("/static/icon.svg", { cache: "no-store", signal }).catch(() => null);
+  form.ariaBusy = null;
+  if (reply?.ok) form.submit();
+  else warn("The host does not answer, so nothing was sent. What you entered is still here: try again.");
+}
+
 for (const type of ["pointermove", "pointerdown"]) {
   document.addEventListener(type, (event) => (pointer = event.pointerType === "touch" ? null : event));
 }
@@ -396,9 +406,11 @@ document.addEventListener("toggle", () => clearPointer(), { capture: true });
 
 document.addEventListener("submit", (event) => {
   const form = event.target;
-  if (!form.matches('[data-region] form[method="post"]:not([data-leaves])')) return;
+  if (!form.matches('[data-region] form[method="post"]:not([data-leaves]), [data-typed]')) return;
   event.preventDefault();
-  if (!form.ariaBusy && !wouldDropText(form, event.submitter)) send(form, event.submitter);
+  if (form.ariaBusy) return;
+  if ("typed" in form.dataset) leaveIfAnswered(form);
+  else if (!wouldDropText(form, event.submitter)) send(form, event.submitter);
 });
 
 document.addEventListener("input", ({ target }) => {
