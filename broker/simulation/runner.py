@@ -143,7 +143,8 @@ class Runner:
 
         async def run_all(spans: list[range]) -> None:
             await self._backend.measure()
-            steps_per_run = job.experiment.duration_s / task.arm.timestep_s
+            # An object is always in contact, which makes a step at least twice the work.
+            steps_per_run = job.experiment.duration_s / task.arm.timestep_s * (2 if task.arm.object else 1)
             await self._feed(run_chunk, cut(spans, steps_per_run, self._backend.slots.capacity))
 
         collating = asyncio.create_task(_collate(collation, landed))

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-CHUNK_RUNS = 256
-CHUNK_STEPS = 102_400
+CHUNK_RUNS = 512
+CHUNK_STEPS = 204_800
 """A second or two of a core: the longest that another client waits, and what a crash costs a core."""
 LEAST_CHUNK_RUNS = 4
 
