@@ -9,6 +9,7 @@ import pytest
 from mcp import Client
 from msgspec import Struct
 
+from broker.domain.actors import Actor
 from broker.gate.tool import define
 from broker.mcp import agent as sending
 from broker.mcp.agent import Agent
@@ -58,7 +59,7 @@ async def test_a_wait_goes_through_the_approval_to_the_end(
         heard.append(progress)
 
     session, options = (
-        Agent(LocalBackend(local.gate, agent.client_id)),
+        Agent(LocalBackend(local.gate, Actor("client", agent.client_id))),
         {"progress_callback": hear} if hears else {},
     )
     async with Client(make_server(lambda _: session), mode="legacy") as client, asyncio.TaskGroup() as group:

@@ -5,7 +5,8 @@ from broker.people.forms import check, schema_fault
 
 def test_a_person_learns_of_several_mistakes_at_once():
     form = {"properties": {"size": {"enum": list("abcde")}, "mail": {"format": "email"}}, "required": ["day"]}
-    assert check(form, {"size": "x", "mail": "y"}).faults == [
+    faults = check(form, {"size": "x", "mail": "y"}).faults
+    assert [f"${fault.place}: {fault.message}" for fault in faults] == [
         "$.size: 'x' is not one of ['a', 'b', 'c', 'd', 'e']",
         '$.mail: "y" is not a "email"',
         '$: "day" is a required property',

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from broker.domain.actors import Actor
 from broker.domain.requests import ExecuteRequest
 from broker.mcp import results
 from broker.mcp.local import LocalBackend
@@ -101,7 +102,7 @@ async def test_many_rows_reach_an_mcp_client_masked_and_never_as_objects(tmp_pat
             body = {"request_id": "1" * 32, "grant_id": agent.grant_id, "tool": "s.act"}
             request = msgspec.convert(body | {"arguments": {"do": "rows", "rows": 100_000}}, ExecuteRequest)
             tracemalloc.start()
-            operation = await LocalBackend(host.gate, agent.client_id).execute(request)
+            operation = await LocalBackend(host.gate, Actor("client", agent.client_id)).execute(request)
             sent = msgspec.json.encode(results.outcome(operation, "2025-11-25"))
             peak = tracemalloc.get_traced_memory()[1]
             tracemalloc.stop()

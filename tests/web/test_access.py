@@ -15,7 +15,7 @@ from broker.web.visit import FORM_BYTES
 from tests.web.scene import TALKING, ask, claim, gated_call, item_path, link
 
 OPEN_TO_ANYONE = ("/sign-in", "/static/", "/favicon.ico", "/llms", "/docs/")
-FOR_PEOPLE = ("/inbox", "/conversation", "/help", "/sign-out", "/authorize")
+FOR_PEOPLE = ("/accounts", "/inbox", "/conversation", "/help", "/sign-out", "/authorize")
 GUARDED = [
     (method, re.sub(r"\{.*?\}", "1", path))
     for route in ROUTES
