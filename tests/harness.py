@@ -45,7 +45,7 @@ def write_workspace(root, config="", rules=""):
         and "[state]" not in config
         and not Workspace(root).state.exists()
     ):
-        config += postgres.state_table(root)
+        config += postgres.state_table(root, takeover_s=600, drain_s=0)
     if config:
         (root / "broker.toml").write_text(config)
     if rules:

@@ -77,8 +77,9 @@ def backup(workspace: Workspace, target: Path) -> None:
 
 @click.command()
 @click.argument("source", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--schema", help="If the state was in PostgreSQL: an empty schema to use instead.")
 @root_option
-def restore(workspace: Workspace, source: Path) -> None:
+def restore(workspace: Workspace, source: Path, schema: str | None) -> None:
     """Make the new workspace --root from the backup SOURCE. Every grant is revoked."""
     from broker.config import load_config
     from broker.ops.backup import restore
@@ -89,9 +90,9 @@ def restore(workspace: Workspace, source: Path) -> None:
     note(f"restored {workspace.root}; grants revoked: {len(revoked)}")
     note("clients revoked since the backup are back, with no grant: check `broker clients`, then delegate")
     note("people have no credentials: check `broker people list`, then `broker people reissue NAME -o FILE`")
-    if load_config(workspace).state:
+    if schema or load_config(workspace).state:
         try:
-            note(f"the state is in {move_to_postgres(workspace)}")
+            note(f"the state is in {move_to_postgres(workspace, schema)}")
         except SetupError as error:
             hint = f"{error.hint}; then run `broker state to-postgres`, or remove `[state]` to stay on SQLite"
             raise SetupError(

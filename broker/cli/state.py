@@ -30,12 +30,13 @@ def state() -> None:
 
 
 @state.command("to-postgres")
+@click.option("--schema", help="An empty one. Default: `state.schema`, else `broker`.")
 @root_option
-def to_postgres(workspace: Workspace) -> None:
+def to_postgres(workspace: Workspace, schema: str | None) -> None:
     """Move the state to the database of `[state]`, or else of BROKER_DATABASE. The host must be stopped."""
     from broker.ops.hosts import move_to_postgres
 
-    note(f"the state is now in {move_to_postgres(workspace)}")
+    note(f"the state is now in {move_to_postgres(workspace, schema)}")
 
 
 @state.command("to-sqlite")

@@ -76,7 +76,7 @@ def drop_host(workspace: Workspace, name: str) -> None:
         hosts.drop(name)
 
 
-def move_to_postgres(workspace: Workspace) -> Server:
+def move_to_postgres(workspace: Workspace, schema: str | None = None) -> Server:
     """While state.sqlite is there, it is the state. So a move that was cut short is simply made again."""
     if not workspace.require().state.exists():
         raise SetupError("already_moved", "this workspace's state is already in PostgreSQL")
@@ -84,6 +84,8 @@ def move_to_postgres(workspace: Workspace) -> Server:
         settings = Settings(workspace)
         if settings.config.state is None:
             settings.add_table("state", DEFAULT_STATE)
+        if schema:
+            settings.add_table("state", {"schema": schema})
         assert settings.config.state is not None
         if not workspace.membership.exists():
             Membership.new(workspace.root, int(store.settings.get("port") or 0)).write(workspace)

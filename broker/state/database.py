@@ -266,7 +266,7 @@ class Database:
     def fail(self, error: StateError) -> Refusal:
         """SQLite may have rolled back more than one unit, so every unit of the transaction fails."""
         if self.fault is None:
-            log.error("the state cannot be written: %s", error)
+            log.error("the state cannot be written: %s", getattr(error, "cause", error))
             self.signals.send(DEADLINES)  # Housekeeping then watches for the disk to come back.
         self.fault, self._unshared_until = str(error), monotonic() + _UNSHARED_S
         with suppress(StateError):

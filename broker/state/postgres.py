@@ -181,7 +181,7 @@ def move_in(path: Path, server: Server) -> None:
             elif _is_unused_copy(connection, server):
                 _drop_tables(connection)
             elif _tables(connection):
-                hint = "name an empty one as `state.schema` in broker.toml"
+                hint = "name an empty one with --schema, or as `state.schema` in broker.toml"
                 raise SetupError("not_empty", f"{server} is in use", hint)
             _define(connection, sqlite.definitions(source))
             _fill(connection, source)

@@ -101,6 +101,7 @@ class Writer:
             done = connection.execute(query)
         except Disconnected as error:
             self._unanswered = mark
+            log.warning("a commit was not answered: %s", error.cause)
             raise Unanswered(*error.args) from error
         self._mark = mark
         return done

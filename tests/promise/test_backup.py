@@ -8,10 +8,15 @@ import pytest
 
 from broker.client import Client, Owner, Person, result_of
 from broker.ops.backup import back_up
+from tests import postgres
 from tests.harness import GOAL, eventually, prepared, terms
 from tests.migrating import die_at_rename, is_killed
 from tests.promise.hosts import ForkedHost, archived, command
 from tests.promise.support import ONE_WORKER, refused
+
+
+def own_schema(root):
+    return ["--schema", postgres.schema_of(root)] if postgres.EVERYWHERE else []
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +72,7 @@ def story(tmp_path_factory):
 def restored(story, tmp_path_factory):
     host = ForkedHost(tmp_path_factory.mktemp("restored"))
     shutil.rmtree(host.root)
-    done = command("restore", story.backup, "--root", host.root)
+    done = command("restore", story.backup, "--root", host.root, *own_schema(host.root))
     assert done.exit_code == 0, done.output
     host.receipts = archived(host.root)
     with host:
@@ -166,7 +171,7 @@ def test_backup_and_restore_fill_a_folder_that_cannot_be_replaced(story, tmp_pat
             (disk / name / disk.name).mkdir(parents=True)
     before = [disk.stat().st_ino for disk in disks], tmp_path.stat().st_mtime_ns
     assert command("backup", backup, "--root", story.old.root).exit_code == 0
-    assert command("restore", backup, "--root", root).exit_code == 0
+    assert command("restore", backup, "--root", root, *own_schema(root)).exit_code == 0
     assert ([disk.stat().st_ino for disk in disks], tmp_path.stat().st_mtime_ns) == before
     assert not (root / "lost+found" / "backup").exists()
     assert command("audit", "verify", "--root", root).exit_code == 0

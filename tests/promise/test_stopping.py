@@ -107,7 +107,8 @@ def test_a_signal_lets_an_outside_call_answer_and_archives_everything(host, how)
         assert waiting.result().status == "running"
     host.world.answer("a")
     assert host.process.wait(60) == 0
-    last = archived(host.root)[-1]
+    *_, last, stopped = archived(host.root)
+    assert stopped["detail"]["event"] == "stopped"
     assert (last["operation_id"], last["status"]) == (str(key), "succeeded")
     assert "Traceback" not in host.log.read_text()
     assert not [*host.root.glob("host.json"), *host.root.glob("*wal")]
