@@ -142,9 +142,8 @@ class Admission:
         if tool is None or tool.definition != call.submission.definition:
             raise Refusal("tool_changed", "the tool's definition changed while the call waited")
         parsed = tool.parse(call.submission.arguments)
-        seen = (
-            tool.parse(item.arguments).input if tool.first_schemas else item.arguments
-        )  # With new defaults.
+        # What waited under 0.1.0 lacks the defaults of the newer fields.
+        seen = tool.parse(item.arguments).input if tool.first_schemas else item.arguments
         if json.encode(parsed.input, order="sorted") != json.encode(seen, order="sorted"):
             raise Refusal("tool_changed", "a path that the call names now leads elsewhere")
         self._carry_out(call, self._decide(call, tool, parsed))
@@ -237,6 +236,7 @@ class Admission:
         if verdict.decision == "allow":
             # 5 and 6, at once for a tool that touches only the state.
             call.facts, call.may_name = facts, partial(self._would_allow, facts)
+            call.policy = self._registry.policy
             outcome = failure or (guarded(call, tool.begin, parsed.value) if tool.begin else Marker.LATER)
             if outcome is not Marker.LATER:
                 return self._releases.settle(call, outcome)

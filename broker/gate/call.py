@@ -18,6 +18,7 @@ from broker.domain.receipts import AttachmentKind, Detail
 from broker.domain.records import Record, RecordKind
 from broker.domain.times import later
 from broker.gate.clock import Clock
+from broker.policy.engine import Policy
 from broker.state.operations import Key, OperationRow, Submission
 from broker.state.store import Store
 
@@ -47,6 +48,8 @@ class Call:
         """What the call was admitted on. Only set while `begin` runs."""
         self.may_name: Callable[[Resource], bool] = _never
         """While `begin` runs: whether Cedar would have allowed this call, had it named that resource."""
+        self.policy: Policy | None = None
+        """The rules that admitted it. Only set while `begin` runs."""
         self.detail = Detail()
         """Goes into the outcome's receipt."""
         self.returned: Usage = NOTHING

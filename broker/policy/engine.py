@@ -156,6 +156,17 @@ class Policy:
     def rule(self, rule_id: str) -> SourceRule | None:
         return self.rules[self._position[rule_id]] if rule_id in self._position else None
 
+    def arguments_read(self, tool: str) -> dict[tuple[str, ...], str]:
+        """Each place in a tool's arguments that a rule in force reads, with the id of one such rule."""
+        situation = self.situation("call", tool)
+        return {
+            path[2:]: rule.id
+            for rule in self.rules
+            if rule.covers(situation) and not rule.shadow
+            for path in reads(simplify(rule.condition, situation.oracle))
+            if path[:2] == ("context", "input")
+        }
+
     def _needs(self, action: str, tool: str) -> Needs:
         if action != RELEASE and tool not in self.actions:
             return Needs(frozenset(), False, False)

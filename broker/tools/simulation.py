@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from broker.domain.errors import Failure
+from broker.domain.errors import Failure, quoted
 from broker.domain.grants import Usage
 from broker.domain.receipts import EvidenceNote
 from broker.domain.records import Record
@@ -30,6 +30,12 @@ from broker.workspace import Workspace
 log = logging.getLogger(__name__)
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.5, 15
+_NEWER_AXES = {
+    **{f"object_{axis}": ("object_start", axis) for axis in "xy"},
+    **{f"{name}_scale": ("randomization", name) for name in ("mass", "friction", "damping")},
+    "start_rad": ("randomization", "start_rad"),
+}
+"""In 0.1.0 no sweep could move these saved fields, so a rule on `experiments.save` was all that they needed."""
 
 
 class Start(Arguments, kw_only=True):
@@ -60,6 +66,22 @@ def _cost(call: Call, arguments: Start) -> Usage:
     return Usage(tool_calls=1, simulation_runs=arguments.runs, simulated_seconds=seconds)
 
 
+def _keep_to_saved_bounds(call: Call, job: Job) -> None:
+    """A newer axis does not get round a rule on the saved field, until some rule reads the axis too."""
+    assert call.policy is not None
+    for axis in sorted(job.axes.keys() & _NEWER_AXES.keys()):
+        if ("sweep", axis) in call.policy.arguments_read("simulation.start"):
+            continue
+        field = _NEWER_AXES[axis]
+        for place, rule in call.policy.arguments_read("experiments.save").items():
+            if place == field[: len(place)]:
+                raise Failure(
+                    "invalid_experiment",
+                    f"`sweep.{axis}` would get round the rule {quoted(rule)}, which reads `{'.'.join(field)}`",
+                    f"leave it out, or have the reviewer add a rule on `sweep.{axis}` of simulation.start",
+                )
+
+
 def _drop_chunks_soon(folder: Path) -> None:
     """They are kept for resuming, which an operation that was stopped or has failed never does."""
 
@@ -80,6 +102,7 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
         job = _job_of(call, arguments)
         with as_failure():
             known_task(tasks, job.experiment.task).check(job)
+        _keep_to_saved_bounds(call, job)
         return Marker.LATER
 
     async def work(work: Work, arguments: Start) -> Evidence | Stopped:
