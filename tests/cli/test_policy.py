@@ -205,8 +205,8 @@ def test_the_guides_commands_work(host):
 
 
 def test_the_reference_names_every_shipped_rule_and_its_sample_test_passes(run, tmp_path):
-    reference = (DOCS / "policies.md").read_text()
+    reference, guide = ((DOCS / name).read_text() for name in ("reference-rules.md", "policies.md"))
     for rule in parse_files(read_files(None))[0]:
         assert re.search(f"`{rule.id}`.*`{Path(rule.file).name}`", reference), rule.id
-    write(tmp_path, {"policies/tests/sample.toml": re.search(r"```toml\n(.*?)```", reference, re.DOTALL)[1]})
+    write(tmp_path, {"policies/tests/sample.toml": re.search(r"```toml\n(.*?)```", guide, re.DOTALL)[1]})
     assert "0 failed (1 your own" in run("test").stdout
