@@ -16,7 +16,9 @@ from broker.shipped import DOCS
 from tests.forking import forking_command
 from tests.harness import HostProcess
 
-OWNER, AGENTS = ((DOCS / name).read_text("utf-8") for name in ("owner.md", "agents.md"))
+OWNER, AGENTS, SIMULATION = (
+    (DOCS / f"{name}.md").read_text("utf-8") for name in ("owner", "agents", "simulation")
+)
 
 
 def follow(host, page, commands):
@@ -38,6 +40,7 @@ def follow(host, page, commands):
 def test_a_reader_can_follow_both_guides(tmp_path):
     with HostProcess(tmp_path, config="simulation.workers = 1") as host, forking_command() as commands:
         owned, called = follow(host, OWNER, commands), follow(host, AGENTS, commands)
+        assert follow(host, SIMULATION.partition("\n## ")[0], commands).startswith("1.0 {'low'")
     assert '"mcpServers"' in owned
     assert "limit-tool-calls" in owned.partition("exit code 3")[2], "`tail` shows the denial"
     assert "coder revoked" in owned
