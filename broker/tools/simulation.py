@@ -35,7 +35,7 @@ _NEWER_AXES = {
     **{f"{name}_scale": ("randomization", name) for name in ("mass", "friction", "damping")},
     "start_rad": ("randomization", "start_rad"),
 }
-"""In 0.1.0 no sweep could move these saved fields, so a rule on `experiments.save` was all that they needed."""
+"""In 0.1.0 no sweep could move these saved fields, so a rule on `experiments.save` was enough."""
 
 
 class Start(Arguments, kw_only=True):
@@ -77,7 +77,7 @@ def _keep_to_saved_bounds(call: Call, job: Job) -> None:
             if place == field[: len(place)]:
                 raise Failure(
                     "invalid_experiment",
-                    f"`sweep.{axis}` would get round the rule {quoted(rule)}, which reads `{'.'.join(field)}`",
+                    f"`sweep.{axis}` would get round the rule {quoted(rule)} on `{'.'.join(field)}`",
                     f"leave it out, or have the reviewer add a rule on `sweep.{axis}` of simulation.start",
                 )
 

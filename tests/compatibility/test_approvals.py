@@ -35,7 +35,8 @@ async def test_a_tool_that_only_gained_optional_fields_is_still_the_one_that_was
 @pytest.mark.anyio
 @pytest.mark.parametrize(("seen", "code"), [({}, None), ({"duration_s": 1.0}, "tool_changed")])
 async def test_a_call_that_was_shown_without_the_newer_fields_can_be_approved(tmp_path, seen, code):
-    rules = """@id("ask") @approval("owner") forbid (principal, action == Action::"experiments.save", resource)
+    rules = """@id("ask") @approval("owner")
+    forbid (principal, action == Action::"experiments.save", resource)
     unless { context.approvals.contains("ask") };"""
     async with local_host(tmp_path, rules=rules) as local:
         agent = await local.agent()
