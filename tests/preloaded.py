@@ -10,6 +10,9 @@ for name in (
     "broker.cli.server",
     "broker.mcp.http",
     "broker.mcp.stdio",
+    # Litestar would import these at each start of a host.
+    "litestar.plugins.attrs",
+    "litestar.plugins.pydantic",
     "tests.forking",
     "pytest",  # The module of a test's `prepare` imports it.
 ):

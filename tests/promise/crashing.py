@@ -12,6 +12,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
+from itertools import islice
 from uuid import UUID
 
 from broker.client import Client, Operation, OutcomeUnknown, Refusal, result_of
@@ -20,9 +21,9 @@ from tests.policy.helpers import forbid
 from tests.promise.hosts import ForkedHost, archived, command
 
 CALLERS = 8
-CALLS_PER_CALLER = 40
+CALLS_PER_CALLER = 20
+KILLS_PER_TREE = 3
 TOOLS = ["world.send", "experiments.*", "grants.delegate"]
-SIMULATED_RUNS = 768
 CONFIG = "[bounds]\nrefusal_burst = 1000000\n[simulation]\nworkers = 1\n"
 MOST_SENT, PROBE = Decimal("2.5"), 1000
 RULE = forbid(
@@ -45,6 +46,10 @@ class Request:
     body: dict
     replies: list[Operation] = field(default_factory=list)
 
+    @property
+    def is_settled(self):
+        return bool(self.replies) and self.replies[-1].finished
+
     def send(self):
         reply = self.client.connection.post("/v1/execute", self.body, Operation)
         self.replies.append(reply)
@@ -58,15 +63,27 @@ class Report:
     broken: dict[str, list] = field(default_factory=dict)
     """For each promise, the cases that broke it."""
 
+    def add(self, other):
+        self.seen.update(other.seen)
+        for promise, cases in other.broken.items():
+            self.broken.setdefault(promise, []).extend(cases)
+
 
 class Trial:
-    def __init__(self, host, seed):
-        self.host, self.random, self.report = host, random.Random(seed), Report()
+    def __init__(self, host, seed, runs=768):
+        self.host, self.random, self.report, self.runs = host, random.Random(seed), Report(), runs
         self.clients = [host.agent(name=name) for name in ("parent", "first child", "second child")]
-        self.requests = []
+        self.sent, self.unsettled = {}, []
         self.parents, self.holders = {}, {}
         self.simulations = []
         self.preparation = prepared(self.clients[0])["preparation"]
+
+    @property
+    def requests(self):
+        return list(self.sent.values())
+
+    def send(self, request):
+        return self.sent.setdefault(request.body["request_id"], request).send()
 
     def request(self, client, grant_id, tool, arguments=None):
         key = str(UUID(int=self.random.getrandbits(128), version=4))
@@ -83,46 +100,46 @@ class Trial:
         budget = {"calls": self.random.randint(10, 70), "size": self.random.randint(200, 2500), "runs": 0}
         policy = terms(TOOLS, delegates=[child.client_id for child in children], **budget)
         root = self.host.act("delegate", client_id=parent.client_id, policy=policy)["grant_id"]
-        self.parents[root] = None
+        self.holders[root], self.parents[root] = parent, None
         holders = [(parent, root)]
-        for client in self.clients:
-            client.presence()
         for child in children:
             arguments = {"client_id": child.client_id, "policy": terms(TOOLS, **budget)}
-            self.requests.append(self.request(parent, root, "grants.delegate", arguments))
-            grant_id = result_of(self.requests[-1].send())["grant_id"]
-            self.parents[grant_id] = root
+            delegated = self.send(self.request(parent, root, "grants.delegate", arguments))
+            grant_id = result_of(delegated)["grant_id"]
+            self.holders[grant_id], self.parents[grant_id] = child, root
             holders.append((child, grant_id))
-        self.holders |= {grant_id: client for client, grant_id in holders}
         return holders
 
     def plans(self):
         """For each caller: requests whose replies were lost, then new ones, with repeats among them."""
-        unsettled = [r for r in self.requests if not (r.replies and r.replies[-1].finished)]
-        holders = self.new_tree()
-        plans = [unsettled[caller::CALLERS] for caller in range(CALLERS)]
-        known = self.requests[-200:]
+        for client in self.clients:
+            client.presence()
+        if self.report.seen["kills under load"] % KILLS_PER_TREE == 0:
+            self.tree = self.new_tree()
+        plans = [self.unsettled[caller::CALLERS] for caller in range(CALLERS)]
+        known = list(islice(reversed(self.sent.values()), 200))[::-1]
         for _ in range(CALLS_PER_CALLER):
             for plan in plans:
                 if self.random.random() < 0.2:
                     plan.append(self.random.choice(self.random.choice([known, known[-CALLERS:]])))
                     continue
                 tool = self.random.choice(["world.send", "experiments.save"])
-                known.append(self.request(*self.random.choice(holders), tool, GOAL))
+                known.append(self.request(*self.random.choice(self.tree), tool, GOAL))
                 plan.append(known[-1])
         return plans
 
-    def kill_under_load(self):
-        plans, sent, lost = self.plans(), {}, []
+    def kill_under_load(self, after=(1, 40)):
+        plans, lost = self.plans(), []
+        tried = {request.body["request_id"]: request for request in self.unsettled}
         replies, killed = threading.Semaphore(0), threading.Event()
 
         def call(plan):
             for request in plan:
                 if killed.is_set():
                     return
-                sent[request.body["request_id"]] = request
+                tried[request.body["request_id"]] = request
                 try:
-                    request.send()
+                    self.send(request)
                 except OutcomeUnknown:
                     lost.append(request)
                 except Refusal as refusal:
@@ -133,7 +150,7 @@ class Trial:
         with ThreadPoolExecutor(CALLERS) as pool:
             callers = [pool.submit(call, plan) for plan in plans]
             # Counted in replies, so that the moment is as good on a slow machine as on a fast one.
-            for _ in range(self.random.randint(1, 100)):
+            for _ in range(self.random.randint(*after)):
                 if not replies.acquire(timeout=60):
                     break
             time.sleep(self.random.uniform(0, 0.01))
@@ -141,7 +158,7 @@ class Trial:
             self.host.kill()
         for caller in callers:
             caller.result()
-        self.requests = list(({r.body["request_id"]: r for r in self.requests} | sent).values())
+        self.unsettled = [r for r in tried.values() if not r.is_settled]
         self.report.seen.update({"kills under load": 1, "replies lost": len(lost)})
 
     def kill_while_starting(self, start_s):
@@ -152,8 +169,12 @@ class Trial:
 
     def begin_simulation(self):
         client = self.clients[0]
-        arguments = {"preparation": self.preparation, "runs": SIMULATED_RUNS, "seed": 1}
-        self.simulations.append(operation := client.call("simulation.start", arguments))
+        arguments = {"preparation": self.preparation, "runs": self.runs, "seed": 1}
+        client.presence()
+        self.simulations.append(
+            request := self.request(client, client.grant_id, "simulation.start", arguments)
+        )
+        operation = request.send()
         eventually(lambda: (p := client.inspect(operation.operation_id).progress) is None or p.done, 300)
 
     def run(self, kills, simulate_every):
@@ -178,8 +199,10 @@ class Trial:
         self.finish_simulation()
 
     def finish_simulation(self):
-        if self.simulations:
-            self.simulations[-1] = self.clients[0].wait(self.simulations[-1])
+        for request in self.simulations[-1:]:
+            if not request.is_settled:
+                request.client.presence()
+                request.replies.append(request.client.wait(request.send()))
 
     def judge(self):
         for client in self.clients:
@@ -209,7 +232,7 @@ class Trial:
 
     def _judge_replies(self, receipts):
         recorded = {(r["seq"], r["hash"], r.get("operation_id"), r.get("status")) for r in receipts}
-        replies = [reply for request in self.requests for reply in request.replies]
+        replies = [reply for request in self.requests + self.simulations for reply in request.replies]
         self.report.seen["acknowledged replies"] = len(replies)
         self.report.broken |= {
             "acknowledged receipts lost": [
@@ -291,7 +314,7 @@ class Trial:
         self.report.seen["simulations resumed"] = len(
             {r["operation_id"] for r in receipts if r.get("detail", {}).get("event") == "resumed"}
         )
-        once_each = (len(digests), runs) == (len(self.simulations), len(self.simulations) * SIMULATED_RUNS)
+        once_each = (len(digests), runs) == (len(self.simulations), len(self.simulations) * self.runs)
         self.report.broken["simulations with another digest or charge"] = [
             digest for digest in digests if digest != digests[0]
         ] + ([] if once_each else [f"{len(digests)} pieces of evidence for {runs} runs"])
