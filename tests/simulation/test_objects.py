@@ -1,5 +1,6 @@
 """Push, pick-and-place and an object of one's own, and what each counts as success."""
 
+import copy
 import hashlib
 import math
 import sys
@@ -11,8 +12,10 @@ import pytest
 
 from broker.admin.consent import usual_tasks
 from broker.simulation import tables
+from broker.simulation.conditions import Conditions
 from broker.simulation.experiment import SimulationError
 from broker.simulation.replay import replay_runs
+from broker.simulation.scoring import score
 from broker.simulation.tasks import MODELS, own_task
 from tests.simulation.support import EXACT, experiment, job, loaded_here, outcome, tasks
 
@@ -68,6 +71,39 @@ def test_a_failure_names_its_stage(placed):
     assert {stage: done.runs[0].failure for stage, done in stages.items()} == {
         stage: stage for stage in stages
     }
+
+
+def edit(series, place, value):
+    return lambda log: getattr(log, series).__setitem__(place, value)
+
+
+def shift(place, metres):
+    return lambda log: np.add.at(log.pose, place, metres)
+
+
+@pytest.mark.parametrize(
+    ("change", "failure"),
+    [
+        pytest.param(edit("held", -13, True), "not_released", id="brushed while the goal is held"),
+        pytest.param(edit("held", -14, True), None, id="let go just in time"),
+        pytest.param(edit("supported", -13, False), "missed", id="bounces"),
+        pytest.param(edit("supported", -14, False), None, id="fell onto the goal"),
+        pytest.param(shift((-10, 1), 0.0015), "missed", id="slides within the tolerance"),
+        pytest.param(shift((-10, 1), 0.0005), None, id="creeps"),
+        pytest.param(shift((slice(-14, None), 2), 0.04), "missed", id="rests on something above the goal"),
+    ],
+)
+def test_a_placed_cube_rests_untouched_through_the_whole_hold(placed, change, failure):
+    scene, wanted = tasks()[PICK["task"]].scene, job(1, randomization=EXACT, **PICK)
+    change(log := copy.deepcopy(placed.log))
+    assert score(scene, wanted, Conditions(scene, wanted, [0]), log).runs[0].failure == failure
+
+
+def test_a_cube_that_touches_an_obstacle_fails_though_the_arm_does_not():
+    box = {"center": {"x": 0.264, "y": 0, "z": 0.005}, "size": {"x": 0.05, "y": 0.05, "z": 0.01}}
+    fields = PICK | {"duration_s": 0.1, "randomization": EXACT, "obstacles": [box]}
+    runs = outcome(2, sweep={"object_x": [0.22, 0.21]}, **fields).runs
+    assert [run.failure for run in runs] == ["contact", "not_grasped"]
 
 
 @pytest.mark.parametrize("tolerance_m", [0.01, 0.2])
