@@ -50,9 +50,12 @@ class _Recorded:
 
     @cached_property
     def task(self) -> Task:
-        if isinstance(self.robot, Robot) and not isinstance(self.network, Robot):
-            return replaying.recorded_task(self.job, self.robot, self.network)
-        return find_task(self.workspace, self.job.experiment.task)  # 0.1.0 kept no models.
+        network = self.network if isinstance(self.network, Network) else None
+        if isinstance(self.robot, Robot) and (network or not self.job.controller_digest):
+            return replaying.recorded_task(self.job, self.robot, network)
+        if self.job.scoring > 1:  # 0.1.0 kept no models.
+            note("warning: the record's model or controller is missing or changed: run `broker audit verify`")
+        return find_task(self.workspace, self.job.experiment.task)
 
     def rerun(self, indexes: Sequence[int]) -> Outcome:
         """Runs for a plot or an export, with a warning if they are not the recorded ones."""

@@ -116,6 +116,8 @@ def test_verify_covers_them(ran, tmp_path, change, words):
         connection.execute(change)
     done = run("audit", "verify", "--file", copy, "--root", ran.root)
     assert (words in done.output, done.exit_code == 0) == (True, change == "SELECT 1"), done.output
+    replayed = run("simulation", "replay", ran.operation, "--run", 1, "--file", copy, "--root", tmp_path)
+    assert ("is missing or changed" in replayed.stderr) == (words in ("was changed", "is missing"))
 
 
 def test_an_erased_experiment_is_not_taken_for_damage(ran):
