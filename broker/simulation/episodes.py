@@ -3,7 +3,9 @@
 import csv
 import glob
 import json
+import re
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +56,8 @@ def _from_parquet(source: Path, episode: int | None, feature: str) -> Columns:
             episodes = [index for (index,) in table.select(_EPISODE).distinct().order("1").fetchall()]
             wanted = duckdb.ConstantExpression(_chosen(episodes, episode))
             table = table.filter(duckdb.ColumnExpression(_EPISODE) == wanted)
+        else:
+            _require_whole(episode)
         if "frame_index" in table.columns:
             table = table.order("frame_index")
         kinds = {name: kind.id for name, kind in zip(table.columns, table.types, strict=True)}
@@ -89,19 +93,33 @@ def _from_csv(source: Path, episode: int | None) -> Columns:
             f"`{source.name}` is larger than {MAX_CSV_BYTES >> 20} MiB", "cut one episode out of it"
         )
     lines = [line for line in source.read_text("utf-8-sig").splitlines() if line.strip(" \t,;")]
+    lines = list(dropwhile(lambda line: _is_note(line, lines[-1]), lines))
     delimiter = next((mark for mark in "\t;" if lines and mark in lines[0]), ",")
     rows = [
         [cell.strip() for cell in row]
         for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     ]
     names = rows.pop(0) if rows and any(cell[:1].isalpha() for cell in rows[0]) else []
-    if delimiter == ";":  # As spreadsheets save it where the decimal mark is a comma.
+    names[:1] = [name.lstrip("# ") for name in names[:1]]  # numpy.savetxt makes a comment of the header.
+    if delimiter != ",":  # As spreadsheets save it where the decimal mark is a comma.
         rows = [[cell.replace(",", ".") for cell in row] for row in rows]
     columns = _columns(names, rows)
     if episodes := columns.get(_EPISODE):
         wanted = _chosen(list(dict.fromkeys(episodes)), episode)
         return _columns(names, [row for row, own in zip(rows, episodes, strict=True) if own == wanted])
+    _require_whole(episode)
     return columns
+
+
+def _is_note(line: str, last: str) -> bool:
+    """A title, or a name and a value, above the header."""
+    cells, full = (len(re.findall(r"[^,;\t]+", each)) for each in (line, last))
+    return cells < min(3, full) and not re.match(r"\W*\d", line)
+
+
+def _require_whole(episode: int | None) -> None:
+    if episode is not None:
+        raise unreadable(f"it has no column `{_EPISODE}` to find episode {episode} by", "leave out --episode")
 
 
 def _columns(names: list[str], rows: list[Any]) -> Columns:

@@ -28,7 +28,7 @@ def times_of(columns: Columns, fps: float | None) -> Array:
     """In seconds from the first frame."""
     if fps:
         return np.arange(len(next(iter(columns.values())))) / fps
-    found = [name for wanted in _TIMES for name in columns if name.lower() == wanted]
+    found = [name for wanted in _TIMES for name in columns if _words(name) == wanted]
     if not found:
         raise unreadable(f"it has none of the columns {', '.join(_TIMES)}", "give --fps")
     times = _numbers(columns, found[0])
@@ -49,7 +49,8 @@ def joint_columns(columns: Columns, arm: Arm, given: Sequence[str]) -> list[str]
         if not len(given) == len(set(given)) == len(joints):
             raise unreadable(f"--joints must name {len(joints)} different columns", hint)
         return list(given)
-    found = [[name for name in columns if _SUFFIX.sub("", name.lower()) == joint.lower()] for joint in joints]
+    stems = {name: _words(_SUFFIX.sub("", name.lower())) for name in columns}
+    found = [[name for name in columns if stems[name] == _words(joint)] for joint in joints]
     for joint, names in zip(joints, found, strict=True):
         if len(names) != 1:
             raise unreadable(
@@ -62,6 +63,8 @@ def positions_of(columns: Columns, names: list[str], arm: Arm, units: Units | No
     """As (frames, joints), with the units that they were read in."""
     values = np.column_stack([_numbers(columns, name) for name in names])
     suffixes = {found and found[1] for found in (_SUFFIX.search(name.lower()) for name in names)}
+    if suffixes >= {"deg", "rad"}:
+        raise unreadable("some of its joints are named in degrees, and some in radians", "convert one kind")
     units = units or ("degrees" if suffixes == {"deg"} else "radians" if suffixes == {"rad"} else None)
     if units is None:
         possible = [each for each in get_args(Units) if _is_plausible(values, arm, each)]
@@ -118,6 +121,11 @@ def _tip_at(arm: Arm, qpos: Array) -> list[float]:
     for plane in arm.ground:
         tip += np.array(plane.normal) * max(0.0, 0.001 - float((tip - plane.origin) @ plane.normal))
     return list(tip.round(4).tolist())
+
+
+def _words(name: str) -> str:
+    """`Time (s)` is `time_s`."""
+    return "_".join(re.findall(r"[^\W_]+", name.lower()))
 
 
 def _numbers(columns: Columns, name: str) -> Array:
