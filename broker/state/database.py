@@ -1,8 +1,11 @@
 """One connection on the event loop, with group commit.
 
-Units of work that run close together share a transaction, each later one under a savepoint, and a
-following turn of the loop commits them with one fsync. A unit never yields, so units cannot interleave.
-Their receipts are staged in memory, and written together as the first step of that commit.
+Units of work that run close together share a transaction, and a following turn of the loop commits them with
+one fsync. A unit never yields, so units cannot interleave. Their receipts are staged in memory, and written
+together as the first step of that commit.
+
+The rows that every call writes are deferred too, until that commit or any statement that could see them. A
+unit gets its savepoint only then, so most calls never need one.
 
 For a while after a write has failed, each unit ends its own transaction, so that one that only reads,
 such as a replay, does not fail with its neighbours.
@@ -10,7 +13,7 @@ such as a replay, does not fail with its neighbours.
 
 import asyncio
 import logging
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Sized
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -86,6 +89,15 @@ class _Sequel(Struct):
     rolled_back: Callable[[], object] | None
 
 
+class _Unit(Struct):
+    sequels: int = 0
+    staged: int = 0
+    """How many of each the transaction had before it."""
+    deferred: dict[tuple[str, Hashable], Sequence[Any]] = {}
+    saved_at: int | None = None
+    """The connection's count of changes at its savepoint, once it has one."""
+
+
 def _take_back(sequels: list[_Sequel]) -> None:
     for sequel in reversed(sequels):
         try:
@@ -102,8 +114,8 @@ class Database:
         self._driver = driver
         self._high_water = high_water
         self._connection = connection
-        self.execute = connection.execute
-        self.execute_many = connection.executemany
+        self.peek = connection.execute
+        """A read that does not see deferred rows."""
         self.signals = Signals()
         self.staged: list[Staged] = []
         """The receipts of the open transaction. A unit that is rolled back takes its own away."""
@@ -115,58 +127,95 @@ class Database:
         self._unshared_until = 0.0
         self._waiters: list[asyncio.Future[None]] = []
         self._after_commit: list[_Sequel] = []
-        self._units: list[tuple[int, int, int, object]] = []
+        self._units = [_Unit(saved_at=0)]
+        """The transaction itself, and then those that are open."""
         self._changes_at_begin: int | None = None
         self._in_doubt: tuple[list[Staged], list[_Sequel]] = [], []
 
     def __enter__(self) -> None:
-        begun = None
         try:
             if self._changes_at_begin is None:
-                self.execute("BEGIN")
+                self._connection.execute("BEGIN")
                 self._changes_at_begin = self._connection.total_changes
                 asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
-                begun = self._waiters  # Each transaction has a list of its own.
             elif not self._connection.in_transaction:
                 raise StateError(_ROLLED_BACK)
-            else:
-                self.execute("SAVEPOINT unit")
         except StateError as error:
             raise self.fail(error) from error
-        self._units.append((self._connection.total_changes, len(self._after_commit), len(self.staged), begun))
+        self._units.append(_Unit(len(self._after_commit), len(self.staged)))
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        changes, callbacks, staged, begun = self._units.pop()
+        unit, connection = self._units.pop(), self._connection
         if self._changes_at_begin is None:
             if error is None:
                 raise unavailable(self.fault)
             return
         if isinstance(error, StateError):
             raise self.fail(error) from error
-        is_first = begun is self._waiters  # It needs no savepoint: the transaction holds nothing else.
         try:
-            if error is not None:
-                _take_back(self._after_commit[callbacks:])
-                del self._after_commit[callbacks:]
-                if self._connection.total_changes != changes or len(self.staged) > staged:
-                    del self.staged[staged:]
-                    for statement in ("ROLLBACK", "BEGIN") if is_first else ("ROLLBACK TO unit",):
-                        self.execute(statement)
-                    self._forget()
-            if not is_first:
-                self.execute("RELEASE unit")
-            elif not self._connection.in_transaction:
-                raise StateError(_ROLLED_BACK)
+            if error is None:
+                self._units[-1].deferred |= unit.deferred
+            else:
+                self._undo(unit)
+            if unit.saved_at is not None:
+                connection.execute("RELEASE unit")
         except StateError as failure:
             raise self.fail(failure) from failure
-        if not self._units and error is None and monotonic() < self._unshared_until and not self.commit():
+        is_outermost = len(self._units) == 1
+        if is_outermost and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
 
-    @property
-    def in_unit(self) -> bool:
-        return bool(self._units)
+    def _undo(self, unit: _Unit) -> None:
+        _take_back(self._after_commit[unit.sequels :])
+        del self._after_commit[unit.sequels :]
+        wrote = unit.saved_at not in (None, self._connection.total_changes)
+        if wrote:
+            self._connection.execute("ROLLBACK TO unit")
+        if wrote or unit.deferred or len(self.staged) > unit.staged:
+            del self.staged[unit.staged :]
+            self._forget()
+
+    def execute(self, query: str, parameters: Any = (), /) -> Rows:
+        self._catch_up()
+        return self._connection.execute(query, parameters)
+
+    def execute_many(self, query: str, rows: Iterable[Any], /) -> None:
+        self._catch_up()
+        self._connection.executemany(query, rows)
+
+    def defer(self, upsert: str, key: Hashable, values: Sequence[Any]) -> None:
+        """Of the values that one statement is given for one key, only the last need be written."""
+        if self._changes_at_begin is None:
+            self.execute(upsert, values)
+        else:
+            self._units[-1].deferred[upsert, key] = values
+
+    def deferred(self, upsert: str, key: Hashable) -> Sequence[Any] | None:
+        for unit in reversed(self._units):
+            if values := unit.deferred.get((upsert, key)):
+                return values
+        return None
+
+    def _catch_up(self) -> None:
+        """Gives each open unit its savepoint, and writes each deferred row under that of its own unit."""
+        connection = self._connection
+        try:
+            for unit in self._units if self._changes_at_begin is not None else ():
+                if (unit.saved_at is None or unit.deferred) and not connection.in_transaction:
+                    raise StateError(_ROLLED_BACK)
+                if unit.saved_at is None:
+                    connection.execute("SAVEPOINT unit")
+                    unit.saved_at = connection.total_changes
+                if unit.deferred:
+                    for upsert in dict.fromkeys(upsert for upsert, _ in unit.deferred):
+                        rows = [values for (own, _), values in unit.deferred.items() if own == upsert]
+                        connection.executemany(upsert, rows)
+                    unit.deferred = {}
+        except StateError as error:
+            # The rows may be other units', and whoever asked may be in none.
+            raise self.fail(error) from error
 
     def after_commit(
         self, callback: Callable[[], object], *, otherwise: Callable[[], object] | None = None
@@ -202,13 +251,17 @@ class Database:
         """False if the transaction was lost."""
         if self._changes_at_begin is None:
             return True
+        try:
+            self._catch_up()
+        except Refusal:
+            return False
         wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
         try:
             if not self._connection.in_transaction:
                 raise StateError(_ROLLED_BACK)
             for prepare in self.before_commit if wrote else ():
                 prepare()
-            self.execute("COMMIT")
+            self._connection.execute("COMMIT")
         except StateError as error:
             self.fail(error)
             return False
@@ -285,6 +338,8 @@ class Database:
     def _end(self) -> tuple[list[asyncio.Future[None]], list[_Sequel]]:
         ended = [waiter for waiter in self._waiters if not waiter.done()], self._after_commit
         self._changes_at_begin, self._waiters, self._after_commit, self.staged = None, [], [], []
+        # A unit that is still open can then not be released, and so cannot join a later transaction.
+        self._units = [_Unit(saved_at=0) for _ in self._units]
         return ended
 
     def _forget(self) -> None:

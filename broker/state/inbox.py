@@ -21,6 +21,8 @@ class Inbox:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._execute = database.execute
+        self._may_have: Memo[str, bool] = Memo(database, lambda client_id: self.count(client_id) > 0)
+        """Spares the running calls of most clients a look-up."""
         self.position = time.time_ns() // 10**6
         """Grows with every change. It starts from the time, so that it differs after a restart."""
         self.on_opened: list[Callable[[Item], None]] = []
@@ -33,6 +35,7 @@ class Inbox:
             listener(item)
 
     def save(self, item: Item) -> None:
+        self._may_have.pop(item.client_id, None)
         self._execute(
             "INSERT INTO inbox (client_id, operation_id, expires_at, data) VALUES (?, ?, ?, ?)"
             " ON CONFLICT (client_id, operation_id)"
@@ -58,6 +61,8 @@ class Inbox:
         self._database.signals.send(DEADLINES)
 
     def get(self, key: Key) -> Item | None:
+        if not self._may_have[key[0]]:
+            return None
         return next(iter(self._select("client_id = ? AND operation_id = ?", *key)), None)
 
     def all(self) -> list[Item]:

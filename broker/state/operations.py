@@ -87,6 +87,17 @@ class OperationRow(Struct, kw_only=True, omit_defaults=True):
 
 
 _decode = json.Decoder(OperationRow).decode
+_SAVE = (
+    "INSERT INTO operations (client_id, operation_id, grant_id, finished_at, data, result)"
+    " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (client_id, operation_id) DO UPDATE"
+    " SET grant_id = excluded.grant_id, finished_at = excluded.finished_at, data = excluded.data,"
+    " result = coalesce(excluded.result, operations.result)"
+)
+_FIND = (
+    "SELECT data, NULL FROM operations WHERE client_id = ? AND operation_id = ? UNION ALL"
+    " SELECT data, fingerprint FROM aliases JOIN operations USING (client_id, operation_id)"
+    " WHERE client_id = ? AND request_id = ?"
+)
 
 
 class Operations:
@@ -97,15 +108,12 @@ class Operations:
         """Of those that run. It is not stored, since their work reports it again after a restart."""
 
     def save(self, row: OperationRow, result: bytes | None = None) -> None:
-        self._execute(
-            "INSERT INTO operations (client_id, operation_id, grant_id, finished_at, data, result)"
-            " VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (client_id, operation_id) DO UPDATE"
-            " SET grant_id = excluded.grant_id, finished_at = excluded.finished_at, data = excluded.data,"
-            " result = coalesce(excluded.result, operations.result)",
-            (row.client_id, row.operation_id, row.grant_id, row.finished_at, json.encode(row), result),
-        )
-        if row.key in self._database.signals:
-            self._database.notify(row.key)
+        database, key = self._database, row.key
+        if result is None and (earlier := database.deferred(_SAVE, key)):
+            result = earlier[-1]
+        database.defer(_SAVE, key, (*key, row.grant_id, row.finished_at, json.encode(row), result))
+        if key in database.signals:
+            database.notify(key)
 
     def of_client(self, client_id: str, operation_id: str, user: User | None = None) -> OperationRow:
         """Given a `user`, anyone else's operation looks the same as one that does not exist."""
@@ -120,7 +128,8 @@ class Operations:
 
     def get(self, key: Key) -> OperationRow | None:
         query = "SELECT data FROM operations WHERE client_id = ? AND operation_id = ?"
-        found = self._execute(query, key).fetchone()
+        read = self._execute if self._database.deferred(_SAVE, key) else self._database.peek
+        found = read(query, key).fetchone()
         return _decode(found[0]) if found else None
 
     def __getitem__(self, key: Key) -> OperationRow:
@@ -139,14 +148,10 @@ class Operations:
 
     def find(self, key: Key) -> tuple[OperationRow, str] | None:
         """The operation that answers a request UUID, and that request's fingerprint."""
-        found = self._execute(
-            "SELECT data, NULL FROM operations WHERE client_id = ? AND operation_id = ? UNION ALL"
-            " SELECT data, fingerprint FROM aliases JOIN operations USING (client_id, operation_id)"
-            " WHERE client_id = ? AND request_id = ?",
-            key * 2,
-        ).fetchone()
-        if found is None:
+        database = self._database
+        if not (database.deferred(_SAVE, key) or database.peek(_FIND, key * 2).fetchone()):
             return None
+        found = self._execute(_FIND, key * 2).fetchone()  # An alias's operation may have changed too.
         row = _decode(found[0])
         return row, found[1] or row.fingerprint
 

@@ -41,7 +41,7 @@ class StoredCounter:
         self.tally_id = tally_id
         self._tallies = tallies
         self._execute = tallies.database.execute
-        self._totals = tallies.totals
+        self._totals, self._claiming = tallies.totals, tallies.claiming
 
     def slot(self, key: Key) -> str:
         return self._tallies.slot(self.tally_id, key)
@@ -87,9 +87,10 @@ class StoredCounter:
         """Charges that end together share a row, so a calendar's window has one for each key."""
         if ends_at:
             charge = self._charge(slot, total, ends_at) + change
-            self._execute(
+            self._tallies.database.defer(
                 "INSERT INTO tally_charges (slot, ends_at, amount) VALUES (?, ?, ?)"
                 " ON CONFLICT (slot, ends_at) DO UPDATE SET amount = excluded.amount",
+                (slot, ends_at),
                 (slot, ends_at, str(charge)),
             )
             if ends_at >= total.last_end:
@@ -108,18 +109,23 @@ class StoredCounter:
             self._tallies.drop(slot)
 
     def claim(self, operation: str, claim: Claim) -> None:
+        self._claiming[self.tally_id].add(self.tally_id + operation)
         self._execute(
             "INSERT INTO tally_claims (operation, slot, role, data) VALUES (?, ?, ?, ?)",
             (self.tally_id + operation, claim.slot, claim.role, json.encode(claim)),
         )
 
     def claims(self, operation: str) -> list[Claim]:
-        rows = self._execute(
-            "SELECT data FROM tally_claims WHERE operation = ?", (self.tally_id + operation,)
-        )
+        name, claiming = self.tally_id + operation, self._claiming[self.tally_id]
+        if name not in claiming:
+            return []
+        rows = self._execute("SELECT data FROM tally_claims WHERE operation = ?", (name,)).fetchall()
+        if not rows:
+            claiming.remove(name)
         return [_claim(data) for (data,) in rows]
 
     def drop_claims(self, operation: str) -> None:
+        self._claiming[self.tally_id].discard(self.tally_id + operation)
         self._execute("DELETE FROM tally_claims WHERE operation = ?", (self.tally_id + operation,))
 
     def is_being_reset(self, slot: str) -> bool:
@@ -149,6 +155,8 @@ class Tallies:
         self.database = database
         self._execute = database.execute
         self.totals = Memo(database, self._load, _CACHED_KEYS)
+        self.claiming = Memo(database, self._load_claiming)
+        """For each tally, the operations that may have claims. Every other outcome is spared a look-up."""
         self.slot: Callable[[str, Key], str] = lru_cache(_CACHED_KEYS)(
             lambda tally_id, key: tally_id + keyed_digest(key)[:32]
         )
@@ -181,6 +189,10 @@ class Tallies:
         amount = parse_amount(row[0])
         return _Total(amount, row[1], amount, self._end_after(slot, ""), last_end, parse_amount(last_amount))
 
+    def _load_claiming(self, tally_id: str) -> set[str]:
+        query = "SELECT operation FROM tally_claims WHERE operation > ? AND operation < ?"
+        return {operation for (operation,) in self._execute(query, (tally_id, tally_id + _NEVER))}
+
     def _end_after(self, slot: str, time: str) -> str:
         query = "SELECT min(ends_at) FROM tally_charges WHERE slot = ? AND ends_at > ?"
         return self._execute(query, (slot, time)).fetchone()[0] or _NEVER
@@ -199,9 +211,10 @@ class Tallies:
 
     def save(self, slot: str, total: _Total) -> None:
         if total.amount:
-            self._execute(
+            self.database.defer(
                 "INSERT INTO tally_totals (slot, amount, seq) VALUES (?, ?, ?)"
                 " ON CONFLICT (slot) DO UPDATE SET amount = excluded.amount, seq = excluded.seq",
+                slot,
                 (slot, str(total.amount), total.seq),
             )
         else:
