@@ -26,6 +26,7 @@ Reply = tuple[int, bytes]
 """A status, and JSON."""
 
 _JSON = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+_JSON_LINES = b"".join(b"%s: %s\r\n" % header for header in _JSON)
 _EXTRA_HEADERS = {
     405: [(b"allow", b"POST")],
     429: [(b"retry-after", b"1")],
@@ -87,6 +88,8 @@ class Exchange(Transport):
                 self.refused(error)
         if reply:
             status, body = reply
+            if status == 200 and len(body) <= SMALL_BYTES and self._connection.reply(200, _JSON_LINES, body):
+                return
             headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
             if status == 401:
                 headers.append((b"www-authenticate", endpoint.challenge(self.scope)))

@@ -19,9 +19,11 @@ def from_datetime(moment: datetime) -> int:
     return (moment - _EPOCH) // timedelta(milliseconds=1)
 
 
+@lru_cache(maxsize=4)
 def from_text(text: str) -> int:
     return from_datetime(datetime.fromisoformat(text))
 
 
+@lru_cache(maxsize=16)
 def later(text: str, seconds: float) -> str:
     return to_text(from_text(text) + int(seconds * 1000))

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from uvicorn.protocols.http.flow_control import FlowControl
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from broker.domain.bounds import Bounds
 
@@ -74,6 +74,21 @@ class Connection(HttpToolsProtocol):
     async def open(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
         with suppress(OSError):
             await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
+
+    def reply(self, status: int, headers: bytes, body: bytes) -> bool:
+        """In one write, where uvicorn makes two. False, with nothing sent, in any but the ordinary case."""
+        cycle = self._answering
+        if self.is_gone or self.flow.write_paused or cycle.response_started or not cycle.keep_alive:
+            return False
+        if cycle.disconnected or cycle.scope["method"] != "POST":
+            return False
+        ((_, date),) = cycle.default_headers
+        parts = STATUS_LINE[status], date, headers, len(body), body
+        self.transport.write(b"%sdate: %s\r\n%scontent-length: %d\r\n\r\n%s" % parts)
+        cycle.response_started = cycle.response_complete = True
+        cycle.message_event.set()
+        cycle.on_response()
+        return True
 
     def drop(self) -> None:
         """Closing TLS politely would wait for the peer."""

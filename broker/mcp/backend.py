@@ -9,8 +9,8 @@ WATCH_S = 1.0
 """Time between looks for a change in the list of tools."""
 
 
-class Bulky(dict[str, Any]):
-    """A large MCP result that is valid in every revision. Its members are left for msgspec to encode."""
+class Portable(dict[str, Any]):
+    """An MCP result that is valid in every revision. Its members are left for msgspec to encode."""
 
 
 class Backend(Protocol):

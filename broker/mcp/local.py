@@ -7,12 +7,12 @@ import msgspec
 
 from broker.domain import requests as bodies
 from broker.domain.actors import Actor
-from broker.domain.bounds import BULK_BYTES, HEARTBEAT_S
+from broker.domain.bounds import HEARTBEAT_S
 from broker.domain.errors import Refusal
 from broker.domain.operations import Operation
 from broker.gate.access import R
 from broker.gate.gate import Gate
-from broker.mcp.backend import WATCH_S, Bulky
+from broker.mcp.backend import WATCH_S, Portable
 
 _GRANTS_NAMED = 100
 _PRESENT = bodies.PresenceRequest(active=True, connection="mcp-http")
@@ -81,10 +81,9 @@ class _Plain(msgspec.Struct, forbid_unknown_fields=True, rename="camel"):
 def _decoded(operation: Operation) -> Operation:
     if operation.result is None:
         return operation
-    if len(operation.result) > BULK_BYTES:
-        with suppress(msgspec.ValidationError):
-            plain = msgspec.json.decode(operation.result, type=_Plain)
-            members = zip(_Plain.__struct_encode_fields__, msgspec.structs.astuple(plain), strict=True)
-            bulky = Bulky({name: value for name, value in members if value is not None})
-            return msgspec.structs.replace(operation, result=bulky)
+    with suppress(msgspec.ValidationError):
+        plain = msgspec.json.decode(operation.result, type=_Plain)
+        members = zip(_Plain.__struct_encode_fields__, msgspec.structs.astuple(plain), strict=True)
+        portable = Portable({name: value for name, value in members if value is not None})
+        return msgspec.structs.replace(operation, result=portable)
     return msgspec.structs.replace(operation, result=msgspec.json.decode(operation.result))

@@ -16,7 +16,7 @@ from broker.domain.operations import Operation
 from broker.domain.tools import BUILTIN_DOMAINS
 from broker.domain.transport import TRANSPORT
 from broker.mcp.agent import ANSWER_WITHIN_S
-from broker.mcp.backend import Bulky
+from broker.mcp.backend import Portable
 from broker.upstream.schema_checks import fits
 
 Json = dict[str, Any]
@@ -80,7 +80,7 @@ def outcome(
     if schema and ("structuredContent" in result or not result.get("isError")):
         structured = result.get("structuredContent")
         # Clients throw away a reply that misses the listed schema, and with it the operation's id.
-        if not fits(schema, plain_json(structured) if isinstance(operation.result, Bulky) else structured):
+        if not fits(schema, plain_json(structured) if isinstance(operation.result, Portable) else structured):
             content = result["content"] or [_text(structured)]
             result |= {"content": content, "structuredContent": described(operation, wait_s)}
     return stamped(result, operation)
@@ -113,7 +113,7 @@ def described(operation: Operation, wait_s: float, shown_apart: Json | None = No
 
 
 def plain_json(value: Any) -> Any:
-    """The SDK cannot encode `Bulky`."""
+    """The SDK cannot encode `Portable`."""
     return msgspec.json.decode(msgspec.json.encode(value))
 
 
@@ -136,7 +136,7 @@ def without_bad_dates(entry: Json) -> Json:
 def _as_mcp(operation: Operation, protocol_version: str) -> Json | None:
     """An upstream's result, if this client's revision of the protocol can carry it."""
     value = operation.result
-    if isinstance(value, Bulky):
+    if isinstance(value, Portable):
         return value | _COMPLETE
     if operation.tool.partition(".")[0] in BUILTIN_DOMAINS or not isinstance(value, dict):
         return None

@@ -72,7 +72,6 @@ _COMMAND = ("context", "command")
 _COMMAND_ENTITY = {"__entity": uid("Command", "")}
 _ANY = {"op": "All"}
 _encode = msgspec.json.Encoder().encode
-_milliseconds = lru_cache(maxsize=1)(from_text)
 _decode = msgspec.json.Decoder(Answer).decode
 _NO_RULES = Answer("Deny", Diagnostics([], []))
 
@@ -202,7 +201,7 @@ class Slice:
         facts, link, resource = request.facts, request.link, request.resource
         context: Json = {"now": facts.now} if self._now else {}
         if self._now_ms:
-            context["now_ms"] = _milliseconds(facts.now)
+            context["now_ms"] = from_text(facts.now)
         for slot, figure in self._used:
             context[slot] = getattr(link.used, figure)
         for slot, figure in self._cost:
