@@ -9,6 +9,7 @@ from benchmarks.report import show
 NAMES = [
     "call",
     "mcp",
+    "rules",
     "hook",
     "simulation",
     "policy",

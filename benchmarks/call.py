@@ -19,7 +19,7 @@ class Reads:
 
     def __init__(self, host: HostProcess, agent=None) -> None:
         self.agent = agent or host.agent(calls=10**9, size=10**13)
-        self._host = host
+        self.host = host
         self._arguments = {"revision": prepared(self.agent)["revision"]}
         self.spread_over([self.agent.grant_id])
 
@@ -32,7 +32,7 @@ class Reads:
 
     def load(self, connections: int, seconds: float, echo_url: str | None = None) -> Load:
         return post_load(
-            echo_url or f"{self._host.url}/v1/execute",
+            echo_url or f"{self.host.url}/v1/execute",
             self.body,
             b"experiments.read" if echo_url else b'"status":"succeeded","result":{',
             connections=connections,
@@ -69,7 +69,7 @@ def measure(quick: bool) -> list[Figure]:
             "calls/s",
             middle(32, echo, "rate"),
             baseline,
-            at_least=0.35,
+            at_least=0.40,
         ),
         Figure(
             "Governed read, median at 1 connection",

@@ -149,7 +149,7 @@ def measure(quick: bool) -> list[Figure]:
         return Figure(f"MCP {era}, {name}", ours, unit, theirs, f"FastMCP {FASTMCP}", **target)
 
     return [
-        *(figure("32 connections", era, 32, "rate", "calls/s", at_least=2) for era in ERAS),
+        *(figure("32 connections", era, 32, "rate", "calls/s", at_least=4) for era in ERAS),
         *(figure("median at 1 connection", era, 1, "median_ms", "ms", at_most=1) for era in ERAS),
         Figure("Idle host's memory with an upstream and /mcp, after that load", idle_mb, "MB", at_most=200),
     ]
