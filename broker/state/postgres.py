@@ -56,7 +56,7 @@ def _lock(connection: Connection, server: Server) -> None:
 def _version(connection: Connection) -> int:
     if connection.execute("SELECT to_regclass('writer') IS NULL").fetchone()[0]:
         return 0
-    return int(connection.execute("SELECT version FROM writer").fetchone()[0])
+    return int(connection.execute("SELECT coalesce(max(version), 0) FROM writer").fetchone()[0])
 
 
 def exists(server: Server) -> bool:

@@ -25,6 +25,12 @@ _MOST_PREPARED = 1000
 _MOST_QUEUED_BYTES = 4 << 20
 _PLACEHOLDER = re.compile(r"'[^']*'|::|(\?)|:(\w+)")
 _READ = re.compile(r"\s*(SELECT|WITH|FETCH)\b")
+_STRAY_AT = re.compile(r"\w+://([^@/]*@)?+[^?]*@")
+"""libpq would take part of such a password for a host's name or a port, look that up, and quote it."""
+_NOT_A_URL = (
+    "`state.url` is not of the form postgresql://USER:PASSWORD@HOST/NAME, with any `@` or `/` in those"
+    " written as %40 or %2F"
+)
 _SAVEPOINT, _RELEASE, _ROLLBACK_TO = "SAVEPOINT unit", "RELEASE unit", "ROLLBACK TO unit"
 
 
@@ -132,11 +138,13 @@ class Connection:
         self._queued_bytes = 0
         self._names = itertools.count()
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        if _STRAY_AT.match(url):
+            raise StateError(_NOT_A_URL)
         try:
             options: dict[str, Any] = {"connect_timeout": _CONNECT_S, "application_name": "broker"}
             options |= conninfo_to_dict(url)
         except psycopg.Error:  # Its text may quote the password.
-            raise StateError("`state.url` is not of the form postgresql://USER:PASSWORD@HOST/NAME") from None
+            raise StateError(_NOT_A_URL) from None
         # A replica would grant the lock too.
         options |= {"target_session_attrs": "read-write", "client_encoding": "UTF8"}
         try:

@@ -3,6 +3,7 @@
 It holds the workspace's advisory lock. Losing the connection is losing the lock, so a host that wakes from a
 pause can write nothing. Each commit also leaves a new mark in the table `writer`. Whoever has the lock again
 learns from that whether its last commit arrived, and whether the state is still the one that it has cached.
+A dump that is loaded under an open connection shows in the same way, to the next commit or heartbeat.
 """
 
 import asyncio
@@ -25,6 +26,9 @@ _BEAT_S = 0.25
 _STARTING_S = 60
 _LOCK_WAIT = {"lock_timeout": "1s"}
 """The event loop must not wait long for a stranger's lock."""
+_MARK = "SELECT max(mark) FROM writer"
+_NEXT_MARK = "UPDATE writer SET mark = CASE WHEN mark = ? THEN ? END"
+"""After any other mark, the null fails the transaction."""
 _HOLDERS = """
 FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE locktype = 'advisory' AND granted
 AND datname = current_database() AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = ?
@@ -96,7 +100,7 @@ class Writer:
         if query != "COMMIT" or connection.total_changes == self._wrote_up_to:
             return connection.execute(query, parameters)
         mark = secrets.token_hex(8)
-        connection.execute("UPDATE writer SET mark = ?", (mark,))
+        connection.execute(_NEXT_MARK, (self._mark, mark))
         try:
             done = connection.execute(query)
         except Disconnected as error:
@@ -122,12 +126,14 @@ class Writer:
             self.connection.configure(_idle_limit(self._limit_s))
 
     def confirm(self, database: Database) -> bool:
-        """Whether the lock was still ours a moment ago."""
+        """Whether the lock and the state were still ours a moment ago."""
         try:
             if monotonic() - self._heard_at >= _BEAT_S or not self.connection.is_open:
-                self.connection.execute("SELECT 1")
+                if self.connection.execute(_MARK).fetchone()[0] != self._mark:
+                    raise StateError("the state was replaced")
                 self._heard_at = monotonic()
         except StateError as error:
+            self.close()
             database.fail(error)
         return self.connection.is_open
 
@@ -157,7 +163,7 @@ class Writer:
             connection = stack.enter_context(closing(session(self._server, ANSWER_S)))
             connection.configure(_idle_limit(self._limit_s) | _LOCK_WAIT)
             locked = not is_held(connection, self._server) and try_lock(connection, self._server)
-            (mark,) = connection.execute("SELECT mark FROM writer").fetchone()
+            (mark,) = connection.execute(_MARK).fetchone()
             if not locked or mark not in (self._mark, self._unanswered):
                 return None, mark
             connection.execute("UPDATE writer SET mark = mark")  # Waits until replicas have that mark.

@@ -67,7 +67,9 @@ async def test_a_commit_whose_answer_was_lost_is_resolved_and_a_silent_server_is
     verify(local.workspace.root)
 
 
-async def test_a_database_that_was_rolled_back_is_refused_at_once_and_at_the_next_start(tmp_path):
+@pytest.mark.parametrize("noticed_by", ["reconnecting", "a commit", "a heartbeat"])
+async def test_a_database_that_was_rolled_back_is_refused_at_once_and_at_the_next_start(tmp_path, noticed_by):
+    """A dump that is loaded into a running server leaves the host's connection open."""
     with postgres.shared().connect() as server:
         async with host_on(tmp_path) as local:
             agent = await local.agent()
@@ -75,9 +77,14 @@ async def test_a_database_that_was_rolled_back_is_refused_at_once_and_at_the_nex
             before = server.execute("SELECT size, frontier, mark FROM tree, writer").fetchone()
             await agent.call("tasks.discover")
             await local.host.mover.move()
-            local.store.writer.close()
+            if noticed_by == "reconnecting":
+                local.store.writer.close()
             server.execute("UPDATE tree SET size = %s, frontier = %s", before[:2])
             server.execute("UPDATE writer SET mark = %s", before[2:])
+            if noticed_by == "a commit":
+                with local.store.database:
+                    local.store.settings.set("later", "written")
+                assert not local.store.database.commit()
             await asyncio.wait_for(local.host.deposed.wait(), 30)
             with refused("unavailable"):
                 await agent.call("tasks.discover")
@@ -184,7 +191,8 @@ def test_a_schema_is_migrated_by_the_same_scripts_and_an_older_release_refuses_i
         Store(old, read_only=True)
 
 
-def test_a_url_that_cannot_be_read_is_not_quoted(tmp_path):
+@pytest.mark.parametrize("url", ["hunter2", "postgresql://127.0.0.1:hunter2/more@127.0.0.1/broker"])
+def test_a_url_that_cannot_be_read_is_not_quoted(tmp_path, url):
     with pytest.raises(SetupError, match="not of the form") as caught:
-        Store(postgres.location(tmp_path, True, url="hunter2"))
+        Store(postgres.location(tmp_path, True, url=url))
     assert "hunter2" not in str(caught.value)
