@@ -14,6 +14,7 @@ from typing import Annotated, Any, Self
 
 import duckdb
 import re2
+from msgspec import DecodeError
 from pydantic import AwareDatetime, ConfigDict, StrictBool, StringConstraints, model_validator
 
 from broker.admin.actions import Act, Action, one_of
@@ -80,7 +81,6 @@ class Plan:
     digest: str
     operations: Spans
     traces: erasing.Traces
-    folders: tuple[str, ...]
     stays_in: list[str]
     cancelled: int = 0
 
@@ -175,8 +175,7 @@ class Eraser:
                     selection, stays_in = replace(selecting.select_before(record, instant), unfinished=[]), []
                 operations = state.positions(selecting.chosen_operations(record, selection.seqs))
                 digest = erasures.digest(record, selection.seqs)
-            folders = self._jobs_holding(_holds(pattern)) if pattern and traces.revisions else ()
-            return Plan(selection, digest, operations, traces, folders, stays_in)
+            return Plan(selection, digest, operations, traces, stays_in)
 
         traces = await asyncio.to_thread(in_state)
         if problem := await self._mover.move():
@@ -192,10 +191,6 @@ class Eraser:
         files = [workspace.config, *sorted(file for folder in folders for file in folder.rglob("*"))]
         return [str(file.relative_to(root)) for file in files if file.is_file() and holds(file.read_bytes())]
 
-    def _jobs_holding(self, holds: erasing.Holds) -> tuple[str, ...]:
-        folders = self._workspace.evidence.glob("*")
-        return tuple(folder.name for folder in folders if holds(Folder(folder).experiment_name().encode()))
-
     def commit(self, plan: Plan, wanted: Erase, by: Actor) -> dict[str, Any]:
         """In a unit of work. Says what was erased or, for a dry run, would be."""
         selection, traces, seq = plan.selection, plan.traces, None
@@ -205,7 +200,7 @@ class Eraser:
             erasure = Erasure(selection.seqs, plan.digest)
             detail = Detail(event=ERASED, by=str(by), reason=wanted.reason, erasure=erasure)
             seq = self._recorder.append("system", detail=detail).seq
-            erasing.erase(self._store, traces, erasing.Unfinished(seq, plan.operations, plan.folders))
+            erasing.erase(self._store, traces, erasing.Unfinished(seq, plan.operations))
         return {
             "receipts": sum(selection.by_tool.values()),
             "by_tool": selection.by_tool,
@@ -231,8 +226,7 @@ class Eraser:
                 with store.database:
                     erasing.blank_operations(store, positions)
                 await store.database.durable()
-            for name in left.folders:
-                Folder(self._workspace.evidence / name).drop_experiment_name()
+            drop_erased_names(self._workspace, store)
 
     async def finish(self) -> str | None:
         """Takes what has been erased out of the files. Says what stands in the way, if anything."""
@@ -319,6 +313,19 @@ class Eraser:
                 log.exception("erasing failed")
                 self._report("erasing failed unexpectedly")
             await asyncio.sleep(_LOOK_EVERY_S)
+
+
+def drop_erased_names(workspace: Workspace, store: Store) -> None:
+    """Each host looks for itself, since it alone has the folder of a simulation that failed there."""
+    if (left := erasing.unfinished(store)) and left.names:
+        paths = list(workspace.evidence.glob("*"))  # First, so that the name of each is in the state.
+        names = erasing.experiment_names(store)
+        for folder in map(Folder, paths):
+            try:
+                if folder.experiment_name() not in names:
+                    folder.drop_experiment_name()
+            except DecodeError:
+                log.warning("the job in %s is damaged, and may still hold an erased name", folder.path)
 
 
 def _holds(pattern: str) -> erasing.Holds:

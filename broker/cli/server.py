@@ -15,6 +15,7 @@ from msgspec import json
 
 from broker.api.app import make_app
 from broker.config import load_config
+from broker.domain.errors import Refusal
 from broker.host.connections import raise_file_limit
 from broker.host.exposure import LOOPBACK, addresses, origins
 from broker.host.host import Host, background, open_host
@@ -102,7 +103,12 @@ async def _take_turns(
             async with _until(stop):
                 host = await standby.take_over(stack, open_host, partial(ready, standing_by=True))
             if host and host.config.state:
-                _announce(host, await stack.enter_async_context(serving(host, standby.port, http_mcp)), ready)
+                try:
+                    url = await stack.enter_async_context(serving(host, standby.port, http_mcp))
+                except Refusal as refusal:  # The database went away just now.
+                    log.warning("this host cannot take over: %s", refusal.message)
+                    continue
+                _announce(host, url, ready)
                 async with _until(stop):
                     await host.deposed.wait()
                 await host.drain(host.config.state.drain_s)

@@ -2,7 +2,8 @@
 
 import re
 import secrets
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import msgspec
 
 from broker.config import StateSettings, load_config
 from broker.config.secrets import read_secret
-from broker.domain.errors import SetupError
+from broker.domain.errors import SetupError, advice
+from broker.state.database import StateError
 from broker.state.location import Location, Server
 from broker.state.store import Store
 from broker.workspace import Workspace, write_private
@@ -58,6 +60,12 @@ def state_of(workspace: Workspace) -> Location:
     return server_of(workspace, host, _settings(workspace, host))
 
 
-def read_state(workspace: Workspace) -> closing[Store]:
+@contextmanager
+def read_state(workspace: Workspace) -> Iterator[Store]:
     """From outside the host, whether it runs or not."""
-    return closing(Store(state_of(workspace.require()), read_only=True))
+    try:
+        with closing(Store(state := state_of(workspace.require()), read_only=True)) as store:
+            yield store
+    except StateError as error:
+        message = f"cannot use {state}: {getattr(error, 'cause', error)}"
+        raise SetupError("state_unreadable", message, advice(error, "run `broker doctor`")) from None

@@ -5,7 +5,7 @@ import socket
 import ssl
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from email.utils import formatdate
 from functools import lru_cache, partial
 from pathlib import Path
@@ -34,12 +34,17 @@ def bind(address: str, port: int) -> socket.socket:
 def bind_remembered(host: Host, setting: str, address: str, port: int) -> socket.socket:
     """Port 0 is the last one if that is still free, so that saved addresses outlive a restart."""
     store, listener = host.store, None
-    if not port and (last := store.settings.get(setting)):
+    with store.database:
+        last = store.settings.get(setting)
+    if last and not port:
         with suppress(SetupError):
             listener = bind(address, int(last))
     listener = listener or bind(address, port)
-    with store.database:
-        store.settings.set(setting, str(listener.getsockname()[1]))
+    with ExitStack() as unless_noted:
+        unless_noted.enter_context(listener)
+        with store.database:
+            store.settings.set(setting, str(listener.getsockname()[1]))
+        unless_noted.pop_all()
     return listener
 
 

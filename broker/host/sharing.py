@@ -62,6 +62,12 @@ def publish(
     store.settings.set(_FILES, json.encode(files).decode())
 
 
+def withdraw(store: Store) -> None:
+    """In SQLite nothing is published, so what an earlier time on a server left there is out of date."""
+    for name in (_SETTINGS, _FILES):
+        store.settings.set(name, "")
+
+
 def require_same(workspace: Workspace, store: Store, settings: Mapping[str, Any], *, only_keys: bool) -> None:
     if not (in_force := _stored(store, _SETTINGS)):
         return

@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import json
 
 from broker.admin import maintenance
+from broker.admin.erasure import drop_erased_names
 from broker.audit.archive import Archiver
 from broker.config import Config, load_config
 from broker.config.state import Membership, state_of
@@ -27,8 +28,6 @@ from broker.host.connections import Connections
 from broker.host.exposure import LOOPBACK, addresses
 from broker.host.host import Host
 from broker.host.listening import bind, listening
-from broker.simulation.folder import Folder
-from broker.state import erasing
 from broker.state.database import StateError
 from broker.state.store import Store
 from broker.workspace import Workspace, write_private
@@ -40,6 +39,7 @@ _FOLLOW_EVERY_S = 2
 _AFTER_OUTAGE_S = 1
 """The active host gets its lock back first, and so loses none of the calls that it is running."""
 _PASSING = ("database_down", "host_active", "unavailable", "state_unreadable")
+_MENDABLE = (sharing.OTHER_SETTINGS, "database_refused")
 _OTHER_HISTORY = ("state_older_than_archive", "history_diverged", "archive_gap", "bad_audit_key")
 
 OpenHost = Callable[..., AbstractAsyncContextManager[Host]]
@@ -59,7 +59,7 @@ class Standby:
         settings = self._config.host
         self.port = port if port is not None else settings.port or (settings.url and settings.url.port) or 0
         self._was_accepted = False
-        """Once it has been, other settings keep it waiting, and do not end it."""
+        """Once it has been, what is in `_MENDABLE` keeps it waiting, and does not end it."""
         self._obstacle: str | None = None
         self._lag: str | None = None
         self._archiver = Archiver(workspace)
@@ -101,7 +101,7 @@ class Standby:
 
     def _endure(self, error: Exception) -> None:
         code = getattr(error, "code", None)
-        if not (_is_passing(error) or (self._was_accepted and code == sharing.OTHER_SETTINGS)):
+        if not (_is_passing(error) or (self._was_accepted and code in _MENDABLE)):
             raise error
         if code != "host_active":
             self._report(getattr(error, "message", str(error)))
@@ -156,8 +156,7 @@ class Standby:
         try:
             size = self._archiver.move()
             # An erasure stays unfinished until every host has reported its receipt.
-            for name in left.folders if (left := erasing.unfinished(store)) else ():
-                Folder(self._workspace.evidence / name).drop_experiment_name()
+            drop_erased_names(self._workspace, store)
             store.hosts.set_archived(size)
             self._lag = None
         except (SetupError, OSError) as error:

@@ -60,6 +60,7 @@ _STATE_FAULTS = (
     "migration_failed",
     "older_format",
     "state_missing",
+    "state_unreadable",
     "unknown_host",
     "database_down",
     "database_refused",

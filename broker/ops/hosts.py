@@ -11,8 +11,7 @@ from broker.audit.archive import Archiver
 from broker.audit.snapshot import export
 from broker.config.state import Membership, read_state, server_of
 from broker.domain.errors import SetupError, nearest, quoted
-from broker.host.sharing import adopt_files, describe_hosts
-from broker.lock import locked
+from broker.host.sharing import adopt_files, describe_hosts, withdraw
 from broker.ops.backup import copy_files, filling
 from broker.state import erasing
 from broker.state.hosts import Hosts
@@ -90,6 +89,7 @@ def move_to_postgres(workspace: Workspace, schema: str | None = None) -> Server:
         if not workspace.membership.exists():
             Membership.new(workspace.root, int(store.settings.get("port") or 0)).write(workspace)
         server = server_of(workspace, Membership.read(workspace).name, settings.config.state)
+        withdraw(store)
         driver(server).move_in(workspace.state, server)
         settings.save()
         store.database.empty_log()
@@ -116,7 +116,7 @@ def move_to_sqlite(workspace: Workspace) -> None:
                     hosts.drop(host.name)
             draft.rename(workspace.state)
             sync_folder(workspace.root)
-    with locked(workspace):
+    with stopped_state(workspace):  # A file that is not the latest state must not cost the one that is.
         settings = Settings(workspace)
         if state := settings.config.state:
             server = server_of(workspace, Membership.read(workspace).name, state)

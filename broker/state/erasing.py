@@ -60,8 +60,8 @@ class Unfinished(Struct, frozen=True):
     seq: int
     operations: tuple[tuple[int, int], ...] = ()
     """Ranges of positions."""
-    folders: tuple[str, ...] = ()
-    """Of evidence, whose job names an experiment."""
+    names: bool = False
+    """Whether an experiment lost its name, which its jobs in the evidence then hold."""
 
 
 def plain_words(text: str) -> list[str]:
@@ -169,9 +169,13 @@ def erase(store: Store, traces: Traces, left: Unfinished) -> None:
     for (record_id,) in traces.revisions:
         store.records.drop_name(record_id)
     earlier = unfinished(store) or Unfinished(0)
-    set_unfinished(
-        store, Unfinished(left.seq, earlier.operations + left.operations, earlier.folders + left.folders)
-    )
+    names = earlier.names or bool(traces.revisions)
+    set_unfinished(store, Unfinished(left.seq, earlier.operations + left.operations, names))
+
+
+def experiment_names(store: Store) -> set[str]:
+    revisions = store.database.execute("SELECT data FROM records WHERE kind = 'revision'")
+    return {json.decode(data)["body"]["name"] for (data,) in revisions}
 
 
 def batches(left: Unfinished) -> Iterator[list[int]]:

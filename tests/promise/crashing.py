@@ -24,6 +24,8 @@ CALLERS = 8
 CALLS_PER_CALLER = 20
 KILLS_PER_TREE = 3
 TOOLS = ["world.send", "experiments.*", "grants.delegate"]
+LASTING = {"duration_seconds": 86_400}
+"""Every request is sent again at the end, which on a slow machine is more than an hour later."""
 CONFIG = "[bounds]\nrefusal_burst = 1000000\n[simulation]\nworkers = 1\n"
 MOST_SENT, PROBE = Decimal("2.5"), 1000
 RULE = forbid(
@@ -72,7 +74,7 @@ class Report:
 class Trial:
     def __init__(self, host, seed, runs=768):
         self.host, self.random, self.report, self.runs = host, random.Random(seed), Report(), runs
-        self.clients = [host.agent(name=name) for name in ("parent", "first child", "second child")]
+        self.clients = [host.agent(name=name, **LASTING) for name in ("parent", "child", "other child")]
         self.sent, self.unsettled = {}, []
         self.parents, self.holders = {}, {}
         self.simulations = []
@@ -98,6 +100,7 @@ class Trial:
         """A grant and two sub-grants, each of which could spend the whole budget alone."""
         parent, *children = self.clients
         budget = {"calls": self.random.randint(10, 70), "size": self.random.randint(200, 2500), "runs": 0}
+        budget |= LASTING
         policy = terms(TOOLS, delegates=[child.client_id for child in children], **budget)
         root = self.host.act("delegate", client_id=parent.client_id, policy=policy)["grant_id"]
         self.holders[root], self.parents[root] = parent, None

@@ -2,19 +2,31 @@ import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from urllib.parse import urlsplit
 from uuid import uuid4
 
+import numpy as np
+import onnx
 import pytest
 
+from broker.cli import server as serve
 from broker.client import result_of
 from broker.ops.doctor import examine
+from broker.simulation.folder import Folder
 from tests import postgres
 from tests.harness import eventually, prepared
+from tests.people.test_webhooks import SECRET, receiver
 from tests.policy.helpers import forbid
 from tests.promise.cluster import at, becomes_active, first_host, readiness, standby_of
 from tests.promise.hosts import archived, command
 from tests.promise.support import BRIEF, ONE_WORKER, refused
+from tests.promise.takeovers import HARMS, takeover_trial
+from tests.simulation.support import network
+from tests.upstream.support import Scripted
+from tests.web.scene import Visitor, link
+
+__all__ = ["receiver"]
 
 TOOLS = ["world.*", "experiments.*", "simulation.*", "evidence.*", "artifacts.*"]
 
@@ -151,6 +163,11 @@ def test_an_erasure_reaches_every_host_and_the_servers_tables(tmp_path, hosts):
     eventually(lambda: not outbox_of(first))
     assert {path.name for path in holders() if path.is_relative_to(second.root)} >= {"job.json"}
     assert any(path.is_relative_to(postgres.shared().data) for path in holders())
+    # As a simulation leaves it that failed there, while that host was the active one.
+    (job,) = second.workspace.evidence.glob("*/job.json")
+    (failed := second.workspace.evidence / "failed").mkdir()
+    shutil.copy(job, failed)
+    assert Folder(failed).experiment_name() == name
     assert first.act("erase", match=name.upper(), reason="asked")["receipts"] >= 2
     assert holders() == []
     agent.call("world.send", {"key": "second-name"})
@@ -189,6 +206,7 @@ def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, h
     host.workspace.config.write_text(host.workspace.config.read_text() + postgres.state_table(root))
     assert not host.starts()
     assert "to-postgres" in host.log.read_text()
+    shutil.copy(host.workspace.state, old_file := tmp_path / "old.sqlite")
     run("state", "to-postgres")
     assert not list(root.glob("state.sqlite*"))
     goes_on(3)
@@ -197,6 +215,14 @@ def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, h
     run("backup", tmp_path / "backup")
     host.stop()
     assert "is in use" in command("restore", tmp_path / "backup", "--root", tmp_path / "early").output
+    for stray in (
+        old_file.read_bytes(),
+        b"",
+    ):  # An SQLite client that looks for it leaves an empty file.
+        host.workspace.state.write_bytes(stray)
+        assert command("state", "to-sqlite", "--root", root).exit_code == 1
+        for path in root.glob("state.sqlite*"):
+            path.unlink()
     run("state", "to-sqlite")
     assert "[state]" not in host.workspace.config.read_text()
     goes_on(2)
@@ -205,3 +231,127 @@ def test_a_workspace_moves_there_and_back_and_its_backup_is_restored(tmp_path, h
     run("restore", tmp_path / "backup", root=tmp_path / "restored")
     assert not (tmp_path / "restored/state.sqlite").exists()
     run("audit", "verify", "--deep", root=tmp_path / "restored")
+
+
+@postgres.in_full
+def test_a_standby_that_starts_first_after_a_second_move_takes_up_no_earlier_settings(tmp_path, hosts):
+    first = hosts(first_host(tmp_path / "a"))
+    first.stop()
+    assert command("state", "to-sqlite", "--root", first.root).exit_code == 0
+    first.workspace.config.write_text("[bounds]\nwait_s = 7\n" + postgres.state_table(first.root))
+    first.workspace.roles.mkdir(exist_ok=True)
+    (first.workspace.roles / "later.cedar").write_text("// Written since.\n")
+    assert command("state", "to-postgres", "--root", first.root).exit_code == 0
+    becomes_active(second := hosts(standby_of(first, tmp_path / "b")))
+    assert (second.workspace.roles / "later.cedar").exists()
+
+
+@postgres.in_full
+def test_people_webhooks_and_a_learned_controller_go_on_at_the_next_host(tmp_path, hosts, receiver):
+    learned = '[controllers.net]\nonnx = "net.onnx"\n'
+    first = first_host(tmp_path / "a", config=ONE_WORKER + learned + receiver.config.replace("../", ""))
+    (first.root / "hook.key").write_text(SECRET)
+    onnx.save(network(np.random.default_rng(0).normal(size=(25, 6)), "Tanh"), first.root / "net.onnx")
+    hosts(first)
+    second = hosts(standby_of(first, tmp_path / "b"))
+    agent, receiver.status = first.agent(TOOLS), 503
+    experiment = prepared(agent, controller={"learned": "net"}, **BRIEF)
+    arguments = {"preparation": experiment["preparation"], "runs": 64, "seed": 1}
+    done = agent.wait(agent.call("simulation.start", arguments))
+    agent.call("world.risk", {"key": "waits"})
+    eventually(lambda: first.act("status")["webhooks"]["problem"])
+    with closing((visitor := Visitor(link(first.owner))).http):
+        cut_short = agent.call("simulation.start", arguments)
+        first.kill()
+        receiver.status = 204
+        becomes_active(second)
+        assert "world.risk" in visitor.get("/inbox").text
+
+    second.act("retry_webhooks")
+    eventually(lambda: not second.act("status")["webhooks"]["endpoints"][0]["queued"])
+    assert len(receiver.received) > len({message["id"] for message in receiver.received}) == 1
+    agent = at(second, agent)
+    read = [agent.call("evidence.read", result_of(agent.wait(each))) for each in (done, cut_short)]
+    assert result_of(read[0])["digest"] == result_of(read[1])["digest"]
+    (second.root / "net.onnx").unlink()
+    second.stop()
+    assert command("simulation", "replay", done.operation_id, "--root", second.root).exit_code == 0
+    second.verify()
+
+
+@postgres.in_full
+def test_an_upstream_that_was_accepted_since_is_served_by_the_next_host(tmp_path, hosts):
+    upstream = Scripted(tmp_path / "upstream")
+    first = hosts(first_host(tmp_path / "a", config=upstream.table()))
+    second = hosts(standby_of(first, tmp_path / "b"))
+    first.act("accept_upstream", name="s", digest=first.act("review_upstream", name="s")["digest"])
+    agent = first.agent(["s.*"])
+    first.kill()
+    becomes_active(second)
+    assert at(second, agent).call("s.act").status == "succeeded"
+
+
+@postgres.in_full
+def test_an_outage_is_named_and_the_password_is_not(tmp_path, hosts):
+    relay = hosts(closing(postgres.Relay(postgres.shared())))
+    host = hosts(first_host(tmp_path, url=relay.url))
+    agent, password = host.agent(TOOLS), urlsplit(relay.url).password
+    relay.refusing = True
+    eventually(lambda: readiness(host) == 503)
+    with refused("unavailable"):
+        agent.call("world.send", {"key": "down"})
+    for words in (
+        ["status"],
+        ["doctor"],
+        ["state", "hosts"],
+        ["audit", "verify"],
+        ["backup", tmp_path / "b"],
+    ):
+        done = command(*words, "--root", host.root)
+        assert done.exit_code == 1, done.output
+        assert "cannot reach PostgreSQL" in done.output or "the database does not answer" in done.output
+        assert password not in done.output
+        assert "broker restore" not in done.output
+    relay.refusing = False
+    becomes_active(host)
+    assert agent.call("world.send", {"key": "up"}).status == "succeeded"
+    assert host.stop() == 0
+    assert password not in host.log.read_text() + str(archived(host.root))
+
+
+def lose_the_database_before_serving():
+    serving = serve.serving
+
+    def once(host, *others):
+        serve.serving = serving
+        host.store.writer.close()
+        return serving(host, *others)
+
+    serve.serving = once
+
+
+@postgres.in_full
+def test_a_host_outlasts_a_database_that_goes_away_or_refuses_at_a_bad_moment(tmp_path, hosts):
+    first = first_host(tmp_path / "a")
+    hosts(ExitStack()).push(first.__exit__)
+    becomes_active(first.start(prepare=lose_the_database_before_serving))
+    second = hosts(standby_of(first, tmp_path / "b"))
+    with postgres.shared().connect() as stranger:
+        schema = postgres.schema_of(first.root)
+        with stranger.transaction():
+            stranger.execute(f"SELECT FROM {schema}.writer FOR UPDATE")
+            first.kill()
+            eventually(lambda: "lock timeout" in second.log.read_text())
+        becomes_active(second)
+        with stranger.transaction():
+            stranger.execute(f"ALTER TABLE {schema}.hosts RENAME seen_at TO unknown")
+        second.stop()
+    assert "error: cannot use" in command("state", "hosts", "--root", second.root).output
+
+
+@postgres.in_full
+def test_each_kind_of_failure_under_load_keeps_every_promise(tmp_path):
+    report, waits_s = takeover_trial(tmp_path, takeovers=len(HARMS), seed=1, takeover_s=5)
+    assert {promise: cases for promise, cases in report.broken.items() if cases} == {}
+    assert set(waits_s) == set(HARMS)
+    assert report.seen["outside effects"]
