@@ -120,6 +120,7 @@ class Archiver:
 
         The state's high-water mark then stands in for the check, and the first move migrates.
         """
+        database.mend(self._workspace.archive)
         with suppress(ArchiveBusy):
             self.check()
             self._migrate()

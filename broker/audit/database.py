@@ -4,13 +4,14 @@ import re
 import shutil
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import duckdb
 from duckdb import DuckDBPyConnection as Connection
 
+from broker.audit import undo
 from broker.audit.checkpoints import BadCheckpoint, VerifierKey
 from broker.domain.errors import BrokerError, SetupError, advice, quoted
 from broker.domain.merkle import Frontier
@@ -173,9 +174,14 @@ def open_archive(
         engine = new_engine(threads)
     except duckdb.Error as error:
         raise explain(path, error) from error
-    with closing(engine) as connection:
+    with ExitStack() as afterwards, closing(engine) as connection:
+        if write:
+            mend(path)
         attach(connection, path, write=write, wait_s=wait_s)
         format_version(connection, path)
+        if write:
+            with _explained(path):
+                undo.save(connection, path, afterwards.enter_context(path.open("rb")).fileno())
         try:
             yield connection
         except RuntimeError as error:
@@ -183,6 +189,32 @@ def open_archive(
             if str(error) == "Query interrupted":
                 raise KeyboardInterrupt from None
             raise
+        if write:
+            connection.execute("CHECKPOINT audit")  # Else closing would, with nothing to undo it.
+            undo.path_of(path).unlink(missing_ok=True)
+
+
+def mend(path: Path) -> None:
+    """Undoes a torn write. What an unfinished one added is still in the outbox, or at a mirror's host."""
+    with _explained(path):
+        if not undo.restore(path):
+            return
+        try:
+            with closing(new_engine(1)) as connection, suppress(ArchiveBusy):
+                attach(connection, path, write=False, wait_s=0)
+        except SetupError as error:
+            if error.code != "archive_damaged" or "replaying WAL" not in error.message:
+                raise
+            path.with_name(f"{path.name}.wal").unlink()
+            sync_folder(path.parent)
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, duckdb.Error) as error:
+        raise explain(path, error) from error
 
 
 def attach(connection: Connection, path: Path, *, write: bool, wait_s: float) -> None:
@@ -200,7 +232,7 @@ def attach(connection: Connection, path: Path, *, write: bool, wait_s: float) ->
             time.sleep(_RETRY_S)
 
 
-def explain(path: Path, error: duckdb.Error) -> SetupError:
+def explain(path: Path, error: duckdb.Error | OSError) -> SetupError:
     """Tells a file that is damaged from one that the system will not let us use for now."""
     why = first_line(error)
     # A commit or a checkpoint wraps the cause in an error of its own, so only the text tells.

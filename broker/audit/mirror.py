@@ -102,6 +102,7 @@ def _alone(path: Path) -> Iterator[None]:
 
 def _catch_up(path: Path) -> None:
     """An older release may have made the copy, and a kill may have come before an erasure was applied."""
+    database.mend(path)
     with database.open_archive(path, wait_s=WAIT_S) as connection:
         is_old = database.format_version(connection, path) < database.latest_version()
         must_erase = erasures.is_due(connection)
