@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from broker.domain.errors import SetupError
-from broker.workspace import Workspace
+from broker.workspace import Workspace, make_folder
 
 
 @contextmanager
 def locked(workspace: Workspace) -> Iterator[None]:
     """The kernel drops the lock with the process, so a killed host leaves none behind."""
-    workspace.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_folder(workspace.root)
     if workspace.root.stat().st_mode & stat.S_ISVTX:
         message = f"{workspace.root} is a shared folder, and a workspace is made private"
         raise SetupError("shared_folder", message, "name a folder inside it with --root")

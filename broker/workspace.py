@@ -1,5 +1,6 @@
 """The workspace's layout, and how files are written into it."""
 
+import errno
 import os
 import tempfile
 from dataclasses import dataclass
@@ -135,6 +136,19 @@ def sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """With mode 0700, and durably: only a sync of its parent keeps a folder's name, whoever made it."""
+    if not folder.parent.exists():
+        make_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    try:
+        sync_folder(folder.parent)
+    except OSError as error:
+        # A service's folder often stands in one that it may not read, or on a read-only mount.
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EINVAL, errno.EROFS):
+            raise
 
 
 def write_private(path: Path, content: bytes, *, replace: bool = True) -> None:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from broker.domain.errors import SetupError
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace, make_folder, write_private
 
 LIFETIME = timedelta(days=825)
 """The longest that macOS accepts of a server's certificate."""
@@ -39,7 +39,7 @@ def create(workspace: Workspace, now: datetime | None = None) -> x509.Certificat
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM
-    workspace.certificate.parent.mkdir(mode=0o700, exist_ok=True)
+    make_folder(workspace.certificate.parent)
     write_private(
         workspace.tls_key,
         key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()),

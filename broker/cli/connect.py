@@ -31,7 +31,7 @@ from broker.domain.errors import invalid, nearest, quoted
 from broker.domain.grants import MAX_COUNT, Limits, grant_scope
 from broker.domain.requests import ToolDescription
 from broker.hooks.settings import FILES, SettingsFile, hook_settings
-from broker.workspace import Workspace
+from broker.workspace import Workspace, make_folder
 
 _CODING_S = 8 * 3600
 _LONGEST_STEM = 200
@@ -252,7 +252,7 @@ def connect(
         require_consent("Give this grant?", f"no consent was given, so {unchanged}")
 
     if client_id is None:
-        workspace.credentials.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(workspace.credentials)
         if client:  # It was revoked, so its token is worthless.
             credential.unlink()
         enrolled = owner.act("enroll", {"name": name, "credential_file": str(credential)})

@@ -25,7 +25,7 @@ from broker.connection import Endpoint, Issued, read_token
 from broker.domain.errors import Refusal, invalid, quoted
 from broker.domain.tokens import challenge_of
 from broker.hooks.settings import FILES, SettingsFile
-from broker.workspace import Workspace, expand_home, write_private
+from broker.workspace import Workspace, expand_home, make_folder, write_private
 
 _KEPT = ("role", "id", "grant_id", "expires_at")
 _TIMEOUT = httpx2.Timeout(30)
@@ -130,7 +130,7 @@ def login(
     trusted = ca and str(expand_home(ca).absolute())
     if output is None:
         folder = user_config_path("broker") / "logins"
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(folder)
         output = folder / f"{place.netloc.replace(':', '_')}-{'person' if as_person else 'agent'}.json"
     output = expand_home(output).absolute()
     if not output.parent.is_dir():

@@ -17,7 +17,7 @@ from broker.domain.times import from_text
 from broker.review import folders
 from broker.state.store import Store
 from broker.upstream.accounts import token_key
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace, make_folder, write_private
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ def adopt_files(workspace: Workspace, store: Store) -> None:
     for name in folders.changed(_files(workspace), wanted):
         _set_aside(workspace, path := workspace.root / name)
         if name in wanted:
-            path.parent.mkdir(mode=0o700, exist_ok=True)
+            make_folder(path.parent)
             write_private(path, wanted[name].encode("latin-1"))
         else:
             path.unlink()
@@ -113,7 +113,7 @@ def adopt_files(workspace: Workspace, store: Store) -> None:
 def _set_aside(workspace: Workspace, path: Path) -> None:
     if path.is_file():
         name = path.relative_to(workspace.root)
-        (kept := workspace.root / "replaced" / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder((kept := workspace.root / "replaced" / name).parent)
         write_private(kept, path.read_bytes())
         log.warning("%s is not what is in force, and was set aside as replaced/%s", name, name)
 

@@ -12,7 +12,7 @@ from broker.domain.tools import Catalog
 from broker.policy.engine import Policy, load_policy
 from broker.policy.rules import OVERRIDES, PATTERNS, SHIPPED, TALLIES, files_in, read_files, read_text
 from broker.review.proof.files import GUARANTEES, read_guarantees
-from broker.workspace import sync_folder, write_private
+from broker.workspace import make_folder, sync_folder, write_private
 
 MOST_FILES = 500
 _LONGEST_NAME_BYTES = 200
@@ -87,7 +87,7 @@ def write_folder(folder: Path, files: Mapping[str, str]) -> None:
             if read_text(path, name) == text:
                 continue
         for place in (folder, path.parent):
-            place.mkdir(mode=0o700, exist_ok=True)
+            make_folder(place)
         write_private(path, content)
     for place in filter(Path.is_dir, places):
         sync_folder(place)

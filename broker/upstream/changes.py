@@ -15,7 +15,7 @@ from broker.upstream.review import Proposals, usable
 from broker.upstream.settings import Settings, configured
 from broker.upstream.supervisor import Supervisor
 from broker.upstream.tools import upstream_tools
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace, make_folder, write_private
 
 
 @dataclass(frozen=True)
@@ -80,5 +80,5 @@ class Change:
         if content is None:
             self._file.unlink(missing_ok=True)
         else:
-            self._file.parent.mkdir(mode=0o700, exist_ok=True)
+            make_folder(self._file.parent)
             write_private(self._file, content)

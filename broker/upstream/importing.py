@@ -22,7 +22,7 @@ from broker.upstream.client_files import ClientFile
 from broker.upstream.pins import secrets_folder
 from broker.upstream.secrecy import is_a_setting, looks_secret, names_a_secret
 from broker.upstream.variables import Filled, Variables
-from broker.workspace import Workspace, expand_home, write_private
+from broker.workspace import Workspace, expand_home, make_folder, write_private
 
 _NEEDS_ITS_FOLDER = re.compile(r"-m|run|(--[\w-]+=)?(\.\.?(/.*)?|\w[\w./-]*\.[a-z]\w{0,6})")
 """As in `python -m server`, `uv run server`, `./data` and `notes.db`."""
@@ -78,7 +78,7 @@ class Draft:
     def write_secrets(self) -> None:
         for file, secret in self.secrets.items():
             for folder in (self.workspace.root, self.workspace.upstreams, file.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                make_folder(folder)
             write_private(file, secret.encode() + b"\n")
 
     def delete_secrets(self) -> None:

@@ -11,7 +11,7 @@ import tomlkit
 from broker.config import Config, load_config, parse_config
 from broker.config.upstreams import Upstream, UpstreamTool, check_name
 from broker.domain.errors import SetupError, nearest, quoted
-from broker.workspace import Workspace, write_private
+from broker.workspace import Workspace, make_folder, write_private
 
 _Edits = dict[tuple[str, ...], Mapping[str, Any]]
 """Keys to set, by the path of their table."""
@@ -73,7 +73,7 @@ class Settings:
             return
         if self._on_disk() != self._original:
             raise SetupError("config_changed", "broker.toml was changed meanwhile", "run the command again")
-        self._workspace.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(self._workspace.root)
         write_private(self._workspace.config.resolve(), text.encode())
 
     def restore(self) -> None:

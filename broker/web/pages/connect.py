@@ -20,6 +20,7 @@ from broker.domain.errors import BrokerError, Failure, Refusal, invalid, quoted
 from broker.domain.tokens import TOKEN
 from broker.web.plans import Choices, Plan
 from broker.web.visit import Reply, Visit, page, status_of
+from broker.workspace import make_folder
 
 _LISTS = ("tools", "tasks", "resources")
 _OFFERED_EXPERIMENTS = 50
@@ -147,7 +148,7 @@ async def give_grant(visit: Visit) -> Reply:
         if plan.enroll and not visit.views.client(plan.client_id):
             if visit.actor.is_owner:
                 with suppress(OSError):  # `enroll` then says why it cannot write.
-                    plan.credential.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                    make_folder(plan.credential.parent)
             await visit.send(plan.enroll)
         await visit.send(plan.delegate)
     except BrokerError as error:
