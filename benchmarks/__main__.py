@@ -24,6 +24,7 @@ NAMES = [
     "pages",
     "growth",
     "crashes",
+    "power",
     "postgres",
     "takeovers",
     "soak",
