@@ -44,7 +44,8 @@ def oauth_routes(host: Host) -> list[HTTPRouteHandler]:
         async def handle(request: Asked) -> Response[Any]:
             try:
                 try:
-                    body = await asyncio.wait_for(request.body(), host.bounds.stall_s)
+                    async with asyncio.timeout(host.bounds.stall_s):
+                        body = await request.body()
                 except (HTTPException, TimeoutError):
                     raise invalid(f"the body is late, or larger than {_BODY_BYTES:,} bytes") from None
                 return Response(await answer(request, body), status_code=status, headers=_UNCACHED)

@@ -138,7 +138,8 @@ def simulation_tools(workspace: Workspace, tasks: Mapping[str, Task], runner: Ru
                 if retry_s == _FIRST_RETRY_S:
                     log.warning("a simulation waits, because its results cannot be written: %s", error)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(work.stop.wait(), retry_s)
+                    async with asyncio.timeout(retry_s):
+                        await work.stop.wait()
                 retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
 
     def finish(call: Call, arguments: Start, evidence: Evidence) -> Started:

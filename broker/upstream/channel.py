@@ -174,5 +174,6 @@ async def connect(
             heard = asyncio.Event()
             stack.callback(asyncio.create_task(_subscribe(session, changed, heard)).cancel)
             with suppress(TimeoutError):
-                await asyncio.wait_for(heard.wait(), 1)
+                async with asyncio.timeout(1):
+                    await heard.wait()
         yield Channel(session, address, pace, follower)

@@ -104,7 +104,8 @@ class Follower:
             return await wait(send, caller)
         except asyncio.CancelledError:
             with suppress(Exception):
-                await asyncio.wait_for(send("tasks/cancel"), _FAREWELL_S)
+                async with asyncio.timeout(_FAREWELL_S):
+                    await send("tasks/cancel")
             raise
 
     async def _polled(self, send: Callable[..., Awaitable[Json]], caller: Caller) -> Json:

@@ -156,7 +156,8 @@ class Pipes:
             }
         try:
             self._send({"id": request_id, "method": method, "params": params or {}})
-            return await asyncio.wait_for(answer, opts.get("timeout"))
+            async with asyncio.timeout(opts.get("timeout")):
+                return await answer
         except TimeoutError:
             raise RequestTimeoutError(REQUEST_TIMEOUT, f"no answer to `{method}`") from None
         finally:

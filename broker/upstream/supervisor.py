@@ -245,7 +245,8 @@ class Supervisor:
                 pause_s = _FIRST_PAUSE_S
             await asyncio.sleep(min(pause_s, _PAUSE_FOR_A_CALL_S))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), pause_s - _PAUSE_FOR_A_CALL_S)
+                async with asyncio.timeout(pause_s - _PAUSE_FOR_A_CALL_S):
+                    await self._wanted.wait()
             pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     async def _connect_and_watch(self) -> None:
