@@ -266,6 +266,8 @@ def connect(
     place = [*_place(owner), "--credential", str(credential)]
     server, hook = ([sys.executable, "-P", "-m", "broker", command, *place] for command in ("mcp", "hook"))
     if dialect is None:
+        if any(tool.external for tool in tools):
+            note(f"For tools that run in your own program, give `Client` the file {quoted(credential, 400)}.")
         note(f"{granted} Put this in the client's configuration:")
         print_json({"mcpServers": {name: {"command": server[0], "args": server[1:]}}})
         return

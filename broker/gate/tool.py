@@ -5,7 +5,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 import msgspec
@@ -147,6 +147,7 @@ def define(
     return Tool(spec=spec, parse=parse, **handlers)
 
 
+@cache
 def object_schema(kind: type[msgspec.Struct]) -> dict[str, Any]:
     """The JSON Schema with the object at its root, as MCP clients need, and not behind a `$ref`."""
     whole = msgspec.json.schema(kind)

@@ -199,6 +199,8 @@ def test_an_erased_receipt_reads_as_erased(own):
 def test_verify_marks_a_changed_receipt_on_its_own_page(own):
     agent = own.host.agent()
     sound = agent.call("tasks.discover").receipt.seq
+    # Without a checkpoint between the two, a finding cannot tell them apart.
+    eventually(lambda: own.host.act("status")["archive"]["backlog"] <= 1)
     changed = agent.call("experiments.save", GOAL | {"task": "so101-push", "name": "hello"}).receipt.seq
     eventually(lambda: reworded(own.host, changed))
     assert "Verifying the record" in words(own.post("/activity/verify"))
