@@ -1,4 +1,4 @@
-"""The crash benchmark on two hosts and PostgreSQL: 200 failures under load, or TAKEOVERS of them."""
+"""The crash benchmark on two hosts and PostgreSQL: 250 failures under load, or TAKEOVERS of them."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ from tests.promise.takeovers import takeover_trial
 
 
 def measure(quick: bool) -> list[Figure]:
-    takeovers = int(os.environ.get("TAKEOVERS", 5 if quick else 200))
+    takeovers = int(os.environ.get("TAKEOVERS", 5 if quick else 250))
     with TemporaryDirectory() as folder:
         report, waits_s = takeover_trial(
             Path(folder), takeovers=takeovers, seed=1, simulate_every=max(4, takeovers // 8)

@@ -108,7 +108,8 @@ def _sections(host: Host) -> Iterator[str]:
     for action in host.actions.known.values():
         yield f"### {action.name}{' (people too)' * action.for_people}\n\n{action.description}\n"
         yield _field_table(action.arguments.model_json_schema())
-    yield "## Routes\n\nAll are POST. Only `GET /v1/info`, `/v1/ready` and `/openapi.json` need no credential.\n"
+    yield "## Routes\n\nAll are POST."
+    yield "`GET /v1/info`, `GET /v1/ready` and `GET /openapi.json` need no credential.\n"
     yield "A `?` marks an optional field.\n"
     rows = ([f"`{r.path}`", r.role, _body(object_schema(r.request)), r.summary] for r in ROUTES)
     yield _table(["Route", "Credential", "Body", "Purpose"], rows)

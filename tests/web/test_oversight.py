@@ -200,7 +200,7 @@ def test_verify_marks_a_changed_receipt_on_its_own_page(own):
     agent = own.host.agent()
     sound = agent.call("tasks.discover").receipt.seq
     # Without a checkpoint between the two, a finding cannot tell them apart.
-    eventually(lambda: own.host.act("status")["archive"]["backlog"] <= 1)
+    eventually(lambda: reworded(own.host, sound))
     changed = agent.call("experiments.save", GOAL | {"task": "so101-push", "name": "hello"}).receipt.seq
     eventually(lambda: reworded(own.host, changed))
     assert "Verifying the record" in words(own.post("/activity/verify"))
