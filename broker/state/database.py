@@ -134,12 +134,12 @@ class Database:
 
     def __enter__(self) -> None:
         try:
-            if self._changes_at_begin is None:
+            if self._changes_at_begin is None and len(self._units) == 1:
                 self._connection.execute("BEGIN")
                 self._changes_at_begin = self._connection.total_changes
                 asyncio.get_running_loop().call_soon(self._gather, self._waiters, _GATHER_TURNS)
-            elif not self._connection.in_transaction:
-                raise StateError(_ROLLED_BACK)
+            else:
+                self._require_transaction()
         except StateError as error:
             raise self.fail(error) from error
         self._units.append(_Unit(len(self._after_commit), len(self.staged)))
@@ -148,12 +148,13 @@ class Database:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         unit, connection = self._units.pop(), self._connection
-        if self._changes_at_begin is None:
-            if error is None:
-                raise unavailable(self.fault)
-            return
         if isinstance(error, StateError):
             raise self.fail(error) from error
+        if self._changes_at_begin is None:
+            refusal = self.fail(StateError(self.fault))  # Again, for what the unit has staged since.
+            if error is None:
+                raise refusal
+            return
         try:
             if error is None:
                 self._units[-1].deferred |= unit.deferred
@@ -166,6 +167,13 @@ class Database:
         is_outermost = len(self._units) == 1
         if is_outermost and error is None and monotonic() < self._unshared_until and not self.commit():
             raise unavailable(self.fault)
+
+    def _require_transaction(self) -> None:
+        """A unit that has outlived its transaction must neither write alone nor join the next."""
+        if self._changes_at_begin is None:
+            raise StateError(self.fault)
+        if not self._connection.in_transaction:
+            raise StateError(_ROLLED_BACK)
 
     def _undo(self, unit: _Unit) -> None:
         _take_back(self._after_commit[unit.sequels :])
@@ -200,11 +208,12 @@ class Database:
 
     def _catch_up(self) -> None:
         """Gives each open unit its savepoint, and writes each deferred row under that of its own unit."""
-        connection = self._connection
+        connection, units = self._connection, self._units
+        if len(units) == 1 and not units[0].deferred:
+            return
         try:
-            for unit in self._units if self._changes_at_begin is not None else ():
-                if (unit.saved_at is None or unit.deferred) and not connection.in_transaction:
-                    raise StateError(_ROLLED_BACK)
+            self._require_transaction()
+            for unit in units:
                 if unit.saved_at is None:
                     connection.execute("SAVEPOINT unit")
                     unit.saved_at = connection.total_changes
@@ -214,8 +223,8 @@ class Database:
                         connection.executemany(upsert, rows)
                     unit.deferred = {}
         except StateError as error:
-            # The rows may be other units', and whoever asked may be in none.
-            raise self.fail(error) from error
+            self.fail(error)  # The rows may be other units', and whoever asked may be in none.
+            raise
 
     def after_commit(
         self, callback: Callable[[], object], *, otherwise: Callable[[], object] | None = None
@@ -253,12 +262,8 @@ class Database:
             return True
         try:
             self._catch_up()
-        except Refusal:
-            return False
-        wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
-        try:
-            if not self._connection.in_transaction:
-                raise StateError(_ROLLED_BACK)
+            self._require_transaction()
+            wrote = bool(self.staged) or self._connection.total_changes != self._changes_at_begin
             for prepare in self.before_commit if wrote else ():
                 prepare()
             self._connection.execute("COMMIT")
@@ -338,7 +343,6 @@ class Database:
     def _end(self) -> tuple[list[asyncio.Future[None]], list[_Sequel]]:
         ended = [waiter for waiter in self._waiters if not waiter.done()], self._after_commit
         self._changes_at_begin, self._waiters, self._after_commit, self.staged = None, [], [], []
-        # A unit that is still open can then not be released, and so cannot join a later transaction.
         self._units = [_Unit(saved_at=0) for _ in self._units]
         return ended
 

@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from broker.domain.errors import Refusal
+from broker.state.database import StateError
 from broker.state.operations import OperationRow
 from broker.state.store import Store, create_state
 
@@ -74,7 +75,7 @@ async def test_a_reader_whose_statement_cannot_write_deferred_rows_fails_their_t
     database.execute("PRAGMA query_only = ON")
     with database:
         store.operations.save(row_of(KEYS[0], "tool"))
-    with pytest.raises(Refusal, match="cannot write"):
+    with pytest.raises(StateError, match="readonly"):  # As from any read, so background tasks outlast it.
         store.settings.get("effect")
     await database.durable()
     assert (store.settings.get("effect"), store.operations.get(KEYS[0])) == (None, None)
@@ -92,3 +93,25 @@ async def test_a_unit_that_outlives_its_transaction_does_not_join_the_next(store
     with pytest.raises(Refusal, match="cannot write"):
         unit()
     assert [store.operations.get(key) for key in KEYS[:2]] == [None, None]
+
+
+@pytest.mark.parametrize("goes_on_with", ["a write", "a deferred row", "a sequel"])
+async def test_a_unit_that_goes_on_after_its_transaction_failed_leaves_nothing(goes_on_with, store):
+    database, sequels = store.database, []
+
+    def unit():
+        with database:
+            with suppress(Refusal), database:
+                database.peek("SELECT * FROM no_such_table")
+            database.after_commit(lambda: sequels.append("ran"), otherwise=lambda: sequels.append("undone"))
+            if goes_on_with == "a write":
+                store.settings.set("effect", "done")
+            elif goes_on_with == "a deferred row":
+                store.operations.save(row_of(KEYS[0], "lost"))
+
+    with pytest.raises(Refusal, match="no_such_table"):
+        unit()
+    with database:
+        store.settings.set("next", "done")
+    await database.durable()
+    assert (store.settings.get("effect"), store.operations.get(KEYS[0]), sequels) == (None, None, ["undone"])
