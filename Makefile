@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-postgres lint format bench reference fixture
+.PHONY: demo test test-long test-postgres lint format bench reference fixture
 
 demo: .venv/.runtime
 	$(BIN)/broker demo
@@ -10,11 +11,13 @@ demo: .venv/.runtime
 # Tests start many processes, and none should have to compile the package first.
 test: .venv/.dev
 	$(BIN)/python -m compileall -q broker tests
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m 'not long'
+
+test-long: .venv/.dev
+	$(PYTEST) -m long
 
 test-postgres: .venv/.dev
-	BROKER_TEST_STATE=postgres $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile \
-		tests/promise tests/state/test_tallies.py
+	BROKER_TEST_STATE=postgres $(PYTEST) tests/promise tests/state/test_tallies.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

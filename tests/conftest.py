@@ -20,8 +20,20 @@ SLOW_FIRST = (
     "tests/cli/",
     "tests/simulation/",
 )
+LONG_FILES = (
+    "tests/hooks/test_real_clients.py",
+    "tests/mcp/test_conformance.py",
+    "tests/mcp/test_everything.py",
+    "tests/mcp/test_typescript.py",
+    "tests/promise/test_several_hosts.py",
+    "tests/test_deployment.py",
+    "tests/upstream/test_conformance.py",
+    "tests/upstream/test_real_servers.py",
+)
+"""These drive other programs, as do all tests in a browser, and so are left to `make test-long`."""
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """So that no worker is left alone with a slow file at the end. A folder's shared host starts once."""
 
@@ -32,6 +44,9 @@ def pytest_collection_modifyitems(items):
 
     if not postgres.EVERYWHERE:
         items[:] = [item for item in items if not item.get_closest_marker("postgres_in_full")]
+    for item in items:
+        if item.nodeid.startswith(LONG_FILES) or "context" in item.fixturenames:
+            item.add_marker("long")
     items.sort(key=rank)
 
 

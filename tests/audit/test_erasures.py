@@ -85,6 +85,7 @@ def test_receipts_that_arrive_blanked_make_the_same_rows(erased, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_a_long_record_keeps_its_order_and_gets_the_memory_that_it_needs(scribe, monkeypatch):
     monkeypatch.setattr(erasures, "_MEMORY_MB", 16)
     for _ in range(4 * database.ROW_GROUP_SIZE):

@@ -125,6 +125,7 @@ def test_an_erased_experiment_is_not_taken_for_damage(ran):
 
 
 @needs_renderer
+@pytest.mark.long
 def test_a_run_is_filmed(ran, tmp_path):
     for name in ("run.gif", "run.mp4"):
         done = run(

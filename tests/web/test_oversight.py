@@ -3,6 +3,7 @@
 import csv
 import html
 import re
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -212,6 +213,7 @@ def test_verify_marks_a_changed_receipt_on_its_own_page(own):
 
 def reworded(host, seq):
     """False until the receipt is in the archive, and while the host has that open."""
+    time.sleep(0.5)  # Else the host would seldom find the file free.
     try:
         with duckdb.connect(host.root / "audit.duckdb") as archive:
             change = "UPDATE receipts SET body = replace(body, 'hello', 'jello') WHERE seq = ?"
