@@ -8,8 +8,10 @@ from contextlib import closing
 from dataclasses import fields, is_dataclass
 
 import click
+import msgspec
 
 from broker import client, guard, plugin
+from broker.admin import role_rules, role_tests
 from broker.api import openapi
 from broker.audit import database
 from broker.cli.main import main
@@ -17,8 +19,11 @@ from broker.config import Config
 from broker.domain.tools import Catalog
 from broker.mcp.free import free_tools
 from broker.mcp.names import mcp_name
+from broker.policy import annotations, tallies
 from broker.policy.schema import actions_of, schema_text
+from broker.review.testing import Case, Suite
 from broker.workspace import Workspace
+from tests.harness import write_workspace
 from tests.ops.support import served
 
 _OPAQUE = (plugin.Tool,)
@@ -26,7 +31,8 @@ _OPAQUE = (plugin.Tool,)
 
 
 def snapshots(folder):
-    """Each snapshot's text, by file name. Makes an empty workspace in `folder`."""
+    """Each snapshot's text, by file name. Makes a workspace with every built-in tool in `folder`."""
+    write_workspace(folder, "[coding_agent]\n")
     with served(Workspace.locate(folder)) as host:
         specs, actions = [tool.spec for tool in host.registry.tools.values()], host.actions.known
 
@@ -42,11 +48,23 @@ def snapshots(folder):
         "python.json": _python(),
         "names.json": {
             "rules": sorted(rule.id for rule in host.registry.policy.rules),
+            "role_rules": sorted(rule.id for rule in role_rules.RoleRules({}).rules),
+            "annotations": [*annotations.ANNOTATIONS, *annotations.LATER_ANNOTATIONS],
+            "tally_keys": tallies._KEYS,
+            "tally_values": [*tallies.PARTIES, *tallies._COSTS, *typing.get_args(tallies.Counts)],
             "columns": _audit_columns(),
+        },
+        "rule-tests.json": {
+            "a file of policy tests": {"input_schema": Suite.model_json_schema()},
+            "a policy test": {"input_schema": Case.model_json_schema()},
+            "a file of roles' tests": {"input_schema": msgspec.json.schema(role_tests._Suite)},
         },
     }
     texts = {name: json.dumps(value, indent=1, sort_keys=True) + "\n" for name, value in documents.items()}
-    return texts | {"schema.cedarschema": schema_text(actions_of(Catalog(tools=tuple(specs))), {})}
+    return texts | {
+        "schema.cedarschema": schema_text(actions_of(Catalog(tools=tuple(specs))), {}),
+        "roles.cedarschema": role_rules.SCHEMA.read_text("utf-8"),
+    }
 
 
 def _tools(specs):

@@ -61,12 +61,13 @@ def _changes(old, new):
 
 
 def _promises(name, text):
-    if name == "schema.cedarschema":
+    if name.endswith(".cedarschema"):
         return _Cedar(text).promises()
     readers = {
         "openapi.json": _openapi,
         "tools.json": _callables,
         "actions.json": _callables,
+        "rule-tests.json": _callables,
         "config.json": lambda schema: _schema(("broker.toml",), [schema], schema, sent=True),
         "cli.json": _cli,
         "python.json": _python,
@@ -172,16 +173,19 @@ class _Cedar:
 
     def promises(self):
         while self._left:
-            kind, name = self._left.pop(), self._left.pop()
-            parents = self._list() if self._skip("in") else frozenset()
+            kind, names = self._left.pop(), [self._left.pop()]
+            while self._skip(","):
+                names.append(self._left.pop())
+            listed = self._list() if self._skip("in") or self._skip("enum") else frozenset()
             self._skip("=") or self._skip("appliesTo")
             shape = {} if self._left[-1] == ";" else self._type()
-            assert self._skip(";"), f"cannot read the declaration of {name}"
-            if kind == "type":
-                self._types[name] = shape
-            elif name != "(no tool)":
-                yield (f"{kind} {name}",), Promise(values=parents)
-                yield from self._attributes((f"{kind} {name}",), shape)
+            assert self._skip(";"), f"cannot read the declaration of {names}"
+            for name in names:
+                if kind == "type":
+                    self._types[name] = shape
+                elif name != "(no tool)":
+                    yield (f"{kind} {name}",), Promise(values=listed)
+                    yield from self._attributes((f"{kind} {name}",), shape)
 
     def _attributes(self, path, record):
         for name, (required, shape) in record.items():

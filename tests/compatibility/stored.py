@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 import sqlite3
 import tarfile
 import time
@@ -16,6 +15,7 @@ import duckdb
 
 from broker.admin import identity
 from broker.audit.checkpoints import SigningKey
+from broker.client import Client, Person
 from broker.domain.merkle import Frontier
 from broker.domain.tokens import TOKEN, new_token
 from broker.gate.clock import Clock
@@ -24,12 +24,20 @@ from broker.workspace import Workspace, write_private
 RELEASES = Path(__file__).parent / "releases"
 WORKSPACE = "workspace.tar.xz"
 STORY = "story.json"
+MIRROR = "mirror.duckdb"
+DIGEST_KEY = "00" * 32
+"""Tallies find their sums by digests under this key, so a fixture is made with one that is no secret."""
 
 _UNPUBLISHABLE = re.compile(rf"{TOKEN.pattern}|PRIVATE.KEY|whsec_|digest_key|/(tmp|home|Users|root|var)/")
 
 
-def releases():
-    return sorted(folder for folder in RELEASES.iterdir() if folder.is_dir())
+def releases(since="0"):
+    found = {_number(folder.name): folder for folder in RELEASES.iterdir() if folder.is_dir()}
+    return [found[number] for number in sorted(found) if number >= _number(since)]
+
+
+def _number(version):
+    return tuple(map(int, version.split(".")))
 
 
 def leaks(packed, others=()):
@@ -38,8 +46,8 @@ def leaks(packed, others=()):
     with tarfile.open(packed) as archive:
         files = [member for member in archive if member.isfile()]
         texts = {member.name: archive.extractfile(member).read().decode("latin-1") for member in files}
-    if stored := texts.get("workspace/audit.duckdb"):
-        texts["the archive's rows"] = _rows_as_text(stored.encode("latin-1"))
+    for name in [name for name in texts if name.endswith(".duckdb")]:
+        texts[f"the archive's rows in {name}"] = _rows_as_text(texts[name].encode("latin-1"))
     return [f"{name}: {match[0]}" for name, text in texts.items() if (match := pattern.search(text))]
 
 
@@ -70,14 +78,23 @@ class Stored:
     def credential(self, name):
         return self.folder / f"{name}.json"
 
+    def client(self, name):
+        return Client(self.credential(name), self.story["grants"][name], root=self.workspace.root)
+
+    def person(self, name):
+        return Person(self.credential(name), root=self.workspace.root)
+
     def take_over(self):
         """Gives it new keys and tokens. No receipt changes. The host issues the owner's token itself."""
         pin = identity.fingerprint(identity.create(self.workspace))
-        self._sign_anew()
+        self.key = SigningKey.generate()
+        self.sign_anew(self.workspace.archive)
+        write_private(self.workspace.signing_key, self.key.serialize().encode())
+        write_private(self.workspace.verifier_key, f"{self.key.verifier}\n".encode())
         holders = [(name, "client", client_id) for name, client_id in self.story["clients"].items()]
         holders += [(person["name"], "person", person["name"]) for person in self.story["listed"]["people"]]
         with closing(sqlite3.connect(self.workspace.state)) as state, state:
-            state.execute("INSERT INTO settings VALUES ('digest_key', ?)", (secrets.token_hex(32),))
+            state.execute("INSERT INTO settings VALUES ('digest_key', ?)", (DIGEST_KEY,))
             state.execute("INSERT INTO settings VALUES (?, ?)", (identity.PIN, pin))
             for name, role, subject in holders:
                 token = new_token()
@@ -86,16 +103,13 @@ class Stored:
                 state.execute("INSERT INTO credentials VALUES (?, ?, ?)", row)
         return self
 
-    def _sign_anew(self):
+    def sign_anew(self, path):
         """Only one key can continue a record, so the same trees are signed with the test's."""
-        self.key = SigningKey.generate()
-        with duckdb.connect(self.workspace.archive) as archive:
+        with duckdb.connect(path) as archive:
             for size, frontier in archive.execute("SELECT size, frontier FROM checkpoints").fetchall():
                 note = self.key.sign(Frontier(size, frontier))
                 archive.execute("UPDATE checkpoints SET note = ? WHERE size = ?", (note, size))
             archive.execute("UPDATE archive_info SET verifier_key = ?", (str(self.key.verifier),))
-        write_private(self.workspace.signing_key, self.key.serialize().encode())
-        write_private(self.workspace.verifier_key, f"{self.key.verifier}\n".encode())
 
     def kept_checkpoint(self):
         """A file for `--against`: the size and root that the release ended with, under the test's key."""

@@ -24,7 +24,8 @@ def test_nothing_was_removed_or_newly_required(current, snapshot):
 
 def test_each_release_has_every_snapshot(current):
     for release in releases():
-        assert {path.name for path in release.iterdir()} == {*current, STORY, WORKSPACE}
+        later = {"roles.cedarschema", "rule-tests.json"} if release.name == "0.1.0" else set()
+        assert {path.name for path in release.iterdir()} == {*current, STORY, WORKSPACE} - later
 
 
 GONE = object()
@@ -63,6 +64,11 @@ def edited(text, place, value):
         ("python.json", "Refusal.code"),
         ("python.json", "broker.plugin.tool/band"),
         ("python.json", "Problem.rules"),
+        ("python.json", "broker.guard.guard/ignore"),
+        ("openapi.json", "paths/~v1~report"),
+        ("tools.json", "coding_agent.shell"),
+        ("rule-tests.json", "a policy test/input_schema/properties/history"),
+        ("rule-tests.json", "a file of roles' tests/input_schema/$defs/_Test/properties/groups"),
     ],
 )
 def test_a_removal_fails_and_the_same_addition_passes(current, name, place):
@@ -92,6 +98,7 @@ def test_a_removal_fails_and_the_same_addition_passes(current, name, place):
         ("python.json", "Client.call/arguments/position", GONE, "changed its position"),
         ("names.json", "rules", lambda rules: [rule for rule in rules if rule != "expired"], "lost expired"),
         ("names.json", "columns", lambda names: [n for n in names if n != "receipts.seq"], "receipts.seq"),
+        ("names.json", "tally_keys", lambda names: [n for n in names if n != "per"], "lost per"),
     ],
 )
 def test_a_narrowing_fails(current, name, place, value, words):
@@ -112,6 +119,19 @@ def test_a_narrowing_fails(current, name, place, value, words):
 def test_a_change_that_would_break_a_rule_fails(current, old, new, words):
     schema = current["schema.cedarschema"]
     assert words in "\n".join(broken("schema.cedarschema", schema, schema.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        (', "operator"]', "]", "entity Role lost operator"),
+        ('"renew", ', "", "action renew was removed"),
+        ("  tool_calls: Long,\n", "", "entity Grant > tool_calls was removed"),
+    ],
+)
+def test_a_change_that_would_break_a_roles_rule_fails(current, old, new, words):
+    schema = current["roles.cedarschema"]
+    assert broken("roles.cedarschema", schema, schema.replace(old, new)) == [words]
 
 
 def test_what_rules_can_read_may_grow(current):

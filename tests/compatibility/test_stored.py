@@ -12,7 +12,7 @@ from msgspec import to_builtins
 from broker.audit.reading import open_record
 from broker.audit.verify import verify
 from broker.cli.main import main
-from broker.client import Client, Owner, Person, Refusal, result_of
+from broker.client import Client, Owner, Refusal, result_of
 from broker.domain.tokens import new_token
 from tests.compatibility.stored import WORKSPACE, Stored, leaks, releases
 from tests.harness import GOAL, eventually, terms
@@ -28,10 +28,6 @@ def as_told(now, then):
     if isinstance(now, list | tuple) and isinstance(then, list) and len(now) == len(then):
         return list(map(as_told, now, then))
     return now
-
-
-def client_of(stored, name):
-    return Client(stored.credential(name), stored.story["grants"][name], root=stored.workspace.root)
 
 
 @each_release
@@ -94,7 +90,7 @@ def test_it_opens_whole_and_work_goes_on(release, tmp_path):
     with (
         served(stored.workspace, clock=stored.clock()),
         Owner(root=root) as owner,
-        client_of(stored, "planner") as planner,
+        stored.client("planner") as planner,
     ):
         listed = stored.story["listed"]
         assert as_told(result_of(owner.act("list")), listed) == listed
@@ -130,7 +126,7 @@ def what_waited_can_be_settled(stored, planner):
     def settled(label, name, action, **arguments):
         operation_id = stored.story["calls"][label]["request"]["request_id"]
         target = {"client_id": stored.story["clients"]["planner"], "operation_id": operation_id}
-        with Person(stored.credential(name), root=stored.workspace.root) as person:
+        with stored.person(name) as person:
             assert [item.operation_id for item in person.inbox().items] == [operation_id]
             result_of(person.act(action, target | arguments))
         return result_of(planner.wait(planner.inspect(operation_id)))
@@ -138,7 +134,7 @@ def what_waited_can_be_settled(stored, planner):
     started = settled("waiting", "grace", "resolve", decision="approve")
     assert result_of(planner.call("evidence.read", started))["runs"] == 3
     assert settled("asked", "ada", "answer", option_id="yes")["option_id"] == "yes"
-    with Person(stored.credential("ada"), root=stored.workspace.root) as ada:
+    with stored.person("ada") as ada:
         result_of(ada.act("say", {"session_id": "planning", "text": "And now?"}))
     events = result_of(planner.call("agent_conversation.session_get", {"session_id": "planning"}))["events"]
     assert (events[-1]["seq"], events[-1]["text"]) == (len(events), "And now?")
@@ -151,9 +147,9 @@ def the_grants_hold_as_they_did(stored, planner, owner):
     assert planner.call(
         "experiments.save", stored.story["calls"]["denied"]["request"]["arguments"]
     ).error.rules == ("height",)
-    with client_of(stored, "former") as former:
+    with stored.client("former") as former:
         assert "revoked" in former.call("tasks.discover").error.rules
-    with client_of(stored, "runner") as runner:
+    with stored.client("runner") as runner:
         read = {"experiment": stored.story["runners_handle"]}
         statuses = [runner.call("experiments.read", read).status for _ in range(3)]
         assert statuses == ["succeeded", "succeeded", "denied"]
@@ -167,7 +163,7 @@ def test_years_later_its_grants_are_over_and_its_records_can_be_granted_anew(rel
     story, root = stored.story, stored.workspace.root
     with served(stored.workspace, clock=stored.clock(later_s=3 * 365 * 86400)), Owner(root=root) as owner:
         eventually(lambda: not owner.inbox().items)
-        with client_of(stored, "planner") as planner:
+        with stored.client("planner") as planner:
             assert "expired" in planner.call("experiments.list").error.rules
             replayed = planner.call(**story["calls"]["saved"]["request"])
             assert (replayed.status, replayed.result) == ("succeeded", None)
