@@ -89,7 +89,6 @@ class Recorder:
         store, tree = self._store, self._tree()
         if staged := self._database.staged:
             store.journal.append(staged)
-            store.grants.save_usage()
             tree.extend([entry.leaf_hash for entry in staged])
             self._database.after_commit(partial(self._announce, staged))
         store.journal.save_tree(tree.size, tree.pack(), self._clock.now_ms())

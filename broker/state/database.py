@@ -177,12 +177,11 @@ class Database:
 
     def _undo(self, unit: _Unit) -> None:
         _take_back(self._after_commit[unit.sequels :])
-        del self._after_commit[unit.sequels :]
+        del self._after_commit[unit.sequels :], self.staged[unit.staged :]
         wrote = unit.saved_at not in (None, self._connection.total_changes)
         if wrote:
             self._connection.execute("ROLLBACK TO unit")
-        if wrote or unit.deferred or len(self.staged) > unit.staged:
-            del self.staged[unit.staged :]
+        if wrote or unit.deferred:
             self._forget()
 
     def execute(self, query: str, parameters: Any = (), /) -> Rows:

@@ -90,29 +90,20 @@ class Grants:
 
     def _load_usage(self, grant_id: str) -> Usage:
         row = self._execute("SELECT data FROM usage WHERE grant_id = ?", (grant_id,)).fetchone()
-        stored = json.decode(row[0], type=Usage) if row else NOTHING
-        return sum((charges[grant_id] for charges in self._staged_charges() if grant_id in charges), stored)
-
-    def _staged_charges(self) -> list[dict[str, Usage]]:
-        return [entry.receipt.charges for entry in self._database.staged if entry.receipt.charges]
+        return json.decode(row[0], type=Usage) if row else NOTHING
 
     def remaining(self, grant_id: str) -> Limits:
         return remaining([(grant.limits, self._usage[grant.grant_id]) for grant in self.chain(grant_id)])
 
     def charge(self, charges: dict[str, Usage]) -> None:
-        """For a receipt that has just been staged. Usage that is not cached is read with it included."""
         for grant_id, charge in charges.items():
-            if grant_id in self._usage:
-                self._usage[grant_id] += charge
-
-    def save_usage(self) -> None:
-        """Writes what the staged receipts charge. Only a commit may call this, and only once."""
-        charged = {grant_id for charges in self._staged_charges() for grant_id in charges}
-        self._database.execute_many(
-            "INSERT INTO usage (grant_id, data) VALUES (?, ?)"
-            " ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
-            [(grant_id, json.encode(self._usage[grant_id])) for grant_id in charged],
-        )
+            used = self._usage[grant_id] = self._usage[grant_id] + charge
+            self._database.defer(
+                "INSERT INTO usage (grant_id, data) VALUES (?, ?)"
+                " ON CONFLICT (grant_id) DO UPDATE SET data = excluded.data",
+                grant_id,
+                (grant_id, json.encode(used)),
+            )
 
     def revoke_tree(self, grant_id: str) -> list[str]:
         """Returns the grants that this ended."""
