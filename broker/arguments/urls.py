@@ -7,13 +7,12 @@ from urllib.parse import unquote
 from ada_url import URL, HostType
 
 from broker.arguments.contents import Text, Unreadable
-from broker.domain.facts import Url
+from broker.domain.facts import DEFAULT_PORTS, Url
 
 MAX_CHARACTERS = 32_768
 """Of all a call's URLs."""
 MAX_HOST_CHARACTERS = 254
 
-_DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21}
 _AUTHORITY = re.compile(r"[^:]*:[/\\\t\r\n]*([^/?#]*)")
 _NAME = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 """Browsers also take `,`, `;`, `{` and quotes in a host, where other parsers end or expand it."""
@@ -52,7 +51,7 @@ def _parse(text: str) -> tuple[Url, str]:
     if path != url.pathname:
         url.pathname = path
     scheme = url.protocol.removesuffix(":")
-    port = int(url.port) if url.port else _DEFAULT_PORTS.get(scheme, 0)
+    port = int(url.port) if url.port else DEFAULT_PORTS.get(scheme, 0)
     return Url(scheme, host, port, url.pathname, _address(web)), url.href
 
 

@@ -72,6 +72,9 @@ class Resource(Struct, frozen=True, omit_defaults=True):
 WORKSPACE = Resource("Workspace", "workspace")
 
 
+DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21}
+
+
 class Url(Struct, frozen=True, omit_defaults=True):
     scheme: str
     host: str
@@ -86,6 +89,9 @@ class Url(Struct, frozen=True, omit_defaults=True):
 class Email(Struct, frozen=True):
     address: str
     domain: str
+
+
+SQL_KINDS = ("select", "insert", "update", "delete", "create", "drop", "alter", "other")
 
 
 class Sql(Struct, frozen=True):

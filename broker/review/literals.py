@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from broker.domain.errors import nearest, quoted
+from broker.domain.facts import SQL_KINDS
 from broker.domain.records import RECORD_KINDS
 from broker.domain.tools import Catalog
 from broker.policy.expressions import Expr, entity_of, matches, path_of, split, strings_of, walk
@@ -24,7 +25,6 @@ _ID_HINTS = {
     "Record": "a handle is no id; the owner's `list` shows the ids",
 }
 _ID_FACTS = {("context", "grant", "id"): "Grant", ("context", "grant", "delegates"): "Client"}
-_SQL_KINDS = ("select", "insert", "update", "delete", "create", "drop", "alter", "other")
 _ASCII_NAMES = (("url", "scheme"), ("url", "host"), ("email", "address"), ("email", "domain"))
 _IN_LOWER_CASE = {("context", *steps) for steps in (*_ASCII_NAMES, ("sql", "tables"), ("sql", "functions"))}
 
@@ -48,7 +48,7 @@ def known_names(rules: Sequence[SourceRule], catalog: Catalog, vocabulary: Vocab
         ("context", "labels"): ("label", labels),
         ("context", "found"): ("kind of text", set(vocabulary.kinds)),
         ("context", "unreadable"): ("unreadable kind", {"url", "email", "sql", "command", "text"}),
-        ("context", "sql", "kinds"): ("kind of statement", set(_SQL_KINDS)),
+        ("context", "sql", "kinds"): ("kind of statement", set(SQL_KINDS)),
         ("context", "approvals"): ("`@approval` rule", {rule.id for rule in rules if rule.approver}),
         ("context", "grant", "tasks"): ("task", tasks),
         ("resource", "task"): ("task", tasks),

@@ -14,7 +14,6 @@ from broker.config.upstreams import Upstream, UpstreamTool, check_name
 from broker.domain.actors import Actor
 from broker.domain.digests import digest
 from broker.domain.errors import SetupError, quoted
-from broker.domain.tools import Catalog
 from broker.gate.registry import Registry
 from broker.gate.tool import Tool
 from broker.policy.engine import Policy
@@ -72,7 +71,6 @@ class Servers:
         self._reviewed: dict[str, Definitions] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._registry: Registry
-        self._catalog_of: Callable[[list[Tool]], Catalog]
 
     def tools(self) -> list[Tool]:
         """The other tools, and then the servers'."""

@@ -1,6 +1,5 @@
 """How a waiting item reads on its card and in a notice, and how its ending does."""
 
-import json
 from typing import Any, NamedTuple
 
 from broker.admin.consent import quorum_in_words
@@ -8,6 +7,7 @@ from broker.admin.views import Outcome, Views
 from broker.domain.errors import quoted
 from broker.domain.inbox import EXTENDABLE_RULE, Item, Settled
 from broker.domain.tools import ToolSpec
+from broker.web.fields import as_text
 from broker.web.visit import Visit
 
 _SHORT_CHARACTERS = 300
@@ -44,10 +44,6 @@ def kind_of(item: Item) -> str:
     return "form" if item.kind == "task" and not is_request(item) else item.kind
 
 
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
 def arranged(arguments: dict[str, Any], spec: ToolSpec | None) -> Arguments:
     commands = (*spec.commands, *spec.sql) if spec else ()
     targets = (*spec.paths, *spec.urls, *spec.emails) if spec else ()
@@ -55,7 +51,7 @@ def arranged(arguments: dict[str, Any], spec: ToolSpec | None) -> Arguments:
     for name in sorted(
         arguments, key=lambda name: (name not in targets, not isinstance(arguments[name], str))
     ):
-        text = _text(value := arguments[name])
+        text = as_text(value := arguments[name])
         if name in commands and isinstance(value, str):
             parts.commands[name] = value
         elif len(name + text) <= _SHORT_CHARACTERS and "\n" not in text and len(parts.short) < _MOST_SHORT:
@@ -96,7 +92,7 @@ def named(visit: Visit, item: Item) -> str:
     parts = _arguments(visit, item)
     telling = {name: value for name, value in parts.short.items() if value and not isinstance(value, dict)}
     first = list((parts.commands or telling).items())
-    gist = ", ".join(f"{_plain(name)} `{_plain(_text(value))}`" for name, value in first[:_NAMED_ARGUMENTS])
+    gist = ", ".join(f"{_plain(name)} `{_plain(as_text(value))}`" for name, value in first[:_NAMED_ARGUMENTS])
     return f"`{item.tool}` {source}" + (f" ({gist})" if gist else "")
 
 

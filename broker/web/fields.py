@@ -112,11 +112,11 @@ def _fields(
 def _choices(schema: dict[str, Any]) -> tuple[tuple[Any, str], ...]:
     options = _listed(schema.get("oneOf") or schema.get("anyOf"))
     if options and all(isinstance(option, dict) and "const" in option for option in options):
-        return tuple((option["const"], _text(option.get("title", option["const"]))) for option in options)
-    return tuple((value, _text(value)) for value in _listed(schema.get("enum")))
+        return tuple((option["const"], as_text(option.get("title", option["const"]))) for option in options)
+    return tuple((value, as_text(value)) for value in _listed(schema.get("enum")))
 
 
-def _text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -141,7 +141,7 @@ def _initial(control: str, choices: tuple[tuple[Any, str], ...], default: Any) -
         return tuple(str(n) for n, (value, _) in enumerate(choices) if value in chosen)
     if control == "boolean":
         return ("on",) if default is True else ()
-    return (json.dumps(default, ensure_ascii=False) if control == "json" else _text(default),)
+    return (json.dumps(default, ensure_ascii=False) if control == "json" else as_text(default),)
 
 
 def data_of(fields: list[Field], entered: Callable[[int], list[str]]) -> dict[str, Any]:

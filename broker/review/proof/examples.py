@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import quote
 
 from broker.arguments.cedar_types import Type
+from broker.domain.facts import DEFAULT_PORTS
 from broker.domain.times import to_text
 from broker.review.imagined import DEFAULT_WORKSPACE, CallTable
 from broker.review.proof.arguments import completed
@@ -21,7 +22,6 @@ from broker.review.proof.values import Record, Scalar, Unknowns
 Example = dict[str, Any]
 
 _UNREADABLE = "('"
-_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443, "ftp": 21}
 _STATEMENTS = {
     "select": "SELECT {value}{source}",
     "insert": "INSERT INTO {table} VALUES ({value})",
@@ -156,7 +156,7 @@ class Writer:
             case "url":
                 host = part("ip", None) if self._flag(*item.key, "ip") else part("host", "example.com")
                 scheme = part("scheme", "https")
-                port = part("port", usual := _PORTS.get(scheme, 0))
+                port = part("port", usual := DEFAULT_PORTS.get(scheme, 0))
                 return f"{scheme}://{host}{f':{port}' * (port != usual)}{part('path', '/')}"
             case "email":
                 return str(part("address", f"x@{part('domain', 'example.com')}"))

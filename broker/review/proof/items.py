@@ -10,6 +10,7 @@ from functools import cached_property
 from string import ascii_lowercase, digits
 from typing import NamedTuple
 
+from broker.domain.facts import SQL_KINDS
 from broker.review.proof.arguments import declared_arguments, value_of
 from broker.review.proof.calls import FLAG, INPUT, TEXT, Path, SymbolicCall
 from broker.review.proof.declarations import declarations
@@ -28,8 +29,6 @@ from broker.review.proof.values import (
     packed,
     subset,
 )
-
-SQL_KINDS = ("select", "insert", "update", "delete", "create", "drop", "alter", "other")
 
 _NAME = ascii_lowercase + digits + ".-"
 _DOMAIN, _HOST = MadeOf(_NAME), MadeOf(_NAME + "_[]:")

@@ -23,7 +23,6 @@ class Solver:
         self._deadline, self._memory_bytes = time.monotonic() + total_s, memory_bytes
         self._process: subprocess.Popen[bytes] | None = None
         self._answers: dict[tuple[Problem, str, bool], Answer] = {}
-        self.queries = 0
 
     def ask(self, problem: Problem, goal: str, *, example: bool = False) -> Answer:
         if goal == FALSE:
@@ -39,7 +38,6 @@ class Solver:
     def _put(self, problem: Problem, goal: str, example: bool) -> Answer:
         if (timeout_s := min(QUERY_S, self.left_s)) <= 0:
             return Answer("unknown", "the solver ran out of time")
-        self.queries += 1
         process = self._process = self._process or self._start()
         assert process.stdin is not None
         assert process.stdout is not None

@@ -110,13 +110,6 @@ class Judge:
             self._script.shared(applies), any_of(*(all_of(real, found.fails) for real, found in each))
         )
 
-    def always(self, rule: SourceRule, condition: Expr) -> Term:
-        """Whether the rule applies for all of the call's items."""
-        requests = self._requests([condition])
-        return all_of(
-            *(implies(real, self._on(rule, condition, each, None).applies) for real, each in requests)
-        )
-
     def allows(self, rules: Sequence[SourceRule]) -> Term:
         """Whether the call goes ahead at once."""
         left, denials = self._start(rules)
