@@ -28,6 +28,9 @@ from tests.ops.support import served
 
 _OPAQUE = (plugin.Tool,)
 """A plug-in names this type, but what is in it belongs to the gate."""
+_PUBLIC = (client, guard, plugin)
+_KEPT = ("Item.is_assigned", "Item.is_for", "Item.rules_for", "User.same_as")
+"""The only public methods of a type that the host defines. Release 0.1.0 had them."""
 
 
 def snapshots(folder):
@@ -112,12 +115,7 @@ def commands(command, path):
 
 
 def _python():
-    exported = {
-        f"{module.__name__}.{name}": getattr(module, name)
-        for module in (client, guard, plugin)
-        for name in module.__all__
-    }
-    return signatures(exported)
+    return signatures({f"{m.__name__}.{name}": getattr(m, name) for m in _PUBLIC for name in m.__all__})
 
 
 def signatures(exported):
@@ -136,6 +134,7 @@ def _members(kind):
     names = [name for name in dir(kind) if not name.startswith("_") or name in ("__enter__", "__exit__")]
     inherited = {name for base in kind.__mro__ if _is_foreign(base) for name in dir(base)}
     members = {name: getattr(kind, name, None) for name in names if name not in inherited}
+    members = {name: member for name, member in members.items() if not _is_for_the_host(member)}
     if is_dataclass(kind):
         members |= {field.name: None for field in fields(kind) if not field.name.startswith("_")}
     for base in kind.__mro__ if issubclass(kind, Exception) else ():
@@ -143,6 +142,11 @@ def _members(kind):
             stores = (step for step in dis.get_instructions(base.__init__) if step.opname == "STORE_ATTR")
             members |= {step.argval: None for step in stores}
     return members
+
+
+def _is_for_the_host(member):
+    is_method = inspect.isfunction(member) or inspect.ismethod(member)
+    return is_method and inspect.getmodule(member) not in _PUBLIC and member.__qualname__ not in _KEPT
 
 
 def _is_foreign(kind):

@@ -28,6 +28,12 @@ def test_each_release_has_every_snapshot(current):
         assert {path.name for path in release.iterdir()} == {*current, STORY, WORKSPACE} - later
 
 
+def test_the_methods_that_only_the_host_calls_are_not_promised(current):
+    names = json.loads(current["python.json"]).keys()
+    assert {"Client.report", "Person.record", "Denied.rules", "Operation.finished", "Rule.quorum"} <= names
+    assert not {"Refusal.detached", "Denied.detached", "Problem.of", "Item.decidable_by"} & names
+
+
 GONE = object()
 EXECUTE = "components/schemas/ExecuteRequest"
 START = "simulation.start/input_schema"
