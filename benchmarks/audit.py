@@ -4,11 +4,14 @@ The receipts are those of governed reads by 20 clients, with denials, approvals 
 Each measurement runs in a process of its own, so that its peak memory is its own.
 """
 
+import random
 import resource
 import sys
 import time
+from base64 import b64encode
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from hashlib import sha256
 from multiprocessing import get_context
 from pathlib import Path
@@ -20,16 +23,17 @@ import duckdb
 
 from benchmarks.report import Figure, main
 from broker.audit import proofs, snapshot
-from broker.audit.archive import Archiver
+from broker.audit.archive import MOVES_PER_MERGE, Archiver
 from broker.audit.checkpoints import read_verifier_key
 from broker.audit.reading import open_record, read_record
 from broker.audit.verify import verify
 from broker.workspace import Workspace
-from tests.audit.scribe import FORBIDDEN, Scribe
+from tests.audit.scribe import FORBIDDEN, Scribe, query
 
 MOVE_RECEIPTS = 4000
 BACKLOG_RECEIPTS = 200_000
 DEEP_UP_TO = 100_000
+LONG_RECEIPTS = 120
 VIEWS = (
     *("clients", "grants", "grant_usage", "denials_by_rule", "disclosures", "approvals"),
     *("operation_timeline", "unknown_outcomes", "simulation_success"),
@@ -97,8 +101,8 @@ def time_views(workspace: Workspace) -> dict[str, float]:
         where = f"WHERE operation_id = '{operation_id}'" if view == "operation_timeline" else ""
         started = time.perf_counter()
         with open_record(workspace, memory_mb=None) as connection:
-            query = f"SELECT count(*), bit_xor(hash(COLUMNS(*))) FROM {view} {where}"
-            if not connection.execute(query).fetchall()[0][0]:
+            cells = f"SELECT count(*), bit_xor(hash(COLUMNS(*))) FROM {view} {where}"
+            if not connection.execute(cells).fetchall()[0][0]:
                 raise AssertionError(f"{view} is empty")
         seconds[view] = time.perf_counter() - started
     return seconds
@@ -145,6 +149,32 @@ class Traffic:
         ]
 
 
+def long_receipts(count: int) -> list[Figure]:
+    """Of 1 MB each, which hardly compress. Some later move merges them with the rows that follow."""
+    with TemporaryDirectory() as folder, closing(Scribe(Path(folder), ask_cedar=False)) as scribe:
+        grant = scribe.delegate(scribe.enroll("agent"), tool_calls=count)
+        scribe.archive()
+        for _ in range(count):
+            scribe.call(grant, arguments={"text": b64encode(random.randbytes(750_000)).decode()})
+        scribe.commit()
+        _, first, _ = alone(move, scribe.workspace)
+        for _ in range(MOVES_PER_MERGE - 2):
+            scribe.start()
+            scribe.archive()
+        scribe.start()
+        scribe.commit()
+        _, merging, _ = alone(move, scribe.workspace)
+        if query(
+            scribe.workspace.archive, "SELECT max(row_group_id) FROM pragma_storage_info('receipts')"
+        ) != [(0,)]:
+            raise AssertionError("the last move merged nothing")
+    name = f"archive {count} receipts of 1 MB"
+    return [
+        Figure(f"{name}, peak memory", first, "MB", at_most=400),
+        Figure(f"{name}, peak memory of merging them later", merging, "MB", at_most=400),
+    ]
+
+
 def measure(quick: bool) -> list[Figure]:
     figures, rates = [], []
     # The quick sizes mostly measure starting up.
@@ -181,7 +211,7 @@ def measure(quick: bool) -> list[Figure]:
     linear = Figure(
         f"verify is linear: {sizes[1]:,}", rates[1], "receipts/s", rates[0], f"at {sizes[0]:,}", at_least=0.8
     )
-    return [*figures, linear]
+    return [*figures, linear, *long_receipts(10 if quick else LONG_RECEIPTS)]
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ and closing the file, call `erasures.apply`.
 import logging
 from collections.abc import Iterator, Mapping
 from hashlib import file_digest, sha256
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from broker.state.outbox import BATCH_BYTES, Outbox
 log = logging.getLogger(__name__)
 
 _HASHES_AT_ONCE = 32_768
+_BATCHES_AT_ONCE = 4
 _LINES = "SELECT unnest(string_split(decode($1), chr(10))) AS line"
 _STATE_HINT = (
     "the state and audit.duckdb must come from the same moment: put the matching one back, or go on "
@@ -102,17 +104,22 @@ def _insert_lines(connection: Connection, table: str, parse: str, derived: Mappi
 
 def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path, prefix: str = "") -> None:
     """Inserts the receipts from `start`, and their attachments, into the tables named with `prefix`."""
-    for lines in outbox.batches(start):
-        insert_receipts(connection, lines, prefix)
+    insert, batches = _receipts_insert(connection, prefix), outbox.batches(start)
+    # Planning the statement costs as much as 500 receipts, so several batches share a plan.
+    while some := [(lines,) for lines in islice(batches, _BATCHES_AT_ONCE)]:
+        connection.executemany(insert, some)
     for attachment in outbox.attachments(start):
         insert_attachment(connection, attachment, root, prefix)
 
 
-def insert_receipts(connection: Connection, lines: bytes, prefix: str = "") -> int:
-    """Returns how many rows that made."""
+def _receipts_insert(connection: Connection, prefix: str = "") -> str:
     derived = {"leaf_hash": columns.LEAF_HASH, **columns.RECEIPT_COLUMNS}
-    insert = _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
-    return int(one_row(connection, insert, lines)[0])
+    return _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
+
+
+def insert_receipts(connection: Connection, lines: bytes) -> int:
+    """Returns how many rows that made."""
+    return int(one_row(connection, _receipts_insert(connection), lines)[0])
 
 
 def insert_attachment(connection: Connection, attachment: Attachment, root: Path, prefix: str = "") -> None:

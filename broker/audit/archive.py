@@ -23,9 +23,9 @@ from broker.workspace import Workspace, write_private
 
 __all__ = ["ArchiveBusy", "Archiver", "create", "create_file", "migrate_file", "workspace_key"]
 
-MEMORY_MB = 96
+MEMORY_STEPS_MB = (96, 160)
 _LONG_TAIL_BYTES = 8 * 2**20
-_MOVES_PER_MERGE = 64
+MOVES_PER_MERGE = 64
 
 
 def create(workspace: Workspace) -> None:
@@ -133,16 +133,20 @@ class Archiver:
     def move(self) -> int:
         """Appends what the archive lacks, and returns its size. The outbox may be cleared below that."""
         self._migrate()
-        try:
-            return self._move(f"SET memory_limit = '{MEMORY_MB}MiB'")
-        except database.OutOfMemory:
-            # Many bodies of megabytes in a row need more, and must not stop the archive.
-            return self._move("RESET memory_limit")
+        # Many bodies of megabytes in a row need more memory, and must not stop the archive.
+        for memory_mb in MEMORY_STEPS_MB:
+            with suppress(database.OutOfMemory):
+                return self._move(f"SET memory_limit = '{memory_mb}MiB'")
+        return self._move("RESET memory_limit")
 
     def _move(self, set_memory_limit: str) -> int:
         key = workspace_key(self._workspace)
+        spill = self._workspace.archive.with_name(".archiving")
         with _open(self._workspace.archive, write=True) as connection:
-            connection.execute(set_memory_limit)
+            # DuckDB spills here at its limit, and cleans up. What a kill left must not outlive an erasure.
+            shutil.rmtree(spill, ignore_errors=True)
+            connection.execute(f"SET temp_directory = {database.literal(spill)}")
+            connection.execute(f"{set_memory_limit}; {database.SKIP_WAL}")
             tree, _ = database.signed_head(connection, self._workspace.archive, key.verifier)
             _spare_long_bodies(connection, tree.size)
             with read_outbox(state_of(self._workspace)) as outbox:
@@ -171,7 +175,7 @@ def _spare_long_bodies(connection: Connection, size: int) -> None:
         FROM receipts WHERE seq >= ? AND body_bytes > 65536
     """
     long_bytes, moves = database.one_row(connection, query, size - database.ROW_GROUP_SIZE)
-    if long_bytes > _LONG_TAIL_BYTES and moves % _MOVES_PER_MERGE:
+    if long_bytes > _LONG_TAIL_BYTES and moves % MOVES_PER_MERGE:
         connection.execute("SET max_vacuum_tasks = 0")
 
 

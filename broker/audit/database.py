@@ -26,6 +26,8 @@ RESTORE_HINT = (
 # Closing rewrites the last row group, so a small one keeps an append's cost the same whatever the history.
 ROW_GROUP_SIZE = 8192
 WRITE_OPTIONS = f"ROW_GROUP_SIZE {ROW_GROUP_SIZE}"
+SKIP_WAL = "SET checkpoint_threshold = '1B'; SET auto_checkpoint_skip_wal_threshold = 1"
+"""Each commit is then a checkpoint, which is as safe, and makes no second copy of the rows."""
 _OLDEST_CLIENT = "STORAGE_VERSION 'v1.4.0'"
 _RETRY_S = 0.02
 
@@ -72,11 +74,14 @@ def new_engine(threads: int | None = None) -> Connection:
         "temp_directory": "",
         # A long append goes to the file as it proceeds, and not all at its commit.
         "write_buffer_row_group_count": 1,
-        # DuckDB picks zstd for very long bodies, and would spend seconds on them in each later append.
-        "disabled_compression_methods": "zstd",
     }
     connection = duckdb.connect(":memory:", config=config | ({"threads": threads} if threads else {}))
     connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+    # Bodies get zstd, and short texts nothing: FSST takes far longer, for a larger file.
+    # DuckDB would ignore this in `config`.
+    connection.execute(
+        "SET disabled_compression_methods = 'dict_fsst,fsst'; SET zstd_min_string_length = 256"
+    )
     return connection
 
 

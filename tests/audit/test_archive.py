@@ -94,7 +94,7 @@ def test_agents_text_arrives_byte_for_byte(scribe, monkeypatch):
 
 
 def test_bodies_too_long_for_the_memory_limit_are_archived_and_then_left_alone(scribe, monkeypatch):
-    monkeypatch.setattr(archive, "MEMORY_MB", 8)
+    monkeypatch.setattr(archive, "MEMORY_STEPS_MB", (8,))
     monkeypatch.setattr(archive, "_LONG_TAIL_BYTES", 2**20)
     scribe.read(scribe.delegate(scribe.enroll("agent")), arguments={"text": "x" * 2_000_000})
     for _ in range(2):
@@ -103,6 +103,22 @@ def test_bodies_too_long_for_the_memory_limit_are_archived_and_then_left_alone(s
     assert bodies(scribe.workspace.archive) == scribe.bodies
     groups = "SELECT count(DISTINCT row_group_id) FROM pragma_storage_info('receipts')"
     assert query(scribe.workspace.archive, groups) == [(2,)]
+
+
+def test_bodies_are_compressed_with_zstd(scribe):
+    grant = scribe.delegate(scribe.enroll("agent"))
+    for _ in range(20):
+        scribe.read(grant)
+    scribe.archive()
+    methods = "SELECT compression FROM pragma_storage_info('receipts') WHERE column_name = 'body'"
+    assert ("ZSTD",) in query(scribe.workspace.archive, methods)
+
+
+def test_a_move_drops_what_a_killed_one_had_spilled(scribe):
+    (spill := scribe.workspace.root / ".archiving").mkdir()
+    (spill / "duckdb_temp_block-1.block").write_text("a body")
+    scribe.archive()
+    assert not spill.exists()
 
 
 def test_moving_again_before_the_outbox_is_cleared_adds_nothing_twice(scribe):
@@ -178,7 +194,7 @@ archive.Archiver(Workspace(Path(sys.argv[1]))).move()
 """
 STEPS = [
     "execute ATTACH",
-    "execute INSERT INTO receipts",
+    "executemany INSERT INTO receipts",
     "execute INSERT INTO simulation_runs",
     "execute INSERT INTO checkpoints",
     "commit",
