@@ -6,7 +6,7 @@ and closing the file, call `erasures.apply`.
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import file_digest, sha256
 from itertools import islice
 from pathlib import Path
@@ -19,7 +19,7 @@ from broker.audit.checkpoints import SigningKey
 from broker.audit.database import RESTORE_HINT, columns_in, one_row
 from broker.domain.errors import SetupError, quoted
 from broker.domain.merkle import HASH_BYTES, Frontier
-from broker.domain.receipts import Attachment, AttachmentKind
+from broker.domain.receipts import Attachment, AttachmentKind, leaf_of
 from broker.state.high_water import check_not_rewound
 from broker.state.outbox import BATCH_BYTES, Outbox
 
@@ -94,17 +94,21 @@ def follow_outbox(connection: Connection, tree: Frontier, outbox: Outbox) -> Non
     check_same_history(tree, outbox)
 
 
-def _insert_lines(connection: Connection, table: str, parse: str, derived: Mapping[str, str]) -> str:
+def _insert_lines(
+    connection: Connection, table: str, parse: str, derived: Mapping[str, str], rows: str = _LINES
+) -> str:
     """A statement that makes a row of each line of `$1`."""
     filled = columns_in(connection, table, derived)
     names = ", ".join(f'"{name}"' for name in filled)
-    lines = f"SELECT line, {parse} AS parsed FROM ({_LINES})"
+    lines = f"SELECT *, {parse} AS parsed FROM ({rows})"
     return f"INSERT INTO {table} ({names}) SELECT {', '.join(filled.values())} FROM ({lines})"
 
 
 def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path, prefix: str = "") -> None:
     """Inserts the receipts from `start`, and their attachments, into the tables named with `prefix`."""
-    insert, batches = _receipts_insert(connection, prefix), outbox.batches(start)
+    derived = {"leaf_hash": columns.LEAF_HASH, **columns.RECEIPT_COLUMNS}
+    insert = _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
+    batches = iter(outbox.batches(start))
     # Planning the statement costs as much as 500 receipts, so several batches share a plan.
     while some := [(lines,) for lines in islice(batches, _BATCHES_AT_ONCE)]:
         connection.executemany(insert, some)
@@ -112,14 +116,17 @@ def insert_outbox(connection: Connection, outbox: Outbox, start: int, root: Path
         insert_attachment(connection, attachment, root, prefix)
 
 
-def _receipts_insert(connection: Connection, prefix: str = "") -> str:
-    derived = {"leaf_hash": columns.LEAF_HASH, **columns.RECEIPT_COLUMNS}
-    return _insert_lines(connection, f"{prefix}receipts", columns.PARSE_RECEIPT, derived)
+def hashed(lines: Sequence[bytes]) -> tuple[bytes, str]:
+    """The lines and their hashes, each joined. This is far faster than DuckDB, but holds the GIL."""
+    return b"\n".join(lines), b"".join(map(leaf_of, lines)).hex(" ", HASH_BYTES)
 
 
-def insert_receipts(connection: Connection, lines: bytes) -> int:
-    """Returns how many rows that made."""
-    return int(one_row(connection, _receipts_insert(connection), lines)[0])
+def insert_receipts(connection: Connection, lines: bytes, leaves: str) -> int:
+    """Takes what `hashed` gives, and returns how many rows that made."""
+    derived = {"leaf_hash": "leaf", **columns.RECEIPT_COLUMNS}
+    rows = f"SELECT unnest(string_split($2, ' ')) AS leaf, {_LINES.removeprefix('SELECT ')}"
+    insert = _insert_lines(connection, "receipts", columns.PARSE_RECEIPT, derived, rows)
+    return int(one_row(connection, insert, lines, leaves)[0])
 
 
 def insert_attachment(connection: Connection, attachment: Attachment, root: Path, prefix: str = "") -> None:

@@ -15,7 +15,7 @@ from duckdb import DuckDBPyConnection as Connection
 
 from broker.audit import appending, database, erasures
 from broker.audit.checkpoints import SigningKey, VerifierKey, read_signing_key, read_verifier_key
-from broker.audit.database import ArchiveBusy
+from broker.audit.database import ArchiveBusy, KeptEngine
 from broker.config.state import state_of
 from broker.domain.errors import SetupError, quoted
 from broker.state.outbox import read_outbox
@@ -98,8 +98,9 @@ def workspace_key(workspace: Workspace) -> SigningKey:
 class Archiver:
     """Blocking, for one thread. Raises ArchiveBusy at once while someone else holds the file."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, kept: KeptEngine | None = None) -> None:
         self._workspace = workspace
+        self._kept = kept
         self._up_to_date = False
 
     def check(self) -> None:
@@ -142,7 +143,7 @@ class Archiver:
     def _move(self, set_memory_limit: str) -> int:
         key = workspace_key(self._workspace)
         spill = self._workspace.archive.with_name(".archiving")
-        with _open(self._workspace.archive, write=True) as connection:
+        with _open(self._workspace.archive, write=True, kept=self._kept) as connection:
             # DuckDB spills here at its limit, and cleans up. What a kill left must not outlive an erasure.
             shutil.rmtree(spill, ignore_errors=True)
             connection.execute(f"SET temp_directory = {database.literal(spill)}")
@@ -160,9 +161,9 @@ class Archiver:
 
 
 @contextmanager
-def _open(path: Path, *, write: bool) -> Iterator[Connection]:
+def _open(path: Path, *, write: bool, kept: KeptEngine | None = None) -> Iterator[Connection]:
     try:
-        with database.open_archive(path, write=write, threads=1) as connection:
+        with database.open_archive(path, write=write, threads=1, kept=kept) as connection:
             yield connection
     except duckdb.Error as error:
         raise database.explain(path, error) from error

@@ -29,6 +29,7 @@ WRITE_OPTIONS = f"ROW_GROUP_SIZE {ROW_GROUP_SIZE}"
 SKIP_WAL = "SET checkpoint_threshold = '1B'; SET auto_checkpoint_skip_wal_threshold = 1"
 """Each commit is then a checkpoint, which is as safe, and makes no second copy of the rows."""
 _OLDEST_CLIENT = "STORAGE_VERSION 'v1.4.0'"
+_QUIET = "SET enable_progress_bar = false; SET python_enable_replacements = false"
 _RETRY_S = 0.02
 
 
@@ -76,13 +77,42 @@ def new_engine(threads: int | None = None) -> Connection:
         "write_buffer_row_group_count": 1,
     }
     connection = duckdb.connect(":memory:", config=config | ({"threads": threads} if threads else {}))
-    connection.execute("SET enable_progress_bar = false; SET python_enable_replacements = false")
+    connection.execute(_QUIET)
     # Bodies get zstd, and short texts nothing: FSST takes far longer, for a larger file.
     # DuckDB would ignore this in `config`.
     connection.execute(
         "SET disabled_compression_methods = 'dict_fsst,fsst'; SET zstd_min_string_length = 256"
     )
     return connection
+
+
+class KeptEngine:
+    """A DuckDB that one thread uses again and again, since starting one costs as much as 1,000 receipts.
+
+    It holds no file between uses, but some memory until it is closed.
+    """
+
+    def __init__(self) -> None:
+        self._engine: Connection | None = None
+
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        engine, self._engine = self._engine or new_engine(threads=1), None
+        try:
+            with engine.cursor() as connection:
+                yield connection.execute(_QUIET)
+            # The last fails if it has spilled. Closing then removes that folder.
+            with suppress(duckdb.Error):
+                engine.execute("DETACH audit; RESET memory_limit; RESET max_vacuum_tasks")
+                self._engine = engine.execute("SET temp_directory = ''")
+        finally:
+            if self._engine is None:
+                engine.close()
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+        self._engine = None
 
 
 def latest_version() -> int:
@@ -170,16 +200,19 @@ def columns_in(connection: Connection, table: str, known: Mapping[str, str]) -> 
 
 @contextmanager
 def open_archive(
-    path: Path, *, write: bool = False, wait_s: float = 0, threads: int | None = None
+    path: Path,
+    *,
+    write: bool = False,
+    wait_s: float = 0,
+    threads: int | None = None,
+    kept: KeptEngine | None = None,
 ) -> Iterator[Connection]:
     """An existing archive of a format that we know, as the default database `audit`."""
     if not path.is_file():
         raise SetupError("archive_missing", f"the archive {quoted(path, 400)} is missing", RESTORE_HINT)
-    try:
-        engine = new_engine(threads)
-    except duckdb.Error as error:
-        raise explain(path, error) from error
-    with ExitStack() as afterwards, closing(engine) as connection:
+    with ExitStack() as afterwards, ExitStack() as stack:
+        with _explained(path):
+            connection = stack.enter_context(kept.connect() if kept else closing(new_engine(threads)))
         if write:
             mend(path)
         attach(connection, path, write=write, wait_s=wait_s)

@@ -81,7 +81,7 @@ class Feed:
         path = self._workspace.archive
 
         def ask() -> T:
-            with database.open_archive(path, threads=1) as connection:
+            with database.open_archive(path, kept=self._mover.engine) as connection:
                 try:
                     return question(connection)
                 except duckdb.Error as error:

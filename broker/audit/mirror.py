@@ -118,11 +118,11 @@ def _extend(
     """Brings the copy and its `tree` up to the host's checkpoint, or raises. Returns the host's size."""
     start = stop = tree.size
     connection.begin()
-    for page in _pages(host, start):
+    for page, (lines, leaves) in _pages(host, start):
         if (other := _key_of(page)) != key:
             raise _Conflict(f"its key has the fingerprint {other.fingerprint}, not {key.fingerprint}", None)
         if page.receipts:
-            stop += appending.insert_receipts(connection, b"\n".join(page.receipts))
+            stop += appending.insert_receipts(connection, lines, leaves)
         progress("Fetching receipts", stop - start, page.size - start)
     note, seen_at = page.checkpoint or "", datetime.now(UTC).replace(tzinfo=None)
 
@@ -153,19 +153,24 @@ def _extend(
     return page.size
 
 
-def _pages(host: Person, start: int) -> Iterator[RecordPage]:
-    """Up to the one with the checkpoint. The next is fetched while the caller stores the last."""
-    with ThreadPoolExecutor(1) as thread:
+def _pages(host: Person, start: int) -> Iterator[tuple[RecordPage, tuple[bytes, str]]]:
+    """Up to the one with the checkpoint. The next is fetched and hashed while the caller stores the last."""
+
+    def fetch(start: int) -> tuple[RecordPage, tuple[bytes, str]]:
         page = host.record(start - 1, signed=True)
+        return page, appending.hashed(list(map(bytes, page.receipts)))
+
+    with ThreadPoolExecutor(1) as thread:
+        page, rows = fetch(start)
         while page.checkpoint is None:
             if not page.receipts:
                 hint = "the owner's `broker status` says why its archive is behind"
                 raise BrokerError("unavailable", "the host has no signed checkpoint to give", hint)
             start += len(page.receipts)
-            coming = thread.submit(host.record, start - 1, signed=True)
-            yield page
-            page = coming.result()
-        yield page
+            coming = thread.submit(fetch, start)
+            yield page, rows
+            page, rows = coming.result()
+        yield page, rows
 
 
 def _first_key(host: Person, wanted: VerifierKey | None) -> VerifierKey:

@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from broker.audit.archive import Archiver
+from broker.audit.database import KeptEngine
 from broker.domain.errors import BrokerError, Refusal
 from broker.gate.recorder import Recorder
 from broker.state.hosts import Hosts
@@ -19,12 +21,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _INTERVAL_S = 3
+_KEEP_ENGINE_S = 4
 _CLEARED_PER_COMMIT = 2000
 
 
 class Mover:
     def __init__(self, workspace: Workspace, store: Store, recorder: Recorder) -> None:
-        self._archiver = Archiver(workspace)
+        self.engine = KeptEngine()
+        """For use `in_thread`."""
+        self._archiver = Archiver(workspace, self.engine)
+        self._resting: asyncio.TimerHandle | None = None
         self._store = store
         self._recorder = recorder
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="archive")
@@ -37,7 +43,17 @@ class Mover:
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         """All use of DuckDB in the host goes through here."""
-        return await asyncio.get_running_loop().run_in_executor(self._thread, function)
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._thread, function)
+        finally:
+            if self._resting:
+                self._resting.cancel()
+            self._resting = loop.call_later(_KEEP_ENGINE_S, self._rest)
+
+    def _rest(self) -> None:
+        with suppress(RuntimeError):  # The thread has been shut down.
+            self._thread.submit(self.engine.close)
 
     async def prepare(self) -> None:
         await self.in_thread(self._archiver.prepare)
@@ -112,4 +128,5 @@ class Mover:
     async def close(self) -> None:
         if self._recorder.backlog:
             await self.move()
+        self._rest()
         self._thread.shutdown()

@@ -12,6 +12,7 @@ import pytest
 
 from broker.audit import archive, columns, reading
 from broker.audit.archive import ArchiveBusy, Archiver
+from broker.audit.database import KeptEngine
 from broker.audit.verify import VerificationFailed, verify
 from broker.domain.errors import SetupError
 from broker.simulation.results import Run
@@ -169,6 +170,19 @@ def test_the_outbox_waits_for_an_auditor_and_then_drains(scribe, monkeypatch):
         scribe.archiver.move()
     scribe.archive()
     assert bodies(scribe.workspace.archive) == scribe.bodies
+
+
+def test_a_kept_engine_holds_no_file_between_moves_and_outlasts_a_refusal(scribe):
+    with closing(KeptEngine()) as kept:
+        scribe.archiver = archive.Archiver(scribe.workspace, kept)
+        for _ in range(2):
+            scribe.start()
+            scribe.archive()
+        with auditor(scribe.workspace.archive, False), pytest.raises(ArchiveBusy):
+            scribe.archiver.move()
+        scribe.start()
+        scribe.archive()
+        assert bodies(scribe.workspace.archive) == scribe.bodies
 
 
 KILLED_MOVE = """

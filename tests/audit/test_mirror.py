@@ -14,6 +14,7 @@ import pytest
 
 from broker.audit import appending, database, erasures, feed, following, ocsf
 from broker.audit.checkpoints import SigningKey, read_checkpoints
+from broker.audit.database import KeptEngine
 from broker.audit.mirror import mirror
 from broker.audit.verify import VerificationFailed, verify
 from broker.domain.errors import BrokerError, Refusal
@@ -37,6 +38,7 @@ class Served:
         with read_outbox(workspace.state) as outbox:
             self.committed = outbox.size
         self._feed, self._lie, self.replies = feed.Feed(workspace, self, self), lie, []
+        self.engine = KeptEngine()
 
     async def in_thread(self, function):
         return function()
