@@ -12,7 +12,7 @@ import pytest
 
 from broker.audit import archive, columns, reading
 from broker.audit.archive import ArchiveBusy, Archiver
-from broker.audit.database import KeptEngine
+from broker.audit.database import KeptEngine, mend, open_archive
 from broker.audit.verify import VerificationFailed, verify
 from broker.domain.errors import SetupError
 from broker.simulation.results import Run
@@ -183,6 +183,21 @@ def test_a_kept_engine_holds_no_file_between_moves_and_outlasts_a_refusal(scribe
         scribe.start()
         scribe.archive()
         assert bodies(scribe.workspace.archive) == scribe.bodies
+
+
+def test_a_log_with_a_page_missing_is_dropped(scribe, tmp_path):
+    """The archiver logs no rows, but a mirror does."""
+    scribe.archive()
+    with open_archive(scribe.workspace.archive, write=True) as connection:
+        connection.execute("INSERT INTO checkpoints (note) SELECT repeat('x', 1000) || range FROM range(20)")
+        cut = shutil.copytree(scribe.workspace.root, tmp_path / "cut") / "audit.duckdb"
+    with cut.with_name("audit.duckdb.wal").open("r+b") as log:
+        log.seek(4096)
+        log.write(bytes(4096))
+    with pytest.raises(SetupError, match="replaying WAL"):
+        verify(file=cut)
+    mend(cut)
+    assert verify(file=cut).root == scribe.tree.root()
 
 
 KILLED_MOVE = """

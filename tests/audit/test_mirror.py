@@ -115,12 +115,15 @@ def test_every_kind_of_attachment_can_be_mirrored():
 
 def test_an_erasure_leaves_the_file_even_if_a_run_ends_before_applying_it(hosts, file, monkeypatch):
     mirror(file, Served(hosts.later))
-    assert SECRET.encode() in file.read_bytes()
+    assert SECRET in str(query(file, "SELECT body FROM receipts"))
     with monkeypatch.context() as cut_short:
         cut_short.setattr(erasures, "apply", lambda *_, **__: None)
         mirror(file, Served(hosts.erased))
     assert size_of(file) == 31
-    mirror(file, Served(hosts.erased))
+    # Bodies are compressed, so only a new file shows that no free block keeps them.
+    with file.open("rb") as before:
+        mirror(file, Served(hosts.erased))
+        assert not os.path.samestat(os.fstat(before.fileno()), file.stat())
     assert not any(SECRET.encode() in path.read_bytes() for path in file.parent.iterdir())
     assert query(file, EVERYTHING[0]) == query(hosts.erased, EVERYTHING[0])
     assert query(file, "SELECT count(seen_at) FROM checkpoints") == [(3,)]

@@ -57,15 +57,6 @@ def test_a_torn_checkpoint_of_the_archive_is_undone(recording):
     assert broken(recording.judge(first, "some pages")) == {}
 
 
-def test_a_log_of_the_archive_with_a_page_missing_is_dropped(recording):
-    cut = next(cut for cut in recording.cuts if cut.before == "workspace/audit.duckdb.wal")
-    written = cut.image.written
-    log = written[written[cut.image.top]["workspace"]]["audit.duckdb.wal"]
-    first, second, *others = written[log]
-    image = replace(cut.image, written=written | {log: (first, bytes(len(second)), *others)})
-    assert broken(recording.judge(replace(cut, image=image), "all but the state")) == {}
-
-
 def test_a_disk_that_forgets_its_last_commits_is_caught(recording):
     late = recording.cuts[-1]
     early = next(cut for cut in recording.cuts if cut.trial and len(cut.effects.split()) > 1)
