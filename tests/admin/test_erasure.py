@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shutil
 import socket
 import sqlite3
@@ -120,7 +121,9 @@ async def test_no_file_holds_the_text_and_all_else_stays(tmp_path):
 
         plan = await host.act("erase", match=TEXT, reason="asked", dry_run=True)
         assert (plan["cancelled"], plan["erased_receipt"], blank(host)) == (2, None, set())
+        os.link(host.workspace.archive, former := tmp_path / "former")
         done = await host.act("erase", match=f" {TEXT} ", reason="asked")
+        assert not host.workspace.archive.samefile(former), "its free blocks would keep the text, compressed"
 
         assert (done["unfinished"], done["stays_in"], holders(host.workspace.root, TEXT)) == ([], [], set())
         assert blank(host) >= seqs_of(host, paid, told, failed, refusing, waiting, asked, run)
