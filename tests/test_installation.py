@@ -51,13 +51,13 @@ def test_the_demo_runs_from_the_wheel_outside_the_checkout(site, tmp_path):
     assert run("-c", "import broker.shipped as s; print(s.POLICIES)").startswith(str(site))
     printed = run("-m", "broker", "demo", "--root", tmp_path / "demo")
     story = [
+        "3 of 3 guarantees proved",
         "11 calls left",
         "limit-simulation-runs",
-        "256/256",
-        "of 256 runs reached",
-        "that would make 356 runs in 24 hours",
+        "100/100",
+        "of 100 runs reached",
+        "that would make 150 runs in 24 hours",
         "verified",
-        "3 of 3 guarantees proved",
         "Try next",
     ]
     places = [printed.index(part) for part in story]

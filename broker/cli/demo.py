@@ -1,12 +1,12 @@
 """`broker demo`: the main job, on a real host in a scratch workspace."""
 
+import gc
 import shlex
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,20 +19,20 @@ from broker.domain.errors import SetupError
 from broker.workspace import Workspace
 
 _BROKER = [sys.executable, "-P", "-m", "broker"]
-_RUNS = 256
+_RUNS = 100
 _START_S = 120
 _RULES = """\
 @id("big-batch")
 @approval("owner")
-@message("more than 200 runs need approval")
+@message("more than 50 runs need approval")
 forbid (principal, action == Action::"simulation.start", resource)
-when { context.input.runs > 200 }
+when { context.input.runs > 50 }
 unless { context.approvals.contains("big-batch") };
 
 @id("daily-runs")
-@message("that would make {tally.simulated} runs in 24 hours, over the 300 allowed")
+@message("that would make {tally.simulated} runs in 24 hours, over the 120 allowed")
 forbid (principal, action == Action::"simulation.start", resource)
-when { context.tally.simulated > 300 };
+when { context.tally.simulated > 120 };
 """
 _TALLY = '[simulated]\ntools = ["simulation.start"]\nsum = "cost.simulation_runs"\nwindow = "24h"\n'
 _CALLS = "SELECT seq, tool, decision, rules FROM receipts WHERE kind = 'call' ORDER BY seq"
@@ -55,19 +55,27 @@ def _show(operation: Operation) -> Operation:
 
 
 @contextmanager
-def _host(workspace: Workspace, log: Path) -> Iterator[None]:
+def _host(workspace: Workspace, log: Path, meanwhile: Callable[[], None]) -> Iterator[None]:
     with log.open("wb") as output:
         host = subprocess.Popen([*_BROKER, "serve", "--root", workspace.root], stdout=output, stderr=output)
     try:
+        meanwhile()
         deadline = time.monotonic() + _START_S
         while not workspace.host_file.exists():
             if host.poll() is not None or time.monotonic() > deadline:
                 raise SetupError("demo", f"the host did not start: {log.read_text().strip()}")
-            time.sleep(0.05)
+            time.sleep(0.02)
         yield
     finally:
         host.terminate()
         host.wait()
+
+
+def _prove(workspace: Workspace) -> None:
+    _step("1. While the host starts, a reviewer proves what its rules never allow, for every possible call")
+    with tempfile.TemporaryDirectory() as elsewhere:  # The workspace's state is still being made.
+        _run(Path(elsewhere), "policy", "prove", "--shipped", "--policies", str(workspace.policies))
+    gc.freeze()  # Else the exit would walk all that the proof loaded.
 
 
 def _grant(owner: Owner, client_id: str, tools: list[str], runs: int, resources: list[str]) -> str:
@@ -112,46 +120,38 @@ def _simulate(agent: Client, operation: Operation) -> None:
 
 
 def _govern(workspace: Workspace, owner: Owner, credential: Path) -> None:
-    _step("1. The owner enrolls an agent and grants it 12 calls, 15 minutes and no simulations")
+    _step("2. The owner enrolls an agent and grants it 12 calls, 15 minutes and no simulations")
     enrolled = _show(owner.act("enroll", {"name": "demo agent", "credential_file": str(credential)}))
     client_id = result_of(enrolled)["client_id"]
     first = _grant(owner, client_id, ["tasks.discover", "experiments.*"], 0, [])
     with Client(credential, first, root=workspace.root) as agent:
-        _step("2. The agent writes and prepares an SO-101 Reach experiment")
+        _step("3. The agent writes and prepares an SO-101 Reach experiment")
         start = _author(agent)
-        _step("3. It tries to simulate, and Cedar denies the call")
+        _step("4. It tries to simulate, and Cedar denies the call")
         _show(agent.call("simulation.start", start))
 
-    _step("4. The owner gives a second grant, for 1,000 runs on the records of the first")
+    _step("5. The owner gives a second grant, for 1,000 runs on the records of the first")
     second = _grant(owner, client_id, ["simulation.start", "evidence.*"], 1000, [f"grant:{first}"])
     with Client(credential, second, root=workspace.root) as agent:
-        _step("5. A workspace rule holds large batches for a person, and the owner approves this one")
+        _step("6. A workspace rule holds large batches for a person, and the owner approves this one")
         operation = _show(agent.call("simulation.start", start))
         decision = {"client_id": client_id, "operation_id": operation.operation_id, "decision": "approve"}
         result_of(_show(owner.act("resolve", decision)))
-        _step("6. MuJoCo runs the batch, and the agent reads the evidence")
+        _step("7. MuJoCo runs the batch, and the agent reads the evidence")
         _simulate(agent, agent.inspect(operation.operation_id))
-        _step("7. The grant has runs left, but a rule remembers today's, and denies a second batch")
-        _show(agent.call("simulation.start", start | {"runs": 100}))
+        _step("8. The grant has runs left, but a rule remembers today's, and denies a second batch")
+        _show(agent.call("simulation.start", start | {"runs": 50}))
 
 
-def _run_together(workspace: Workspace, steps: dict[str, list[tuple[str, ...]]]) -> None:
-    """Each command's start takes longer than its work, so they run at once and are shown in turn."""
-
-    def run(arguments: tuple[str, ...]) -> subprocess.CompletedProcess[str]:
-        command = [*_BROKER, *arguments, "--root", str(workspace.root)]
-        return subprocess.run(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
-        )
-
-    with ThreadPoolExecutor() as pool:
-        runs = {arguments: pool.submit(run, arguments) for step in steps.values() for arguments in step}
-        for title, commands in steps.items():
-            _step(title)
-            for arguments in commands:
-                click.echo(f"$ broker {_quoted(arguments)}\n{runs[arguments].result().stdout}", nl=False)
-                if runs[arguments].result().returncode:
-                    raise SetupError("demo", f"`broker {arguments[0]} {arguments[1]}` failed")
+def _run(root: Path, *arguments: str) -> None:
+    """In this process, since a command's start would take longer than its work."""
+    click.echo(f"$ broker {_quoted(arguments)}")
+    broker = click.get_current_context().find_root().command
+    try:
+        broker.main([*arguments, "--root", str(root)], "broker")
+    except SystemExit as ending:
+        if ending.code:
+            raise SetupError("demo", f"`broker {arguments[0]} {arguments[1]}` failed") from None
 
 
 def _quoted(arguments: tuple[str, ...]) -> str:
@@ -171,18 +171,15 @@ def demo(root: Path | None) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     (workspace.policies / "batches.cedar").write_text(_RULES)
     (workspace.policies / "tallies.toml").write_text(_TALLY)
-    with _host(workspace, workspace.root / "host.log"), Owner(root=workspace.root) as owner:
+    with (
+        _host(workspace, workspace.root / "host.log", lambda: _prove(workspace)),
+        Owner(root=workspace.root) as owner,
+    ):
         _govern(workspace, owner, workspace.credentials / "demo.json")
 
-    audit: list[tuple[str, ...]] = [("audit", "sql", _CALLS), ("audit", "verify", "--deep")]
-    proof: list[tuple[str, ...]] = [("policy", "prove", "--shipped")]
-    _run_together(
-        workspace,
-        {
-            "8. The host has stopped. An auditor queries the record, and verifies it": audit,
-            "9. A reviewer proves, for every possible call, what these rules never allow": proof,
-        },
-    )
+    _step("9. The host has stopped. An auditor queries the record, and verifies it")
+    _run(workspace.root, "audit", "sql", _CALLS)
+    _run(workspace.root, "audit", "verify", "--deep")
 
     _step(f"The workspace is {workspace.root}")
     click.echo("Try next:")
