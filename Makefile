@@ -17,7 +17,7 @@ test-long: .venv/.dev
 	$(PYTEST) -m long
 
 test-postgres: .venv/.dev
-	BROKER_TEST_STATE=postgres $(PYTEST) tests/promise tests/state/test_tallies.py
+	BROKER_TEST_STATE=postgres $(PYTEST) tests/promise tests/state/test_database.py tests/state/test_tallies.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ _NOT_A_URL = (
     "`state.url` is not of the form postgresql://USER:PASSWORD@HOST/NAME, with any `@` or `/` in those"
     " written as %40 or %2F"
 )
-_SAVEPOINT, _RELEASE, _ROLLBACK_TO = "SAVEPOINT unit", "RELEASE unit", "ROLLBACK TO unit"
+_OF_UNITS = ("SAVEPOINT unit", "RELEASE unit", "ROLLBACK TO unit")
 
 
 class Disconnected(StateError):
@@ -170,40 +170,19 @@ class Connection:
         _, names, reads = _translated(query)
         if isinstance(parameters, dict):
             parameters = [parameters[name] for name in names]
-        statement, queued = Statement(self, query, parameters), self._queued
-        if reads:
-            # A savepoint waits for a write to protect. Most are released before one is sent.
-            waiting = []
-            while queued and queued[-1].query == _SAVEPOINT:
-                waiting.append(queued.pop())
-            queued.append(statement)
+        self._queued.append(statement := Statement(self, query, parameters))
+        if query in ("BEGIN", "COMMIT", "ROLLBACK"):
+            self.in_transaction = query == "BEGIN"
+        elif not reads and query not in _OF_UNITS:
+            self.total_changes += 1
+            self._queued_bytes += sum(map(len, filter(None, statement.values))) + len(query)
+        if reads or not self.in_transaction or self._queued_bytes > _MOST_QUEUED_BYTES:
             self.send()
-            self._queued = waiting
-        elif query == _RELEASE and self._withdraw_savepoint():
-            pass
-        else:
-            queued.append(statement)
-            if query in ("BEGIN", "COMMIT", "ROLLBACK"):
-                self.in_transaction = query == "BEGIN"
-            elif query not in (_SAVEPOINT, _RELEASE, _ROLLBACK_TO):
-                self.total_changes += 1
-                self._queued_bytes += sum(map(len, filter(None, statement.values))) + len(query)
-            if not self.in_transaction or self._queued_bytes > _MOST_QUEUED_BYTES:
-                self.send()
         return statement
 
     def executemany(self, query: str, rows: Iterable[Any], /) -> None:
         for row in rows:
             self.execute(query, row)
-
-    def _withdraw_savepoint(self) -> bool:
-        for index in reversed(range(len(self._queued))):
-            if (query := self._queued[index].query) == _SAVEPOINT:
-                del self._queued[index]
-                return True
-            if query in (_RELEASE, _ROLLBACK_TO):
-                break
-        return False
 
     def rollback(self) -> None:
         self._queued = []

@@ -10,6 +10,7 @@ from broker.domain.errors import Refusal
 from broker.state.database import StateError
 from broker.state.operations import OperationRow
 from broker.state.store import Store, create_state
+from tests.postgres import location, sqlite_only
 
 pytestmark = pytest.mark.anyio
 
@@ -22,8 +23,8 @@ def row_of(key, tool):
 
 @pytest.fixture
 def store(tmp_path):
-    create_state(tmp_path / "state.sqlite")
-    with closing(Store(tmp_path / "state.sqlite")) as store:
+    create_state(state := location(tmp_path))
+    with closing(Store(state)) as store:
         yield store
 
 
@@ -68,6 +69,7 @@ async def test_nested_units_keep_and_undo_their_own_rows_whenever_those_are_writ
     assert len(+seen) == 6
 
 
+@sqlite_only
 async def test_a_reader_whose_statement_cannot_write_deferred_rows_fails_their_transaction(store):
     database = store.database
     with database:
