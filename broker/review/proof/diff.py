@@ -201,6 +201,7 @@ class _Comparison:
         old, new = (judge.verdict(own) for judge, own in zip(judges, rules, strict=True))
         relabelled = {} if call.is_release else _relabelled(*judges)
         items.relate_parts()
+        faults = [term for judge in judges for term in judge.faults.values()]
         statable, problem = call.script.shared(all_of(*call.statable)), call.problem()
         reasons = [
             f"other calls of it get the label {quoted(label)}, which later calls' rules can read"
@@ -210,7 +211,10 @@ class _Comparison:
         shown: dict[tuple[Decision, Decision, Kind], Change] = {}
         doubts: list[tuple[_Goal, str]] = []
         for goal in [] if old == new else _goals(old, new):
-            answer = ask(problem, all_of(goal.term, statable), example=True)
+            # What the rules do to a sound call says more than that a tally refuses a negative sum.
+            answer = ask(problem, all_of(goal.term, statable, *map(negated, faults)), example=True)
+            if faults and answer.status != "possible":
+                answer = ask(problem, all_of(goal.term, statable), example=True)
             tried, is_possible = None, answer.status == "possible"
             for tried in trials(Writer(call, items, answer), tool, self._twins) if is_possible else ():
                 if _meets(tried, goal):

@@ -399,3 +399,9 @@ def test_a_fault_in_combining_rules_is_noticed(monkeypatch):
     outcome = verdicts.Judge.outcome
     monkeypatch.setattr(verdicts.Judge, "outcome", lambda *given: outcome(*given)._replace(fails="false"))
     assert next(missed_changes(17, 40, Counter()), None)
+
+
+def test_a_new_tallys_example_passes_its_limit_and_is_no_negative_sum(compare):
+    limited = {"tallies.toml": SUM, "a.cedar": on("shop.refund", over(500, "context.tally.spent"))}
+    (change,) = compare("", limited).changes
+    assert (change.rules_after, change.terms_after) == (("mine",), ())
