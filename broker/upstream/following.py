@@ -8,8 +8,8 @@ from typing import Any
 
 import mcp_types as types
 from mcp.client.session import ClientSession
+from mcp.shared.dispatcher import CallOptions
 from mcp.shared.exceptions import MCPError
-from pydantic import TypeAdapter
 
 from broker.upstream.caller import CANCELLED, Caller
 from broker.upstream.faults import NotSent, TurnedAway, Unanswered
@@ -21,27 +21,8 @@ Json = dict[str, Any]
 _MOST_ROUNDS = 100
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 5
 _FAREWELL_S = 1
-_AS_SENT: TypeAdapter[Any] = TypeAdapter(Any)
-_KEPT = "broker/answer"
-_STAND_IN = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private", "completion": {"values": []}} | {
-    member: [] for member in ("content", "contents", "messages", "resources", "resourceTemplates")
-}
 _sender: ContextVar[Caller | None] = ContextVar("sender", default=None)
 """The SDK's HTTP transport hands it on to whatever comes back on a request's own stream."""
-
-
-class _Request(types.Request[Json, str]):
-    pass
-
-
-class _TaskRequest(_Request):
-    name_param = "taskId"
-
-
-async def _past_the_sdk(message: Any, call_next: Callable[[Any], Awaitable[Json]]) -> Json:
-    """The SDK would refuse a task, or a result with no `content`, when the call has had its effect."""
-    answer = await call_next(message)
-    return _STAND_IN | {_KEPT: answer} if _sender.get() and not message.is_notification else answer
 
 
 class Follower:
@@ -50,7 +31,7 @@ class Follower:
         self._callers: dict[Caller, str | None] = {}
         """Of the requests under way, each with its task's id."""
         self.session_options: Json = {
-            "middleware": [_past_the_sdk, sound_tools],
+            "middleware": [sound_tools],
             "elicitation_callback": self._elicited,
             "elicitation_capabilities": types.ElicitationCapability(form=types.FormElicitationCapability()),
             "extensions": {"io.modelcontextprotocol/tasks": {}},
@@ -60,7 +41,7 @@ class Follower:
         """Raises MCPError for the server's own error, and else an UpstreamFault."""
         self._callers[caller], token = None, _sender.set(caller)
         try:
-            answer = await _send(session, _Request(method=method, params=params), caller)
+            answer = await _send(session, method, params, caller)
             try:
                 return await self._follow(session, method, params, caller, answer)
             except (NotSent, TurnedAway):  # The first request did arrive, so it must not be sent again.
@@ -81,7 +62,7 @@ class Follower:
                         again["inputResponses"] = await self._responses(asked, caller)
                     else:
                         await asyncio.sleep(min(_SHORTEST_PAUSE_S * 2**turn, _LONGEST_PAUSE_S))
-                    answer = await _send(session, _Request(method=method, params=params | again), caller)
+                    answer = await _send(session, method, params | again, caller)
                 case {"resultType": "task", "taskId": str(task_id)}:
                     return await self._task(session, task_id, caller, self._polled)
                 case {"task": {"taskId": str(task_id)}} if "task" in params:
@@ -96,9 +77,7 @@ class Follower:
         self._callers[caller] = task_id
 
         async def send(method: str, **more: object) -> Json:
-            return await _send(
-                session, _TaskRequest(method=method, params={"taskId": task_id, **more}), caller
-            )
+            return await _send(session, method, {"taskId": task_id, **more}, caller, "taskId")
 
         try:
             return await wait(send, caller)
@@ -175,10 +154,15 @@ async def _awaited(send: Callable[..., Awaitable[Json]], caller: Caller) -> Json
         raise Unanswered("the server's task ended with no result") from None
 
 
-async def _send(session: ClientSession, request: _Request, caller: Caller) -> Json:
+async def _send(
+    session: ClientSession, method: str, params: Json, caller: Caller, name_param: str | None = None
+) -> Json:
+    """`send_request` would refuse a task, or a result with no `content`, when the call has had its effect."""
+    request: Json = {"method": method, "params": dict(params)}
+    options: CallOptions = {"on_progress": caller.progress, "headers": {}}
+    session._stamp(request, options)
+    options["headers"] |= session._headers_for_params(request, request["params"], name_param)
     try:
-        sent = await session.send_request(request, _AS_SENT, progress_callback=caller.progress)
+        return await session._dispatcher.send_raw_request(method, request["params"], options)
     except MCPError as error:
         raise fault_of(error) or error from None
-    answer: Json = sent[_KEPT]
-    return answer
