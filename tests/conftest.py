@@ -20,17 +20,23 @@ SLOW_FIRST = (
     "tests/cli/",
     "tests/simulation/",
 )
-LONG_FILES = (
+LONG = (
     "tests/hooks/test_real_clients.py",
     "tests/mcp/test_conformance.py",
     "tests/mcp/test_everything.py",
     "tests/mcp/test_typescript.py",
     "tests/promise/test_several_hosts.py",
+    "tests/state/test_postgres.py",
     "tests/test_deployment.py",
+    "tests/test_failover.py",
+    "tests/test_installation.py",
     "tests/upstream/test_conformance.py",
+    "tests/upstream/test_examples.py",
+    "tests/upstream/test_odd_servers.py",
     "tests/upstream/test_real_servers.py",
+    "tests/web/",
 )
-"""These drive other programs, as do all tests in a browser, and so are left to `make test-long`."""
+"""These mostly drive other programs, and are left to `make test-long`."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -45,7 +51,7 @@ def pytest_collection_modifyitems(items):
     if not postgres.EVERYWHERE:
         items[:] = [item for item in items if not item.get_closest_marker("postgres_in_full")]
     for item in items:
-        if item.nodeid.startswith(LONG_FILES) or "context" in item.fixturenames:
+        if item.nodeid.startswith(LONG) or "provider" in item.fixturenames:
             item.add_marker("long")
     items.sort(key=rank)
 
