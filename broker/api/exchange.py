@@ -88,12 +88,13 @@ class Exchange(Transport):
                 self.refused(error)
         if reply:
             status, body = reply
-            if status == 200 and len(body) <= SMALL_BYTES and self._connection.reply(200, _JSON_LINES, body):
+            is_small = len(body) <= SMALL_BYTES
+            if status == 200 and is_small and self._connection.reply_at_once(self._send, _JSON_LINES, body):
                 return
             headers = [*_JSON, (b"content-length", b"%d" % len(body)), *_EXTRA_HEADERS.get(status, ())]
             if status == 401:
                 headers.append((b"www-authenticate", endpoint.challenge(self.scope)))
-            send = self.send if len(body) > SMALL_BYTES else self._send
+            send = self._send if is_small else self.send
             await send({"type": "http.response.start", "status": status, "headers": headers})
             await send({"type": "http.response.body", "body": body})
 

@@ -75,15 +75,15 @@ class Connection(HttpToolsProtocol):
         with suppress(OSError):
             await self.loop.connect_accepted_socket(lambda: self, accepted, ssl=tls)
 
-    def reply(self, status: int, headers: bytes, body: bytes) -> bool:
-        """In one write, where uvicorn makes two. False, with nothing sent, in any but the ordinary case."""
+    def reply_at_once(self, send: object, headers: bytes, body: bytes) -> bool:
+        """A 200 in one write, where `send` makes two. False, with nothing sent, in any unusual case."""
         cycle = self._answering
         if self.is_gone or self.flow.write_paused or cycle.response_started or not cycle.keep_alive:
             return False
-        if cycle.disconnected or cycle.scope["method"] != "POST":
+        if send != cycle.send or cycle.scope["method"] != "POST":  # Tracing wraps `send`, to see the status.
             return False
         ((_, date),) = cycle.default_headers
-        parts = STATUS_LINE[status], date, headers, len(body), body
+        parts = STATUS_LINE[200], date, headers, len(body), body
         self.transport.write(b"%sdate: %s\r\n%scontent-length: %d\r\n\r\n%s" % parts)
         cycle.response_started = cycle.response_complete = True
         cycle.message_event.set()

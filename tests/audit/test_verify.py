@@ -237,7 +237,7 @@ def test_deep_verification_catches_a_host_that_signed_wrong_decisions_and_sums(s
 def test_deep_verification_does_not_repeat_a_fault_of_the_fast_evaluator(scribe, monkeypatch):
     grant = scribe.delegate(scribe.enroll("agent"))
     # The fault, which stays for the verification: the rules see a clock that stands at 1970.
-    monkeypatch.setattr(slices, "_milliseconds", lambda now: 0)
+    monkeypatch.setattr(slices, "from_text", lambda time: int(time == grant.expires_at))
     scribe.call(grant)
     monkeypatch.setattr("tests.audit.scribe.START_MS", from_text(grant.expires_at))
     late = scribe.tree.size
