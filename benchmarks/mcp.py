@@ -138,7 +138,7 @@ def measure(quick: bool) -> list[Figure]:
                 drained(host)
                 results.append(sides[side](era, connections, seconds if connections > 1 else seconds / 2))
         drained(host)
-        time.sleep(seconds)
+        time.sleep(15)  # The last move, and then the archiver closes its DuckDB.
         idle_mb = psutil.Process(host.process.pid).memory_info().rss / 1e6
 
     def figure(name: str, era: str, connections: int, measured: str, unit: str, **target: float) -> Figure:
