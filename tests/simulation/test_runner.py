@@ -246,7 +246,6 @@ async def test_a_job_that_an_upgrade_interrupts_is_run_again_under_one_scoring(r
     assert new.versions["engine"] == str(SCORING)
 
 
-@pytest.mark.long
 async def test_a_cluster_gives_the_same_digest_survives_a_lost_worker_and_stops(tmp_path, monkeypatch):
     import distributed
 
