@@ -23,30 +23,22 @@ SLOW_FIRST = (
 LONG = (
     "tests/api/test_neighbours.py",
     "tests/compatibility/test_programs.py",
-    "tests/hooks/test_real_clients.py",
-    "tests/mcp/test_conformance.py",
-    "tests/mcp/test_everything.py",
-    "tests/mcp/test_stdio.py",
-    "tests/mcp/test_typescript.py",
-    "tests/ops/test_telemetry.py",
+    "tests/hooks/",
+    "tests/mcp/",
+    "tests/ops/",
+    "tests/people/",
     "tests/promise/test_power_loss.py",
     "tests/promise/test_several_hosts.py",
-    "tests/simulation/test_runner.py",
+    "tests/simulation/",
     "tests/state/test_postgres.py",
     "tests/test_deployment.py",
     "tests/test_failover.py",
     "tests/test_guides.py",
     "tests/test_installation.py",
-    "tests/upstream/test_conformance.py",
-    "tests/upstream/test_examples.py",
-    "tests/upstream/test_forms_and_tasks.py",
-    "tests/upstream/test_oauth.py",
-    "tests/upstream/test_odd_servers.py",
-    "tests/upstream/test_per_user.py",
-    "tests/upstream/test_real_servers.py",
+    "tests/upstream/",
     "tests/web/",
 )
-"""These mostly drive other programs, and are left to `make test-long`."""
+"""These mostly drive other processes, and are left to `make test-long`."""
 
 
 @pytest.hookimpl(tryfirst=True)

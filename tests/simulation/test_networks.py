@@ -128,7 +128,6 @@ def test_an_experiment_is_held_to_a_controller_that_fits_and_has_not_changed(loa
         load(network(np.ones((25, 6)))).check(job(1, robot=task, **LEARNED))
 
 
-@pytest.mark.long
 def test_the_example_trains_a_controller_that_rivals_the_baseline(tmp_path):
     rates = dict(
         re.findall(r"(baseline|learned): (\d+)% of 96", follow_readme("learned-controller", tmp_path))
